@@ -1,0 +1,1 @@
+"""Files, frames and requests in; validated, ordered pages out."""

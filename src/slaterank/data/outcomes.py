@@ -1,0 +1,62 @@
+"""Labels and weights of pages, and what they reveal about the log."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from slaterank.config import Config
+from slaterank.data.pages import Pages
+
+log = logging.getLogger(__name__)
+
+
+def raw_labels(pages: Pages, config: Config) -> np.ndarray:
+    return np.stack([pages.frame[f"label:{label}"].to_numpy() > 0 for label in config.labels], axis=1)
+
+
+def labels(pages: Pages, config: Config) -> np.ndarray:
+    """[rows, labels]. In a funnel a later label implies the earlier ones."""
+    happened = raw_labels(pages, config)
+    return np.logical_or.accumulate(happened[:, ::-1], axis=1)[:, ::-1] if config.model.funnel else happened
+
+
+def weights(pages: Pages, config: Config) -> np.ndarray:
+    name = config.columns.weight
+    return pages.frame[f"label:{name}"].to_numpy() if name else np.ones(len(pages.frame))
+
+
+@dataclass
+class Audit:
+    """Counts the rows that the funnel changes, and watches for a row order that gives the label away."""
+
+    config: Config
+    implied: int = 0
+
+    def __post_init__(self) -> None:
+        self._sorted = np.zeros((3, len(self.config.labels)))  # mixed pages; positives first; positives last
+
+    def add(self, pages: Pages) -> None:
+        happened = labels(pages, self.config)
+        self.implied += int((happened != raw_labels(pages, self.config)).any(axis=1).sum())
+        positives = np.add.reduceat(happened, pages.starts, dtype=np.int64)
+        mixed = (positives > 0) & (positives < pages.lengths[:, None])
+        slots = pages.slots
+        self._sorted[0] += mixed.sum(axis=0)
+        for row, depth in ((1, slots), (2, pages.spread(pages.lengths) - 1 - slots)):
+            packed = np.add.reduceat(happened * depth[:, None], pages.starts) == positives * (positives - 1) // 2
+            self._sorted[row] += (mixed & packed).sum(axis=0)
+
+    @property
+    def order_leaks(self) -> bool:
+        mixed, packed = self._sorted[0], self._sorted[1:].max(axis=0)
+        return not self.config.columns.position and bool(((mixed >= 10) & (packed >= 0.95 * mixed)).any())
+
+    def report(self, origin: str) -> None:
+        if self.implied:
+            log.warning(f"{origin}: {self.implied:,} rows have a later label without an earlier one, which it implies.")
+        if self.order_leaks:
+            log.warning(
+                f"{origin}: the row order leaks the label: there is no position column, and each page's positive rows"
+                " stand together at one end. Training does not learn from this order. Add a position column."
+            )

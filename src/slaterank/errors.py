@@ -1,0 +1,43 @@
+"""The errors that users see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SlaterankError(ValueError):
+    """A mistake that the user can mend. The message says where it is and how."""
+
+
+class ConfigError(SlaterankError):
+    """A config or an argument that cannot be used."""
+
+
+class DataError(SlaterankError):
+    """A log, catalogue or request that cannot be read as declared."""
+
+
+class ModelError(SlaterankError):
+    """A model folder that cannot be read or written."""
+
+
+class TrainingError(SlaterankError):
+    """A run that had to stop."""
+
+
+class Interrupted(TrainingError):
+    """A run that was asked to stop, and left a checkpoint."""
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name closest to `name`, or else lists some."""
+    names = {known.casefold(): known for known in valid}
+    if close := get_close_matches(name.casefold()[:200], names, n=1):
+        return f"Did you mean '{names[close[0]]}'?"
+    listed = ", ".join(known[:60] for known in list(names.values())[:20])
+    return f"The valid names are: {listed}{', ...' if len(names) > 20 else ''}."
+
+
+def shown(value: object) -> str:
+    """A user's value, cut short enough to quote."""
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."

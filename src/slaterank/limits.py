@@ -1,0 +1,17 @@
+"""The stated limits on input. docs/your-log.md and docs/serving.md list them for users."""
+
+PAGE_ITEMS = 2_000
+LIST_LENGTH = 100_000
+USED_LIST_LENGTH = 1_000
+VECTOR_WIDTH = 8_192
+CSV_CELL_BYTES = 16 << 20
+CONFIG_BYTES = 1 << 20
+CONFIG_DEPTH = 16
+CONFIG_VALUES = 100_000
+BEAM = 1_024
+SLICES = 200
+
+BODY_BYTES = 16 << 20
+REQUEST_ITEMS = 1_000
+REQUEST_PAGE_SIZE = 1_000
+QUEUE = 32

@@ -1,0 +1,1 @@
+"""The user's model: scoring files and requests, its folder on disk, and export."""

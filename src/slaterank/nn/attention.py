@@ -1,0 +1,78 @@
+"""Causal self-gated attention, down a whole page or for one slot's candidates."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+GATES = ("x", "q", "k", "out")
+FARTHEST = 8  # slots further apart than this share one bias
+
+
+def page_distances(slots: int, device: torch.device) -> Tensor:
+    """[S, S]: how far slot j stands above slot i. Slot i may see j where this is 0 or more."""
+    at = torch.arange(slots, device=device)
+    return at[:, None] - at
+
+
+def step_distances(placed: int, device: torch.device) -> Tensor:
+    """[1, T]: how far each placed item stands above the slot being filled."""
+    return placed - torch.arange(placed, device=device)[None]
+
+
+class SelfGatedAttention(nn.Module):
+    """X' = X⊙g_X, Q = (X'W_Q)⊙g_Q, K = (X'W_K)⊙g_K, V = X'W_V, where each gate is sigmoid(XW + b).
+
+    The `out` gate multiplies the attention's output. Ours: distance between slots is a learned bias per head.
+    """
+
+    def __init__(self, width: int, heads: int = 4, gates: Sequence[str] = ("x", "q", "k")) -> None:
+        super().__init__()
+        if width % heads or set(gates) - set(GATES):
+            raise ValueError(
+                f"Give heads ({heads}) that divide the width ({width}), and gates ({gates}) among {GATES}."
+            )
+        self.width, self.heads, self.gates = width, heads, [gate for gate in GATES if gate in gates]
+        self.gate = nn.Linear(width, len(self.gates) * width) if self.gates else None
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.distance_bias = nn.Parameter(torch.zeros(FARTHEST + 1, heads))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[P, S, D] -> [P, S, D]. Each slot attends to itself and to those above it."""
+        return self.attend(self.project(x))
+
+    def openings(self, x: Tensor) -> dict[str, Tensor]:
+        """[..., D] -> [..., D] per gate"""
+        return dict(zip(self.gates, self.gate(x).sigmoid().split(self.width, -1), strict=True)) if self.gate else {}
+
+    def project(self, x: Tensor) -> list[Tensor]:
+        """[..., D] -> Q, K, V and, if in use, the output gate: all that depends on one item alone."""
+        g = self.openings(x)
+        q, k, v = self.qkv(x * g["x"] if "x" in g else x).split(self.width, -1)
+        return [q * g["q"] if "q" in g else q, k * g["k"] if "k" in g else k, v, *([g["out"]] if "out" in g else [])]
+
+    def attend(self, projected: Sequence[Tensor]) -> Tensor:
+        """`project` of [P, S, D] -> [P, S, D]"""
+        q, k, v = map(self._split, projected[:3])
+        scores = q @ k.transpose(2, 3) / math.sqrt(q.shape[3]) + self._bias(page_distances(q.shape[2], q.device))
+        return self._join(scores.softmax(-1) @ v, projected)
+
+    def attend_step(self, projected: Sequence[Tensor], keys: Tensor, values: Tensor) -> Tensor:
+        """`project` of [P, C, D] -> [P, C, D]. A candidate sees the placed `keys` and `values` [P, T, D], and itself."""
+        q, k, v, keys, values = map(self._split, (*projected[:3], keys, values))
+        scores = torch.cat([q @ keys.transpose(2, 3), (q * k).sum(-1, keepdim=True)], -1) / math.sqrt(q.shape[3])
+        weights = (scores + self._bias(step_distances(keys.shape[2] + 1, q.device) - 1)).softmax(-1)
+        return self._join(weights[..., :-1] @ values + weights[..., -1:] * v, projected)
+
+    def _bias(self, distances: Tensor) -> Tensor:
+        """[i, j] -> [H, i, j]"""
+        bias = nn.functional.embedding(distances.clamp(0, FARTHEST), self.distance_bias).permute(2, 0, 1)
+        return bias.masked_fill(distances < 0, -math.inf)
+
+    def _split(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, self.width // self.heads)).transpose(1, 2)
+
+    def _join(self, heads: Tensor, projected: Sequence[Tensor]) -> Tensor:
+        joined = heads.transpose(1, 2).flatten(2)
+        return self.out(joined * projected[3] if "out" in self.gates else joined)

@@ -1,0 +1,121 @@
+"""From encoded arrays to one wide row per item, group after group."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from slaterank.features.layout import Field, Layout
+from slaterank.features.vocabulary import MISSING, UNKNOWN
+import os
+
+ID_DROPOUT = float(os.environ.get("IDDROP", 0.2))
+_DERIVED_CLIP = 5.0
+
+
+class HistoryAttention(nn.Module):
+    """The candidate attends over a history's items, with a learned liking for recent ones."""
+
+    def __init__(self, dim: int, length: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(dim, dim)
+        self.recency = nn.Parameter(torch.zeros(length))
+
+    def forward(self, item: Tensor, history: Tensor, real: Tensor) -> Tensor:
+        """[R, dim], [R, length, dim], [R, length] -> [R, 2 dim]: what it found, and how that agrees with it."""
+        scores = (history @ self.query(item)[..., None])[..., 0] + self.recency[: real.shape[1]]
+        found = (scores.masked_fill(~real, -1e4).softmax(-1)[:, None] @ history)[:, 0]
+        return torch.cat([found, found * item * math.sqrt(item.shape[1])], -1)
+
+
+class Embedder(nn.Module):
+    centre: Tensor
+    gain: Tensor
+    source: Tensor
+    slope: Tensor
+    offset: Tensor
+    flag: Tensor
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self.fields, self.item, specs = layout.fields, layout.item, layout.config.features
+        self.table_at = {name: at for at, name in enumerate(layout.tables)}
+        self.tables = nn.ModuleList(_table(*shape) for shape in layout.tables.values())
+        own = [field for field in self.fields if field.form in ("bucket", "history")]
+        self.own_at = {field.name: at for at, field in enumerate(own)}
+        self.own = nn.ModuleList(
+            nn.Embedding(specs[field.name].bins + 1, field.width)
+            if field.form == "bucket"
+            else HistoryAttention(field.width // 2, field.size)
+            for field in own
+        )
+        self.bins = {field.name: specs[field.name].bins for field in own}
+        # Derived inputs are standardised by what training saw. Vectors pass as they are.
+        self.register_buffer("centre", torch.zeros(max(1, layout.sizes["dense"])))
+        self.register_buffer("gain", torch.ones(max(1, layout.sizes["dense"])))
+        self.first_derived = layout.first_derived
+        # All piecewise and linear numbers are expanded at once: a ramp per bin, then a flag for missing.
+        ramped = [field for field in self.fields if field.form in ("piecewise", "linear")]
+        ramps = [(f.start, f.width - 1, at, at == f.width - 1) for f in ramped for at in range(f.width)]
+        for at, (name, dtype) in enumerate(
+            dict(source=torch.long, slope=torch.float, offset=torch.float, flag=torch.float).items()
+        ):
+            self.register_buffer(name, torch.tensor([ramp[at] for ramp in ramps], dtype=dtype), persistent=False)
+        self.runs = _runs(self.fields)
+
+    def forward(self, numbers: Tensor, ids: Tensor, dense: Tensor) -> Tensor:
+        """Arrays [R, ·] -> [R, sum of the groups' widths]"""
+        if self.training:
+            ids = ids.masked_fill((torch.rand(ids.shape, device=ids.device) < ID_DROPOUT) & (ids != MISSING), UNKNOWN)
+        whole = {"dense": ((dense - self.centre) * self.gain).clamp(-_DERIVED_CLIP, _DERIVED_CLIP)}
+        if len(self.source):
+            u = numbers.index_select(1, self.source)
+            whole["numbers"] = torch.where(
+                u < 0, self.flag, ((u * self.slope - self.offset).clamp(0, 1) * 2 - 1) * (1 - self.flag)
+            )
+        item = self._lookup(self.item, ids[:, 0]) if self.item in self.table_at else dense
+        parts = [
+            self._embed(run, numbers, ids, item) if isinstance(run, Field) else whole[run[0]][:, run[1] : run[2]]
+            for run in self.runs
+        ]
+        return torch.cat(parts, 1)
+
+    def _lookup(self, table: str, ids: Tensor) -> Tensor:
+        return self.tables[self.table_at[table]](ids)
+
+    def _embed(self, field: Field, numbers: Tensor, ids: Tensor, item: Tensor) -> Tensor:
+        if field.table is None:
+            u, bins = numbers[:, field.start], self.bins[field.name]
+            return self.own[self.own_at[field.name]](torch.where(u < 0, bins, (u * bins).long().clamp(max=bins - 1)))
+        if field.form == "category":
+            return item if field.table == self.item else self._lookup(field.table, ids[:, field.start])
+        listed = ids[:, field.columns]
+        if not torch.compiler.is_exporting() and listed.is_cpu:
+            listed = listed[:, : max(1, int(listed.any(0).sum()))]  # lists are padded at the end
+        rows, real = self._lookup(field.table, listed), listed != MISSING
+        if field.form == "history":
+            return self.own[self.own_at[field.name]](item, rows, real)
+        return rows.sum(1) / real.float().sum(1, keepdim=True).clamp(min=1).sqrt()
+
+
+def _table(rows: int, dim: int) -> nn.Embedding:
+    weight = torch.empty(rows, dim).normal_(std=float(os.environ.get("EMBSTD", 0.05)))
+    weight[MISSING] = 0
+    return nn.Embedding.from_pretrained(weight, freeze=False, padding_idx=MISSING, sparse=True)
+
+
+def _runs(fields: list[Field]) -> list[Field | tuple[str, int, int]]:
+    """The fields in order, with neighbours that are slices of one tensor joined into one slice."""
+    runs: list[Field | tuple[str, int, int]] = []
+    used = {"numbers": 0, "dense": 0}
+    for field in fields:
+        if field.table or field.form == "bucket":
+            runs.append(field)
+            continue
+        start = used[field.array]
+        used[field.array] += field.width
+        if runs and isinstance(last := runs[-1], tuple) and last[0] == field.array:
+            start = last[1]
+            runs.pop()
+        runs.append((field.array, start, used[field.array]))
+    return runs

@@ -1,0 +1,1 @@
+"""Scoring and building pages, in NumPy, over an engine."""

@@ -1,0 +1,1 @@
+"""Training: preparing a log, the loop and its losses, checkpoints, processes, and ablation runs."""

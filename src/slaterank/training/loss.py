@@ -1,0 +1,81 @@
+"""What training minimises."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from slaterank.nn.network import Network
+from slaterank.ranking.engine import stacks
+from slaterank.training.store import Batch
+
+LISTWISE = float(os.environ.get("LIST", 1.0))
+
+
+class Stack(NamedTuple):
+    """Pages [P, S, ·], padded at the end with weight 0."""
+
+    rows: Tensor
+    labels: Tensor
+    weights: Tensor
+
+
+class Tensors(NamedTuple):
+    inputs: list[Tensor]
+    real: Tensor | None
+    stacks: list[Stack]
+
+
+def to_tensors(batch: Batch, device: torch.device, order: np.ndarray | None = None, idle: bool = False) -> Tensors:
+    """`order` rearranges the rows within their pages. An `idle` batch does the work of one, and counts for nothing."""
+
+    def tensor(array: np.ndarray) -> Tensor:
+        plain = torch.from_numpy(array)
+        return plain if device.type == "cpu" else plain.pin_memory().to(device, non_blocking=True)
+
+    stacked = []
+    for rows, real in stacks(batch.lengths):
+        rows = rows if order is None else order[rows]
+        weights = batch.weights[rows] * real * (not idle)
+        stacked.append(Stack(tensor(rows), tensor(batch.labels[rows].astype(np.float32)), tensor(weights)))
+    none_real = tensor(np.zeros(len(batch.weights), bool)) if idle else None
+    return Tensors([tensor(array) for array in batch.inputs], none_real, stacked)
+
+
+def page_loss(logits: Tensor, labels: Tensor, weights: Tensor, funnel: bool) -> tuple[Tensor, Tensor]:
+    """The summed loss of pages [P, S, L], and their probabilities.
+
+    Pointwise: cross-entropy of each label; in a funnel, only where the label before it happened.
+    Listwise: cross-entropy over the probabilities normalised within the page. The true probabilities minimise
+    both, which a softmax over logits would not allow (Bai et al., arXiv 2211.01494).
+    """
+    weights, log_p = weights[..., None], F.logsigmoid(logits)
+    asked = weights
+    if funnel:
+        asked, log_p = weights * F.pad(labels[..., :-1], (1, 0), value=1.0), log_p.cumsum(-1)
+    pointwise = F.binary_cross_entropy_with_logits(logits, labels, asked.expand_as(labels), reduction="sum")
+    chances = log_p.exp()
+    log_share = (
+        log_p - ((weights * chances).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-12) + 1e-12).log()
+    )
+    y = weights * labels
+    if os.environ.get("PERPAGE"):
+        y = y / labels.sum(1, keepdim=True).clamp(min=1) * 4
+    return pointwise - LISTWISE * (y * log_share).sum(), chances.detach()
+
+
+def batch_loss(network: Network, batch: Tensors) -> tuple[Tensor, Tensor]:
+    """The summed loss, and per row the last label's probability, its outcome and its weight."""
+    numbers, ids, dense, keys = batch.inputs
+    losses, outcomes = [], []
+    with torch.autocast("cuda", torch.bfloat16, enabled=dense.is_cuda and torch.cuda.is_bf16_supported()):
+        states = network.encode(numbers, ids, dense, keys, batch.real)
+        all_logits = [network.shown(F.embedding(stack.rows, states)) for stack in batch.stacks]
+    for logits, (_, labels, weights) in zip(all_logits, batch.stacks, strict=True):
+        loss, chances = page_loss(logits.float(), labels, weights, network.layout.config.model.funnel)
+        losses.append(loss)
+        outcomes.append(torch.stack([chances[..., -1], labels[..., -1], weights], -1).flatten(0, 1))
+    return torch.stack(losses).sum(), torch.cat(outcomes)

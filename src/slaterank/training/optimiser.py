@@ -1,0 +1,65 @@
+"""AdamW and a running average for the dense weights; row-wise Adagrad for the id tables."""
+
+import os
+import torch
+from torch import Tensor, nn
+
+from slaterank.nn.network import Network
+
+_WEIGHT_DECAY, _TABLE_RATE, _WARM_UP_STEPS, _LARGEST_NORM = (
+    float(os.environ.get("WD", 0.1)),
+    float(os.environ.get("TLR", 10)),
+    20,
+    1.0,
+)
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimiser:
+    """A step touches only the table rows that the batch used, so its cost does not grow with the tables."""
+
+    def __init__(self, network: Network, learning_rate: float, horizon: float) -> None:
+        """The average reaches back about `horizon` steps."""
+        self.network, self._rate, self._horizon = network, learning_rate, horizon
+        named = dict(network.named_parameters())
+        self.tables = {name: weight for name, weight in named.items() if name.startswith("embedder.tables.")}
+        self.dense = {name: weight for name, weight in named.items() if name not in self.tables}
+        decayed = {name for name, weight in self.dense.items() if name.endswith("weight") and weight.ndim > 1}
+        groups = [
+            {
+                "params": [w for name, w in self.dense.items() if (name in decayed) == decays],
+                "weight_decay": _WEIGHT_DECAY * decays,
+            }
+            for decays in (True, False)
+        ]
+        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        self.average = {name: weight.detach().clone() for name, weight in self.dense.items()}
+        self.state = {f"squares/{name}": weight.new_zeros(len(weight)) for name, weight in self.tables.items()}
+        for name, weight in self.dense.items():
+            own = {"step": weight.new_zeros(()), **{moment: torch.zeros_like(weight) for moment in _MOMENTS}}
+            self._adam.state[weight] = own
+            self.state |= {f"{kind}/{name}": tensor for kind, tensor in own.items()}
+
+    @torch.no_grad()
+    def step(self, step: int, rows: dict[str, tuple[Tensor, Tensor]]) -> bool:
+        """`rows` holds each table's distinct rows and their gradients. False, with nothing changed, if any is not finite."""
+        norm = nn.utils.get_total_norm([w.grad for w in self.dense.values() if w.grad is not None], foreach=True)
+        if not norm.isfinite():
+            return False
+        nn.utils.clip_grads_with_norm_(self.dense.values(), _LARGEST_NORM, norm, foreach=True)
+        rate = self._rate * min(1, (step + 1) / _WARM_UP_STEPS)
+        for group in self._adam.param_groups:
+            group["lr"] = rate
+        self._adam.step()
+        for name, (at, gradient) in rows.items():  # Adagrad bounds each row's step, so these need no clipping
+            squares = self.state[f"squares/{name}"].index_add_(0, at, gradient.square().mean(1))
+            self.tables[name].index_add_(0, at, gradient / (squares[at, None].sqrt() + 1e-8), alpha=-rate * _TABLE_RATE)
+        torch._foreach_lerp_(
+            list(self.average.values()), list(self.dense.values()), 1 / min(self._horizon, 1 + step / 4)
+        )
+        self.network.zero_grad()
+        return True
+
+    def averaged(self) -> dict[str, Tensor]:
+        """The network's state with the averaged weights in place. It shares the live tensors."""
+        return {**self.network.state_dict(), **self.average}

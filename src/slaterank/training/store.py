@@ -1,0 +1,59 @@
+"""Encoded pages in a temporary file, so that a log is parsed once and read in any order in bounded memory."""
+
+import os
+import tempfile
+from typing import NamedTuple
+
+import numpy as np
+
+from slaterank.features.layout import Inputs, Layout
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    lengths: np.ndarray
+    labels: np.ndarray  # [rows, labels]
+    weights: np.ndarray
+
+
+class Store:
+    def __init__(self, layout: Layout) -> None:
+        blank = layout.blank(0)._asdict()
+        types = {name: np.float16 if name == "dense" else array.dtype for name, array in blank.items()}  # half the disk
+        arrays = [(name, types[name], array.shape[1:]) for name, array in blank.items()]
+        self._record = np.dtype(
+            [*arrays, ("weights", np.float32), ("labels", bool, (len(layout.config.labels),))], True
+        )
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._lengths: list[np.ndarray] = []
+        self._moments = np.zeros((2, blank["dense"].shape[1]))
+        self.rows, self.weight = 0, 0.0
+
+    def add(self, batch: Batch) -> None:
+        records = np.zeros(len(batch.weights), self._record)
+        for name, array in {**batch.inputs._asdict(), "labels": batch.labels, "weights": batch.weights}.items():
+            records[name] = array
+        data = memoryview(records.view(np.uint8))
+        while data:
+            data = data[self._file.write(data) :]
+        self._lengths.append(batch.lengths.astype(np.int32))
+        dense = batch.inputs.dense
+        self._moments += [dense.sum(axis=0, dtype=np.float64), np.einsum("ij,ij->j", dense, dense, dtype=np.float64)]
+        self.rows, self.weight = self.rows + len(records), self.weight + float(batch.weights.sum())
+
+    def close(self) -> None:
+        """No more is added; reading may begin."""
+        self.lengths = np.concatenate(self._lengths or [np.zeros(0, np.int32)])
+        self._starts = self.lengths.cumsum(dtype=np.int64) - self.lengths
+        self.dense_mean, squares = self._moments / max(self.rows, 1)
+        self.dense_spread = np.sqrt((squares - self.dense_mean**2).clip(0))
+
+    def read(self, pages: np.ndarray) -> Batch:
+        size, lengths = self._record.itemsize, self.lengths[pages].astype(np.int64)
+        spans = zip((lengths * size).tolist(), (self._starts[pages] * size).tolist(), strict=True)
+        records = np.frombuffer(b"".join(os.pread(self._file.fileno(), *span) for span in spans), self._record)
+        inputs = Inputs(*(records[name].astype(np.int32 if name == "ids" else np.float32) for name in Inputs._fields))
+        return Batch(inputs, lengths, records["labels"].copy(), records["weights"].copy())
+
+    def __del__(self) -> None:
+        self._file.close()

@@ -1,0 +1,151 @@
+"""Starting from an earlier model. Weights are matched by what they mean, so that whatever still fits is kept."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from slaterank.model.model import Model
+from slaterank.nn.network import Network, part_of
+from slaterank.nn.relations import MEMORIES, PAIR_UNITS
+from slaterank.ranking.torch_engine import TorchEngine
+from slaterank.training.optimiser import Optimiser
+
+log = logging.getLogger(__name__)
+
+
+class Piece(NamedTuple):
+    """Part of a tensor. `what` tells users about it, and with `detail` identifies it in any network."""
+
+    what: str
+    detail: object
+    tensor: str
+    index: Any = ...
+    input: bool = False  # a new input to a layer that is otherwise kept starts at zero, and so changes nothing
+    grows: bool = False  # rows may have been added
+
+
+def carry_over(start: Model, optimiser: Optimiser) -> None:
+    network, engine = optimiser.network, start._engine
+    assert isinstance(engine, TorchEngine)
+    old = {piece[:2]: piece for piece in _pieces(engine.network)}
+    sources = {**engine.network.state_dict(), **{n: torch.from_numpy(a) for n, a in start._parts.optimiser.items()}}
+    targets = {**network.state_dict(), **optimiser.state}
+    kept, fresh = [], []
+    for piece in _pieces(network):
+        if (before := old.get(piece[:2])) and _copy(sources[before.tensor], before, targets[piece.tensor], piece):
+            kept.append(piece)
+            del old[piece[:2]]
+            for kind in ("squares", "exp_avg", "exp_avg_sq", "step"):
+                if (source := sources.get(f"{kind}/{before.tensor}")) is not None:
+                    target = targets[f"{kind}/{piece.tensor}"]
+                    target.copy_(source) if kind == "step" else _copy(source, before, target, piece)
+        else:
+            fresh.append(piece)
+    trained = {piece.tensor for piece in kept}
+    for piece in fresh:
+        if piece.input and piece.tensor in trained:
+            targets[piece.tensor][piece.index] = 0
+    for name, average in optimiser.average.items():
+        average.copy_(targets[name])
+    new = dict.fromkeys(piece.what for piece in fresh)
+    dropped = dict.fromkeys(piece.what for piece in old.values() if piece.what not in new)
+    for title, names in (
+        ("Not kept, and learned anew", new),
+        ("Not kept, since the new model has no use for it", dropped),
+    ):
+        if names:
+            log.warning(f"{title}: {'; '.join(names)}.")
+    if not new and not dropped:
+        log.info("All the earlier model's weights are kept.")
+
+
+def _copy(source: Tensor, before: Piece, target: Tensor, piece: Piece) -> bool:
+    source, target = source[before.index], target[piece.index]
+    if piece.grows and source.shape[1:] == target.shape[1:]:
+        source, target = source[: len(target)], target[: len(source)]
+    if source.shape == target.shape:
+        target.copy_(source)
+    return source.shape == target.shape
+
+
+def _pieces(network: Network) -> list[Piece]:
+    pieces = [*_embedder(network), *_tokenizer(network), *_relations(network), *_head(network)]
+    model, cut = network.layout.config.model, {piece.tensor for piece in pieces}
+    for name in network.state_dict():
+        if name in cut:
+            continue
+        if ".gate." in name:
+            for gate, index in _spans(dict.fromkeys(network.decoder.blocks[0].attention.gates, model.width)):
+                pieces.append(Piece(f"the gate {gate}", name, name, index))
+        elif name.startswith("mixer."):
+            pieces.append(Piece("the mixer", (model.mixer, model.tokenizer, name), name))
+        else:
+            pieces.append(Piece(f"the {name.partition('.')[0]}", name, name))
+    return pieces
+
+
+def _spans(sizes: dict[Any, int]) -> Iterator[tuple[Any, slice]]:
+    start = 0
+    for key, size in sizes.items():
+        yield key, slice(start, start := start + size)
+
+
+def _embedder(network: Network) -> Iterator[Piece]:
+    for name, at in network.embedder.table_at.items():
+        yield Piece(f"the embeddings of '{name}'", None, f"embedder.tables.{at}.weight", grows=True)
+    for name, at in network.embedder.own_at.items():
+        for own in network.embedder.own[at].state_dict():
+            yield Piece(f"the input '{name}'", own, f"embedder.own.{at}.{own}", grows=own == "recency")
+    for field in network.layout.fields:
+        for buffer in ("centre", "gain") if field.form == "derived" else ():
+            yield Piece(f"the group '{field.group}'", (field.name, buffer), f"embedder.{buffer}", field.columns)
+
+
+def _tokenizer(network: Network) -> Iterator[Piece]:
+    layout, model = network.layout, network.layout.config.model
+    for group, index in _spans(dict.fromkeys(layout.groups, 1)) if model.energy_norm else ():
+        for own in ("scale", "rms"):
+            yield Piece(f"the energy of '{group}'", own, f"tokenizer.norm.{own}", index)
+    members: dict[str, Counter[tuple[str, str, str]]] = {part: Counter() for part in network.parts}
+    for field in layout.fields:
+        members[part_of(field, model.tokenizer)][field.group, field.name, field.form] = field.width
+    for at, (part, widths) in enumerate(members.items()):
+        layer = f"tokenizer.project.layers.{at}"
+        yield Piece(f"the token of '{part}'", model.tokenizer, f"{layer}.bias")
+        for (group, name, form), index in _spans(widths):
+            what = f"the group '{group}'" if form == "derived" else f"the input '{name}'"
+            yield Piece(
+                what,
+                (model.tokenizer, part, name, form, group * (form == "derived")),
+                f"{layer}.weight",
+                (..., index),
+                True,
+            )
+    if model.mixer == "linear":
+        sizes = dict(zip(network.parts, (n * model.width for n in network.tokenizer.project.tokens), strict=True))
+        for part, index in _spans(sizes):
+            yield Piece(f"the token of '{part}'", (model.tokenizer, "mix"), "mixer.linear.weight", (..., index), True)
+
+
+def _relations(network: Network) -> Iterator[Piece]:
+    layout, what = network.layout, "relations to the items above"
+    alike = dict.fromkeys([*layout.above_keys, *(field.name for field in layout.above_vectors)], 1)
+    numbers = dict.fromkeys((field.name for field in layout.above_numbers), 1)
+    if network.relations:
+        for name, index in _spans(alike | numbers):
+            yield Piece(what, ("pair", name), "relations.pair.weight", (..., index), True)
+        for name, index in _spans({n: size * len(MEMORIES) for n, size in {**alike, 0: PAIR_UNITS, **numbers}.items()}):
+            yield Piece(what, ("out", name), "relations.out.weight", (..., index), True)
+
+
+def _head(network: Network) -> Iterator[Piece]:
+    config = network.layout.config
+    for label, index in _spans(dict.fromkeys(config.labels, 1)):
+        given = config.labels[: index.start] if config.model.funnel else []
+        for own in ("merit.weight", "merit.bias", "trend", "slot"):
+            at = (..., index) if own == "slot" else index
+            yield Piece(f"the head of '{label}'", (own, *given), f"head.{own}", at, grows=own == "slot")
