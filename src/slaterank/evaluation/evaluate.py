@@ -73,7 +73,12 @@ def judged_columns(config: Config, catalogue: pl.DataFrame | None) -> list[Colum
 
 
 def evaluate_pages(
-    model: Model, log: Iterable[Pages], origin: str, baseline: Model | None = None, by: str | None = None
+    model: Model,
+    log: Iterable[Pages],
+    origin: str,
+    baseline: Model | None = None,
+    by: str | None = None,
+    quiet: bool = False,
 ) -> Evaluation:
     config, slot_rates = model._encoder.config, np.array(model._encoder.statistics.slot_rates)
     own, reference, other = Scorecard(), Scorecard(), Scorecard()
@@ -94,8 +99,9 @@ def evaluate_pages(
             reference.add_reranked(chunk, label, pages.slots)
         sample += [pages] if counts["rows"] < _SAMPLE_ROWS else []
         counts.update(rows=len(pages.frame), pages=len(pages))
-    audit.report(origin)
-    report_gaps(gaps, origin, counts["rows"])
+    if not quiet:
+        audit.report(origin)
+        report_gaps(gaps, origin, counts["rows"])
     notes = [
         f"{label}: {counts[f'no {label}']:,} pages with no positive are left out of GAUC and NDCG,"
         f" and {counts[f'only {label}']:,} with only positives out of GAUC."

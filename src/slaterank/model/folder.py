@@ -41,11 +41,12 @@ def read_folder(path: Path) -> tuple[Files, str]:
 
 
 def signature(path: Path) -> tuple[object, ...]:
-    """Changes whenever the folder is written."""
+    """Changes whenever this file, or a file in this folder, is written."""
     try:
-        return tuple((file.name, *file.stat()[1:2], file.stat().st_mtime_ns) for file in sorted(path.iterdir()))
+        stats = [file.stat() for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()]
     except OSError:
         return ()
+    return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats)
 
 
 def check_target(path: Path) -> None:

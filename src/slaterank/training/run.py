@@ -35,7 +35,7 @@ def run(
         if out:
             processes.together(lambda: check_target(out))
         data = processes.together(lambda: prepare(config, sources, start._encoder if start else None))
-        name = _run_name(data, start) if data else ""
+        name = run_name(data, start) if data else ""
         if len(set(processes.gather(name))) > 1:
             raise TrainingError("The processes read different data or configs. Give each the whole of the same log.")
         checkpoint = checkpoint_path(out) if out else None
@@ -109,11 +109,16 @@ def new_trainer(
     return trainer
 
 
-def _run_name(data: Prepared, start: Model | None) -> str:
+def run_name(data: Prepared, start: Model | None = None) -> str:
     """What must be the same for a checkpoint to be continued."""
     free = {"data": True, "rank": True, "train": {"epochs", "patience", "checkpoint_steps"}}
     config = data.encoder.config.model_dump_json(exclude=free)  # type: ignore[arg-type]
-    sizes = (data.fingerprint, data.encoder.layout.tables, data.encoder.layout.groups, start and start._version)
+    sizes = (
+        data.fingerprint,
+        data.encoder.layout.tables,
+        data.encoder.statistics.model_dump_json(),
+        start and start._version,
+    )
     return hashlib.sha256(f"{config}{sizes}".encode()).hexdigest()[:16]
 
 

@@ -1,0 +1,30 @@
+"""The `slaterank` command: parse, call the library, format."""
+
+import logging
+import os
+import sys
+
+from slaterank.cli.commands import app
+from slaterank.errors import Interrupted, SlaterankError
+
+
+class _Plain(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"{'Warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr)
+
+
+def main() -> None:
+    logger = logging.getLogger("slaterank")
+    logger.handlers, logger.propagate = [_Plain()], False
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # one voice under torchrun
+    try:
+        app(prog_name="slaterank")
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(130)
+    except SlaterankError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(f"Error: {error.filename or 'A file (perhaps in TMPDIR)'}: {error.strerror or error}.", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,128 @@
+"""Results as tables on stdout. Warnings and progress go to stderr."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from slaterank.evaluation.comparison import verdict
+from slaterank.evaluation.metrics import NDCG
+from slaterank.evaluation.sums import interval
+
+if TYPE_CHECKING:
+    from slaterank.data.guess.draft import Draft
+    from slaterank.evaluation.abtest import ReadOut
+    from slaterank.evaluation.evaluate import Evaluation
+
+log = logging.getLogger(__name__)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(str(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 500)
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def draft(found: Draft) -> None:
+    print(f"Roles: {', '.join(f'{role} = {name}' for role, name in found.roles.items())}")
+    print(f"Labels: {', '.join(found.labels)}")
+    for group, members in found.groups.items():
+        print(f"Group {group}: {', '.join(f'{guess.name} ({guess.kind})' for guess in members)}")
+    for name, reason in found.left_out.items():
+        print(f"Left out {name}: {reason}.")
+    for name, problem in found.problems.items():
+        log.warning(f"Training will stop at the column '{name}': {problem}.")
+
+
+def evaluation(found: Evaluation, as_json: bool = False) -> None:
+    if as_json:
+        print(json.dumps({"metrics": found.rows()}))
+        log.info("\n".join(found.notes))
+        return
+    sliced, compared = any(key[2] != "all" for key in found.model), found.baseline is not None
+    for title, reference in (("as shown", "position alone"), ("re-ranked", "shown order")):
+        lines = [
+            [
+                *[row["slice"]] * sliced,
+                *(row["label"], row["metric"], _number(row["value"]), _range(row["low"], row["high"], "{:.4f}")),
+                _number(interval(found.reference[key])[0]),
+                *([_points(row), verdict(row)] if compared else []),
+            ]
+            for key, row in zip(found.model, found.rows(), strict=True)
+            if (row["metric"] == NDCG) == (title == "re-ranked")
+        ]
+        against = ["points against baseline", ""] if compared else []
+        table([*["slice"] * sliced, "label", title, "value", "95% interval", reference, *against], lines)
+        print()
+    print("\n".join(found.notes))
+
+
+def ablation(rows: list[dict[str, Any]], label: str) -> None:
+    from slaterank.evaluation.evaluate import NDCG_CAVEAT
+
+    for metric in ("auc", NDCG):
+        lines = [
+            (
+                row["variant"],
+                _number(row["value"]),
+                row["against"] or "",
+                _points(row),
+                row["verdict"],
+                f"{row['parameters']:,}",
+                f"{row['ms']:.1f}",
+            )
+            for row in rows
+            if (row["label"], row["metric"]) == (label, metric)
+        ]
+        table(["variant", metric, "against", "points (95%)", "", "parameters", "ms a page"], lines)
+        print()
+    print(f"These figures are of '{label}' on the validation pages. {NDCG_CAVEAT}")
+
+
+def read_out(found: ReadOut, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"metrics": found.rows}))
+    else:
+        lines = [
+            (
+                *(row["slice"], row["metric"], _number(row["control"]), _number(row["treatment"])),
+                *(
+                    _number(row["lift"], "{:+.2%}"),
+                    _range(row["low"], row["high"], "{:+.2%}"),
+                    _number(row["p"], "{:.2g}"),
+                ),
+            )
+            for row in found.rows
+        ]
+        table(["slice", "metric", "control", "treatment", "lift", "95% interval", "p"], lines)
+    for passed, text in found.checks:
+        if passed and not as_json:
+            print(text)
+        else:
+            log.log(logging.INFO if passed else logging.WARNING, text)
+
+
+def _number(value: float | None, form: str = "{:.4f}") -> str:
+    return "-" if value is None else form.format(value)
+
+
+def _range(low: float | None, high: float | None, form: str) -> str:
+    return "" if low is None or high is None else f"{form.format(low)} to {form.format(high)}"
+
+
+def _points(row: dict[str, Any]) -> str:
+    if row["diff"] is None:
+        return ""
+    return f"{100 * row['diff']:+.2f} ({_range(100 * row['diff_low'], 100 * row['diff_high'], '{:+.2f}')})"

@@ -1,0 +1,1 @@
+"""Guessing a config from a log."""
