@@ -84,7 +84,6 @@ class Architecture(Section):
     gates: list[Gate] = ["x", "q", "k"]
     tokens: dict[str, Annotated[int, Field(ge=1, le=16)]] = {}
     derived: list[Derived] = ["matches", "rates", "relative", "above"]
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -103,7 +102,7 @@ class Train(Section):
     order: Literal["shuffled", "time"] = "shuffled"
     checkpoint_steps: Count = 500
     batch_size: Count = 768
-    learning_rate: Annotated[float, Field(gt=0)] = 0.002
+    learning_rate: Annotated[float, Field(gt=0)] = 0.003
     patience: Count = 2
 
 

@@ -70,7 +70,8 @@ def cast_batch(batch: Batch, columns: Sequence[Column], style: Style) -> pl.Data
             if column.filled:
                 _refuse(typed[-1].is_null(), "is missing, and this column needs a value in every row. Fill it in")
         except _BadRow as bad:
-            value = "the value" if series[bad.index] in (None, "") else shown(series.slice(bad.index, 1).to_list()[0])
+            (cell,) = series.slice(bad.index, 1).to_list()
+            value = "the value" if cell in (None, "") else shown(cell)
             raise DataError(f"{batch.where(bad.index)}, column '{column.name}': {value} {bad.reason}.") from None
     return pl.DataFrame(typed)
 

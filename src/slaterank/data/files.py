@@ -134,7 +134,9 @@ def _read_table(table: Any, keep: Callable[[str], bool]) -> Iterator[Batch]:
         table = table.collect()
     if isinstance(table, pl.DataFrame):
         names = table.columns
-        columns = {name: table.get_column(name) for name in names if keep(name)}
+        columns = {
+            name: table.get_column(name).alias("") for name in names if keep(name)
+        }  # Polars reads "*" as a pattern
     elif isinstance(table, pa.Table | pa.RecordBatch):
         names = table.column_names
         columns = {name: pl.Series(table.column(name)) for name in names if keep(name)}

@@ -55,5 +55,5 @@ def _as_text(frame: pl.DataFrame) -> pl.DataFrame:
         return ("'" + texts).zip_with(texts.str.contains(_FORMULA).fill_null(False), texts)
 
     names = defuse(pl.Series(frame.columns))
-    columns = [defuse(series) if series.dtype == pl.String else series for series in frame]
+    columns = [defuse(series.alias("")) if series.dtype == pl.String else series for series in frame]
     return pl.DataFrame([series.alias(name) for name, series in zip(names, columns, strict=True)])

@@ -87,19 +87,26 @@ class Log:
     """Reads a source once; can then be iterated many times.
 
     Pages come by the hash of their id or, with `time`, by day and then by hash. With `shown` their rows
-    come by position; without it, or without a position column, as in the input.
+    come by position, if there is one. Otherwise they come as in the input or, with `by_item`, by their item.
     """
 
     def __init__(
-        self, source: Source, config: Config, columns: Sequence[Column], *, shown: bool = True, time: bool = False
+        self,
+        source: Source,
+        config: Config,
+        columns: Sequence[Column],
+        *,
+        shown: bool = True,
+        by_item: bool = False,
+        time: bool = False,
     ) -> None:
         self.origin = describe(source)
         self.rows = 0
         self.fingerprint = 0  # of the pages, their items and their labels, in whatever order
         self._page, item = key_columns(config)
         position = order_columns(config) if shown else []
-        self._position = position[0].key if position else None
-        self._order = [KEY, self._page.key, *([self._position, item.key] if self._position else []), ROW]
+        within = [*position, item] if position or by_item else []
+        self._order = [KEY, self._page.key, *(column.key for column in within), ROW]
         clock = [Column("time", config.columns.time, filled=True)] if time and config.columns.time else []
         self._spool = Spool()
         for frame in read_typed(source, [self._page, item, *position, *clock, *columns], config.data.csv):

@@ -60,7 +60,7 @@ def evaluate_log(model: Model, source: Source, baseline: Model | None = None, by
         if encoder.config.columns.item != config.columns.item or not set(encoder.config.labels) & set(config.labels):
             raise ConfigError("The baseline must have the model's item column, and share a label with it.")
         columns += optional_where_listed(encoder.columns, encoder.catalogue)
-    log = Log(source, config, columns)
+    log = Log(source, config, columns, by_item=model._encoder.statistics.order_leaks)
     return evaluate_pages(model, log, log.origin, baseline, by)
 
 

@@ -14,7 +14,7 @@ from slaterank.features.coding import ENTRY, KEY, code_ids, code_number, code_ve
 from slaterank.features.layout import Inputs, Layout, Statistics
 from slaterank.features.matches import History
 from slaterank.features.rates import Entries, rate_inputs
-from slaterank.features.relative import relative
+from slaterank.features.relative import page_ranks
 from slaterank.features.vocabulary import UNKNOWN, Vocabulary
 
 _LARGEST_FACTOR = 1e30  # of a price or a boost, so that a page's value stays finite
@@ -70,7 +70,7 @@ class Encoder:
             seen = tallies[name] if tallies else self.vocabularies[name].tallies[coded[name][:, 0, ENTRY]]
             derived.append(rate_inputs(seen, np.array(self.statistics.priors)))
         if layout.relative:
-            derived.append(relative(np.stack([coded[name] for name in layout.relative], axis=1), block.lengths))
+            derived.append(page_ranks(np.stack([coded[name] for name in layout.relative], axis=1), block.lengths))
         if derived:
             inputs.dense[:, layout.first_derived :] = np.column_stack(derived)
         if self.catalogue is not None:

@@ -68,6 +68,7 @@ class Survey:
         slots = self._slots * (not self.audit.order_leaks)
         statistics = Statistics(
             priors=priors,
+            order_leaks=self.audit.order_leaks,
             slot_rates=((slots[:, 1:] + 10 * np.array(priors)) / (slots[:, :1] + 10)).tolist(),
             varying=sorted(self._varying),
             listed=[c.name for c in self._columns[1:] if self.catalogue is not None and c.key in self.catalogue],

@@ -41,6 +41,7 @@ class Statistics(BaseModel):
     listed: list[str] = []  # features that the catalogue supplies
     priors: list[float] = []  # each label's rate
     slot_rates: list[list[float]] = []  # [slots, labels]
+    order_leaks: bool = False  # the row order gave the label away, so it is ignored in scoring too
     half_life: float = 0  # days
     days: dict[int, float] = {}  # the days trained on, and the time of each one's last page
     logs: list[int] = []  # fingerprints of the logs trained on, where there is no time

@@ -1,23 +1,20 @@
 """Numbers relative to the other items of their page."""
 
-import os
 import numpy as np
 
 
-def relative(numbers: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """[rows, n]: each number's quantile, less the mean of its page. A missing one gives 0."""
-    starts, known = lengths.cumsum() - lengths, ~np.isnan(numbers)
-    values = np.where(known, numbers, 0).astype(np.float64)
-    count = np.maximum(np.add.reduceat(known, starts, dtype=np.int64), 1)
-    mean = np.add.reduceat(values, starts) / count
-    centred = (values - mean.repeat(lengths, axis=0)) * known
-    form = os.environ.get("REL", "centred")
-    if form == "z":
-        return centred / (np.sqrt(np.add.reduceat(centred**2, starts) / count).repeat(lengths, axis=0) + 1e-3)
-    if form == "rank":
-        out = np.zeros_like(values)
-        for s, n in zip(starts, lengths):
-            v = numbers[s : s + n]
-            out[s : s + n] = ((v[:, None] > v[None]).sum(1) - (v[:, None] < v[None]).sum(1)) / n
-        return out
-    return centred
+def page_ranks(numbers: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """[rows, n]: the share of its page that each float32 is above, less the share that it is below. Missing gives 0.
+
+    Of rank, z-score and distance from the mean, this moved least when a request held more items than a logged page.
+    """
+    known, starts = ~np.isnan(numbers), lengths.cumsum() - lengths
+    bits = (np.where(known, numbers, np.inf).astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)
+    sortable = np.where(bits < 0, -1 - (bits & 0x7FFFFFFF), bits)  # integers in the order of the floats
+    first = starts.repeat(lengths)[:, None]
+    column_start = np.arange(numbers.shape[1]) * len(numbers)
+    keys = ((column_start + first) << 32) + sortable
+    pool = np.sort(keys, axis=None)
+    middle = pool.searchsorted(keys) + pool.searchsorted(keys, "right") - 2 * (column_start + first)
+    count = np.maximum(np.add.reduceat(known, starts, dtype=np.int64), 1).repeat(lengths, axis=0)
+    return (middle / count - 1) * known

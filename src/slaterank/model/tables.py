@@ -38,7 +38,7 @@ def order_by_id(pages: Pages, item: str) -> np.ndarray:
 def predict_frames(encoder: Encoder, engine: Engine, source: Source) -> Iterator[pl.DataFrame]:
     config, gaps = encoder.config, Gaps()
     columns = optional_where_listed(list(encoder.features.values()), encoder.catalogue)
-    pages_of = Log(source, config, [*echo_columns(config), *columns])
+    pages_of = Log(source, config, [*echo_columns(config), *columns], by_item=encoder.statistics.order_leaks)
 
     def score(pages: Pages) -> pl.DataFrame:
         encoded = encode_pages(encoder, pages)

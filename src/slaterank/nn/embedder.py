@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from slaterank.features.layout import Field, Layout
 from slaterank.features.vocabulary import MISSING, UNKNOWN
-import os
 
-ID_DROPOUT = float(os.environ.get("IDDROP", 0.2))
-_DERIVED_CLIP = 5.0
+ID_DROPOUT = 0.2  # of single ids, which teaches the net what to make of unknown ones
+EMBEDDING_DROPOUT = 0.5  # of all a row's embeddings at once, since any one of them is enough to memorise an item
+_DERIVED_CLIP, _TABLE_SPREAD = 5.0, 0.05
 
 
 class HistoryAttention(nn.Module):
@@ -23,8 +23,8 @@ class HistoryAttention(nn.Module):
 
     def forward(self, item: Tensor, history: Tensor, real: Tensor) -> Tensor:
         """[R, dim], [R, length, dim], [R, length] -> [R, 2 dim]: what it found, and how that agrees with it."""
-        scores = (history @ self.query(item)[..., None])[..., 0] + self.recency[: real.shape[1]]
-        found = (scores.masked_fill(~real, -1e4).softmax(-1)[:, None] @ history)[:, 0]
+        scores = (history * self.query(item)[:, None]).sum(-1) + self.recency[: real.shape[1]]
+        found = (scores.masked_fill(~real, -1e4).softmax(-1)[..., None] * history).sum(1)
         return torch.cat([found, found * item * math.sqrt(item.shape[1])], -1)
 
 
@@ -65,20 +65,28 @@ class Embedder(nn.Module):
 
     def forward(self, numbers: Tensor, ids: Tensor, dense: Tensor) -> Tensor:
         """Arrays [R, ·] -> [R, sum of the groups' widths]"""
-        if self.training:
-            ids = ids.masked_fill((torch.rand(ids.shape, device=ids.device) < ID_DROPOUT) & (ids != MISSING), UNKNOWN)
         whole = {"dense": ((dense - self.centre) * self.gain).clamp(-_DERIVED_CLIP, _DERIVED_CLIP)}
         if len(self.source):
             u = numbers.index_select(1, self.source)
             whole["numbers"] = torch.where(
                 u < 0, self.flag, ((u * self.slope - self.offset).clamp(0, 1) * 2 - 1) * (1 - self.flag)
             )
-        item = self._lookup(self.item, ids[:, 0]) if self.item in self.table_at else dense
-        parts = [
-            self._embed(run, numbers, ids, item) if isinstance(run, Field) else whole[run[0]][:, run[1] : run[2]]
-            for run in self.runs
-        ]
+        item = self._lookup(self.item, self._dropped(ids[:, 0], UNKNOWN)) if self.item in self.table_at else dense
+        kept = nn.functional.dropout(torch.ones_like(dense[:, :1]), EMBEDDING_DROPOUT, self.training)
+        parts = []
+        for run in self.runs:
+            if isinstance(run, Field):
+                embedded = self._embed(run, numbers, ids, item)
+                parts.append(embedded * kept if run.table and self.training else embedded)
+            else:
+                parts.append(whole[run[0]][:, run[1] : run[2]])
         return torch.cat(parts, 1)
+
+    def _dropped(self, ids: Tensor, into: int) -> Tensor:
+        """In training, some ids are hidden. A list just loses them: unknown ones would tell the net its length."""
+        if not self.training:
+            return ids
+        return ids.masked_fill((torch.rand(ids.shape, device=ids.device) < ID_DROPOUT) & (ids != MISSING), into)
 
     def _lookup(self, table: str, ids: Tensor) -> Tensor:
         return self.tables[self.table_at[table]](ids)
@@ -88,10 +96,15 @@ class Embedder(nn.Module):
             u, bins = numbers[:, field.start], self.bins[field.name]
             return self.own[self.own_at[field.name]](torch.where(u < 0, bins, (u * bins).long().clamp(max=bins - 1)))
         if field.form == "category":
-            return item if field.table == self.item else self._lookup(field.table, ids[:, field.start])
+            return (
+                item
+                if field.table == self.item
+                else self._lookup(field.table, self._dropped(ids[:, field.start], UNKNOWN))
+            )
         listed = ids[:, field.columns]
         if not torch.compiler.is_exporting() and listed.is_cpu:
             listed = listed[:, : max(1, int(listed.any(0).sum()))]  # lists are padded at the end
+        listed = self._dropped(listed, MISSING)
         rows, real = self._lookup(field.table, listed), listed != MISSING
         if field.form == "history":
             return self.own[self.own_at[field.name]](item, rows, real)
@@ -99,7 +112,7 @@ class Embedder(nn.Module):
 
 
 def _table(rows: int, dim: int) -> nn.Embedding:
-    weight = torch.empty(rows, dim).normal_(std=float(os.environ.get("EMBSTD", 0.05)))
+    weight = torch.empty(rows, dim).normal_(std=_TABLE_SPREAD)
     weight[MISSING] = 0
     return nn.Embedding.from_pretrained(weight, freeze=False, padding_idx=MISSING, sparse=True)
 

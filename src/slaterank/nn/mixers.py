@@ -39,7 +39,7 @@ def _linear(own_weights: int, inputs: int, outputs: int) -> nn.Module:
 
 
 def _feed_forward(own_weights: int, width: int) -> nn.Module:
-    return nn.Sequential(_linear(own_weights, width, 2 * width), nn.GELU(), _linear(own_weights, 2 * width, width))
+    return nn.Sequential(_linear(own_weights, width, 2 * width), nn.SiLU(), _linear(own_weights, 2 * width, width))
 
 
 class LinearMixer(nn.Module):

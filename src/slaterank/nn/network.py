@@ -58,7 +58,6 @@ class Network(nn.Module):
             if model.tokenizer == "group"
             else PartTokenizer(groups, parts, model.width, model.energy_norm, silu=model.tokenizer == "flat")
         )
-        self.dropout = nn.Dropout(model.dropout)
         self.mixer = make_mixer(model, sum(self.tokenizer.project.tokens))
         self.relations = (
             Relations(layout) if layout.above_keys or layout.above_numbers or layout.above_vectors else None
@@ -71,7 +70,7 @@ class Network(nn.Module):
 
     def encode(self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None) -> Tensor:
         """Arrays [R, ·] -> [R, state]: all that is known of an item before it has a slot."""
-        x = self.mixer(self.dropout(self.tokenizer(self.embedder(numbers, ids, dense), real)))
+        x = self.mixer(self.tokenizer(self.embedder(numbers, ids, dense), real))
         traits = [self.relations.traits(numbers, dense, keys)] if self.relations else []
         return torch.cat([x, *self.decoder.project(x), *traits], 1)
 

@@ -58,7 +58,7 @@ class Batches:
     def _step(self, pages: np.ndarray, step: int) -> Step:
         store, own = self._data.train, pages[self._team.rank :: self._team.size]
         batch, order = store.read(own if len(own) else pages[:1]), None
-        if self._data.order_leaks:
+        if self._data.encoder.statistics.order_leaks:
             page = np.repeat(np.arange(len(batch.lengths)), batch.lengths)
             order = np.lexsort((np.random.default_rng([self._options.seed, step, 1]).random(len(page)), page))
         tensors = to_tensors(batch, self._team.device, order, idle=not len(own))

@@ -25,7 +25,6 @@ from slaterank.training.optimiser import Optimiser
 from slaterank.training.prepare import Prepared
 from slaterank.training.processes import Team
 from slaterank.training.validation import Quality, measure
-import os
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ class Trainer:
     def __init__(self, network: Network, data: Prepared, team: Team, run: str, checkpoint: Path | None) -> None:
         self.network, self.data, self.team, self.checkpoint = network, data, team, checkpoint
         self.config, self.batches = data.encoder.config, Batches(data, team)
-        horizon = min(_LONGEST_AVERAGE, max(1, self.batches.per_pass * float(os.environ.get("HOR", 0.5))))
+        horizon = min(_LONGEST_AVERAGE, self.batches.per_pass)
         self.optimiser = Optimiser(network, self.config.train.learning_rate, horizon)
         self.progress = Progress(record=Record(run=run))
         self._best: dict[str, Tensor] = {}

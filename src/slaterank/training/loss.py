@@ -1,6 +1,5 @@
 """What training minimises."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +10,6 @@ from torch.nn import functional as F
 from slaterank.nn.network import Network
 from slaterank.ranking.engine import stacks
 from slaterank.training.store import Batch
-
-LISTWISE = float(os.environ.get("LIST", 1.0))
 
 
 class Stack(NamedTuple):
@@ -61,10 +58,7 @@ def page_loss(logits: Tensor, labels: Tensor, weights: Tensor, funnel: bool) -> 
     log_share = (
         log_p - ((weights * chances).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-12) + 1e-12).log()
     )
-    y = weights * labels
-    if os.environ.get("PERPAGE"):
-        y = y / labels.sum(1, keepdim=True).clamp(min=1) * 4
-    return pointwise - LISTWISE * (y * log_share).sum(), chances.detach()
+    return pointwise - (weights * labels * log_share).sum(), chances.detach()
 
 
 def batch_loss(network: Network, batch: Tensors) -> tuple[Tensor, Tensor]:

@@ -1,17 +1,12 @@
 """AdamW and a running average for the dense weights; row-wise Adagrad for the id tables."""
 
-import os
 import torch
 from torch import Tensor, nn
 
 from slaterank.nn.network import Network
 
-_WEIGHT_DECAY, _TABLE_RATE, _WARM_UP_STEPS, _LARGEST_NORM = (
-    float(os.environ.get("WD", 0.1)),
-    float(os.environ.get("TLR", 10)),
-    20,
-    1.0,
-)
+_WEIGHT_DECAY, _WARM_UP_STEPS, _LARGEST_NORM = 0.1, 20, 1.0
+_TABLE_RATE = 1 / 3  # of the learning rate. It is slow on purpose: only an id that comes often moves far
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 

@@ -9,8 +9,8 @@ import polars as pl
 
 from slaterank.config import Config
 from slaterank.data.block import Block, from_frame
-from slaterank.data.catalogue import optional_where_listed, read_catalogue
 from slaterank.data.cast import vector_width
+from slaterank.data.catalogue import optional_where_listed, read_catalogue
 from slaterank.data.files import Source
 from slaterank.data.outcomes import labels, weights
 from slaterank.data.pages import TIME, Log, Pages
@@ -52,7 +52,6 @@ class Prepared:
     days: np.ndarray  # of each training page
     valid: Store | None
     held_out: Selection
-    order_leaks: bool
     fingerprint: int
 
 
@@ -90,7 +89,7 @@ def prepare(config: Config, sources: Sources, start: Encoder | None = None) -> P
     unrated = ((chunk, _block(encoder, chunk), None) for chunk in held_out)
     valid = _store(encoder, unrated) if len(held_out) else None
     fingerprint = pages.log.fingerprint + held_out.log.fingerprint
-    return Prepared(encoder, train, days, valid, held_out, found.audit.order_leaks, fingerprint)
+    return Prepared(encoder, train, days, valid, held_out, fingerprint)
 
 
 def _columns(config: Config, sources: Sources, start: Encoder | None) -> tuple[pl.DataFrame | None, list[Column]]:

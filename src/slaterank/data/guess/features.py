@@ -60,11 +60,11 @@ def reason_to_drop(guess: Guess, shape: Shape | None, whole: bool) -> str:
         return "it has the same value in every row"
     if shape and follows_outcome(guess, shape):
         return "it is filled only after the outcome, so it is unknown when a page is built and would leak the label"
+    counts = guess.kind == "number" and distinct == len(given) > 20 and np.ptp(given.to_numpy()) == distinct - 1
+    if shape and counts and (given == given.round()).all():
+        return "it numbers the rows"
     if shape and shape.position is not None and distinct > 1 and _copies_position(guess, shape):
         return "it is a copy of the position, which is unknown until the page is built"
-    if guess.kind == "number":
-        counter = shape and distinct == len(given) > 20 and np.ptp(given.to_numpy()) == distinct - 1
-        return "it numbers the rows" if counter and (given == given.round()).all() else ""
     if guess.kind != "category":
         return ""
     if (given.str.count_matches(r"\s") >= 3).sum() > len(given) / 2 and distinct > min(100, len(given) / 2):

@@ -1,0 +1,7 @@
+"""The measurements behind docs/benchmarks.md. Run each as `python -m benchmarks.NAME`, from the repository's root."""
+
+import os
+
+# Every figure is for one thread. The libraries read these when they are first imported.
+for _name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"):
+    os.environ[_name] = "1"

@@ -1,0 +1,120 @@
+"""What the benchmarks share: their data, their timing and their tables."""
+
+import http.client
+import logging
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+
+import slaterank as sr
+from slaterank.data.guess.draft import draft_config
+from slaterank.data.shop import tables
+from slaterank.data.shop.simulate import Truth, simulate
+from slaterank.data.shop.world import Preset, World
+
+RUNS = Path("runs")
+COMMAND = [sys.executable, "-m", "slaterank"]
+logging.getLogger("slaterank").setLevel(logging.ERROR)
+
+
+def shop(pages: int, days: int = 30, preset: Preset = "shop") -> Path:
+    """A simulated shop, written once."""
+    folder = RUNS / f"{preset}-{pages}-{days}"
+    if not (folder / "config.yaml").exists():
+        simulate(folder, pages, days, preset)
+    return folder
+
+
+def tuning_candidates(preset: Preset, day: int, pages: int) -> pl.DataFrame:
+    """Requests to choose settings on. The shop's own candidates.parquet is kept for the final figures."""
+    return tables.traffic(World(preset, 0), np.random.default_rng(77), day, pages, "tune", logged=False)
+
+
+def ranklens_config(folder: Path) -> Path:
+    """As `init` writes it."""
+    sources = {name: folder.resolve() / f"{name}.parquet" for name in ("train", "valid", "items")}
+    RUNS.mkdir(exist_ok=True)
+    (path := RUNS / "ranklens.yaml").write_text(draft_config(sources, {}).to_yaml(RUNS))
+    return path
+
+
+def true_gmv(truth: Truth, model: sr.Model, candidates: pl.DataFrame, **search: int) -> np.ndarray:
+    return truth.expected(model.rank(candidates, truth.page_size, **search))["gmv"]
+
+
+def yardsticks(truth: Truth) -> tuple[np.ndarray, np.ndarray]:
+    """True GMV of the sort by true stand-alone value, and of the greedy search on the true rates."""
+    shoppers = truth.shoppers
+    low, high = (
+        shoppers.expected(page(truth.page_size))["gmv"] for page in (shoppers.sorted_page, shoppers.greedy_page)
+    )
+    return low, high
+
+
+def paired(differences: np.ndarray, units: np.ndarray | None = None, form: str = "{:+.4f}") -> str:
+    """The mean, with a 95% interval from resampling `units`, or else the differences themselves."""
+    index = np.arange(len(differences)) if units is None else np.unique(units, return_inverse=True)[1]
+    sums, counts = np.bincount(index, differences), np.bincount(index)
+    draws = np.random.default_rng(0).integers(len(sums), size=(2_000, len(sums)))
+    low, high = np.quantile(sums[draws].sum(1) / counts[draws].sum(1), [0.025, 0.975])
+    return f"{form} ({form} to {form})".format(differences.mean(), low, high)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def matmul_rate() -> float:
+    """Floating-point operations a second, on one thread."""
+    square = torch.randn(1024, 1024)
+    return 2 * 1024**3 / float(np.median([seconds(lambda: square @ square) for _ in range(15)]))
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)]
+    print(f"\n{title}\n", *lines, sep="\n", flush=True)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def server(model: Path, *flags: str) -> Iterator[tuple[int, int]]:
+    """`slaterank serve` on loopback: its port and its process id."""
+    port = free_port()
+    with subprocess.Popen(
+        [*COMMAND, "serve", model, "--port", str(port), *flags], stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            yield port, process.pid
+        finally:
+            process.terminate()
+
+
+def post(connection: http.client.HTTPConnection, body: bytes) -> tuple[int, bytes]:
+    connection.request("POST", "/rank", body, {"Content-Type": "application/json"})
+    response = connection.getresponse()
+    return response.status, response.read()
+
+
+def as_request(offers: pl.DataFrame, page_size: int, item_fields: Sequence[str] = ()) -> dict:
+    """One page's rows as a request. What they all share is the context; each item has its id and `item_fields`."""
+    shared = [name for name in offers.columns if offers[name].n_unique() == 1 and name not in ("page_id", "time")]
+    own = ["item_id", *(name for name in item_fields if name not in shared)]
+    return {"context": offers[shared].row(0, named=True), "items": offers[own].to_dicts(), "page_size": page_size}

@@ -1,0 +1,46 @@
+import logging
+
+import pytest
+from hypothesis import settings
+
+import slaterank as sr
+from slaterank.model.export import export
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model():
+    return sr.train(tiny.config(), tiny.log(), items=tiny.catalogue())
+
+
+@pytest.fixture(scope="session")
+def folder(model, tmp_path_factory):
+    model.save(path := tmp_path_factory.mktemp("trained") / "model")
+    return path
+
+
+@pytest.fixture(scope="session")
+def exported(model, tmp_path_factory):
+    export(model).save(path := tmp_path_factory.mktemp("exported") / "model")
+    return path
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run a command in this process: its exit code, stdout and stderr."""
+    from slaterank.cli import main
+
+    def run(*arguments):
+        logger = logging.getLogger("slaterank")
+        monkeypatch.setattr("sys.argv", ["slaterank", *map(str, arguments)])
+        try:
+            with pytest.raises(SystemExit) as stop:
+                main()
+        finally:
+            logger.handlers, logger.propagate = [], True
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,100 @@
+import numpy as np
+import polars as pl
+import pytest
+
+import slaterank as sr
+from tests import tiny
+
+LOG = tiny.log(120)
+WRITERS = {
+    "parquet": pl.DataFrame.write_parquet,
+    "jsonl": pl.DataFrame.write_ndjson,
+    "csv": lambda f, p: tiny.as_text(f).write_csv(p),
+}
+
+
+@pytest.fixture
+def init(cli, tmp_path):
+    def run(log, *flags, suffix="parquet"):
+        WRITERS[suffix](log, tmp_path / f"log.{suffix}")
+        code, out, err = cli("init", tmp_path / f"log.{suffix}", "--out", tmp_path / "config.yaml", *flags)
+        assert not code, err
+        return sr.Config.load(tmp_path / "config.yaml", ["train.epochs=1"]), out + err
+
+    return run
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_roles_kinds_and_groups_are_found_and_train(init, tmp_path, suffix):
+    WRITERS[suffix](tiny.catalogue(), tmp_path / f"items.{suffix}")
+    config, _ = init(LOG, "--items", tmp_path / f"items.{suffix}", suffix=suffix)
+    roles = ("page", "item", "position", "user", "time", "price")
+    assert config.columns.model_dump(exclude_none=True) == {role: role for role in roles}
+    assert config.labels == ["click", "order"]
+    assert {group: {name: spec.kind for name, spec in members.items()} for group, members in config.groups.items()} == {
+        "user": {"country": "category", "age": "number"},
+        "item": {"item": "category", "price": "number", "brand": "category", "tags": "tags"},
+        "cross": {"quality": "number"},
+        "behaviour": {"before": "history"},
+        "vectors": {"vec": "vector"},
+    }
+    assert len(sr.train(config).rank(LOG)) == len(LOG)
+
+
+@pytest.mark.parametrize(
+    ("column", "reason"),
+    [
+        (pl.when(pl.col("order") > 0).then("price"), "only after the outcome"),
+        (pl.col("click") * (pl.col("age") + 1) - 1, "only after the outcome"),
+        (pl.col("order").sum().over("page"), "only after the outcome"),
+        (pl.col("position") - 1, "a copy of the position"),
+        (1 / (pl.col("position") + 1).log(), "a copy of the position"),
+        (pl.col("position") + pl.col("age"), "a copy of the position"),
+        (pl.int_range(pl.len()), "numbers the rows"),
+        (pl.format("s-{}", "page"), "every page has its own value"),
+        (pl.format("a fine film of {} {}", "item", "age"), "free text"),
+        (pl.lit("same"), "the same value"),
+    ],
+)
+def test_a_column_is_left_out_with_its_reason(init, column, reason):
+    config, said = init(LOG.with_columns(extra=column))
+    assert "extra" not in config.features
+    assert reason in next(line for line in said.splitlines() if line.startswith("Left out extra"))
+
+
+def test_a_score_that_the_page_was_sorted_by_stays(init):
+    assert "quality" in init(LOG.with_columns(position=pl.col("quality").rank("ordinal").over("page")))[0].features
+
+
+def test_numbers_only_with_other_names_and_no_position(init):
+    noise = {f"f{at}": np.random.default_rng(at).normal(size=len(LOG)) for at in range(20)}
+    log = pl.DataFrame(
+        {
+            "qid": LOG["page"],
+            "docId": LOG["item"],
+            "no": LOG["quality"],
+            "a: b": LOG["age"],
+            **noise,
+            "relevance": 2 * LOG["click"],
+        }
+    )
+    config, _ = init(log, suffix="csv")
+    assert (config.columns.page, config.columns.item, config.labels) == ("qid", "docId", ["relevance"])
+    assert {"no", "a: b", *noise} <= config.features.keys()
+    assert len(sr.train(config).rank(log)) == len(log)
+
+
+def test_one_bad_cell_does_not_make_a_number_a_category(init):
+    log = LOG.with_columns(pl.col("quality").cast(pl.String).first().over(pl.int_range(pl.len())))
+    config, said = init(pl.concat([log, log.tail(1).with_columns(quality=pl.lit("abc"))]), suffix="csv")
+    assert config.features["quality"].kind == "number"
+    assert "'abc' is not a number" in said
+
+
+def test_flags_name_what_cannot_be_guessed_and_an_edited_config_is_kept(init, cli, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    config, _ = init(LOG.rename({"page": "seite", "click": "klick"}), "--page", "seite", "--label", "klick")
+    assert (config.columns.page, config.labels) == ("seite", ["klick"])
+    assert (tmp_path / "config.yaml.1.bak").read_text() == "mine"
+    code, _, err = cli("init", tmp_path / "log.parquet", "--out", tmp_path / "other.yaml")
+    assert code == 2 and "--page" in err

@@ -1,0 +1,82 @@
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+
+import slaterank as sr
+from slaterank.evaluation.abtest import Design, abtest
+
+TWO_ARMS = Design("user", "bucket", ["0"], ["1"], ["gmv"])
+POOLED = Design("user", "bucket", ["0", "1"], ["2", "3"], ["gmv"])
+
+
+def users(seed, count=4_000, buckets=2, lift=0.0):
+    """Most buy nothing, and a few buy a great deal."""
+    rng = np.random.default_rng(seed)
+    bucket, habit = rng.integers(buckets, size=count), rng.lognormal(0, 1.1, count)
+    gmv = habit * (rng.random(count) < 0.3) * rng.lognormal(3, 0.5, count) * (1 + lift * (bucket >= buckets / 2))
+    return pl.DataFrame(
+        {
+            "user": range(count),
+            "bucket": bucket,
+            "gmv": gmv,
+            "before": habit,
+            "country": rng.choice(["NA", "TH"], count),
+        }
+    )
+
+
+def test_500_trials_with_heavy_tails_hold_their_error_rates():
+    alarms = np.mean([abtest(users(seed), TWO_ARMS).rows[0]["p"] < 0.05 for seed in range(500)])
+    planted = [abtest(users(500 + seed, lift=0.1), TWO_ARMS).rows[0] for seed in range(500)]
+    covered = np.mean([row["low"] <= 0.1 <= row["high"] for row in planted])
+    print(f"significant {alarms:.1%}, covered {covered:.1%}")
+    assert 0.03 <= alarms <= 0.07 and 0.93 <= covered <= 0.97
+
+
+def test_daily_rows_equal_one_row_per_user_and_the_covariate_narrows_the_interval(cli, tmp_path):
+    whole = users(0, buckets=4, lift=0.2)
+    pl.concat(whole.with_columns(gmv=pl.col("gmv") * share) for share in (0.25, 0.75)).write_csv(tmp_path / "daily.csv")
+    flags = [
+        "--unit",
+        "user",
+        "--bucket",
+        "bucket",
+        "--control",
+        "0,1",
+        "--treatment",
+        "2,3",
+        "--metric",
+        "gmv",
+        "--by",
+        "country",
+    ]
+    rows = json.loads(cli("abtest", tmp_path / "daily.csv", *flags, "--json")[1])["metrics"]
+    control, treatment = (whole.filter((pl.col("bucket") >= 2) == arm)["gmv"].mean() for arm in (False, True))
+    assert [row["slice"] for row in rows] == ["all", "NA", "TH"]
+    assert rows[0] == pytest.approx(abtest(whole, POOLED).rows[0])
+    assert list(rows[0]) == ["metric", "slice", "control", "treatment", "lift", "low", "high", "p"]
+    assert rows[0]["lift"] == pytest.approx(treatment / control - 1)
+    adjusted = json.loads(cli("abtest", tmp_path / "daily.csv", *flags, "--before", "gmv=before", "--json")[1])[
+        "metrics"
+    ][0]
+    assert adjusted["high"] - adjusted["low"] < rows[0]["high"] - rows[0]["low"]
+    assert "Sample ratio" in cli("abtest", tmp_path / "daily.csv", *flags)[1]
+
+
+def test_the_checks_pass_a_fair_split_and_catch_an_unfair_one():
+    fair = users(1, buckets=4)
+    assert [passed for passed, _ in abtest(fair, POOLED).checks] == [True, True, True]
+    lossy = fair.filter((pl.col("bucket") < 2) | (pl.col("user") % 4 > 0))
+    passed, finding = abtest(lossy, POOLED).checks[0]
+    assert not passed and "sample ratio mismatch" in finding
+    skewed = fair.with_columns(gmv=pl.col("gmv") + 30 * (pl.col("bucket") == 1))
+    assert [passed for passed, _ in abtest(skewed, POOLED).checks] == [True, False, True]
+
+
+def test_a_user_in_both_arms_and_an_empty_bucket_are_errors():
+    with pytest.raises(sr.SlaterankError, match="'0' is in both arms"):
+        abtest(pl.concat([users(0), users(0).head(1).with_columns(bucket=1 - pl.col("bucket"))]), TWO_ARMS)
+    with pytest.raises(sr.SlaterankError, match="no row is in bucket '2'"):
+        abtest(users(0), POOLED)

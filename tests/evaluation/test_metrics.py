@@ -1,0 +1,104 @@
+import numpy as np
+import polars as pl
+import pytest
+from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
+
+import slaterank as sr
+from slaterank.evaluation import sums
+from slaterank.evaluation.evaluate import evaluate_log
+from slaterank.evaluation.sums import ALL, BUCKETS, PooledAuc, Where, interval
+from tests import tiny
+
+LOG = tiny.log(150, seed=1, size=(2, 16))
+
+
+def values(frame, **where):
+    return dict(frame.filter(**where).select("metric", "value").rows())
+
+
+def ndcg(log, ranked, gain):
+    pages = log.join(ranked, ["page", "item"]).with_columns(gain=gain).partition_by("page")
+    return np.mean([ndcg_score([page["gain"]], [-page["rank"]], k=10) for page in pages if page["gain"].sum()])
+
+
+@pytest.mark.parametrize("country", ["all", "NA"])
+def test_the_metrics_equal_scikit_learns(model, country, tmp_path):
+    model.save(tmp_path)
+    (tmp_path / "config.yaml").write_text((tmp_path / "config.yaml").read_text().replace("gmv: 1.0", "order: 1.0"))
+    by_order = sr.load(tmp_path)
+    log = LOG.filter(country=country) if country != "all" else LOG
+    log = log.with_columns(p=model.predict(log)["p_order"])
+    pages = log.group_by("page").agg(pl.col("order").max(), any=1 - (1 - pl.col("p")).product())
+    mixed = [page for page in log.partition_by("page") if page["order"].n_unique() == 2]
+    found = sr.evaluate(model, LOG, by="country")
+    assert values(found, label="order", slice=country) == pytest.approx(
+        {
+            "auc": roc_auc_score(log["order"], log["p"]),
+            "gauc": np.average(
+                [roc_auc_score(page["order"], page["p"]) for page in mixed], weights=list(map(len, mixed))
+            ),
+            "page_auc": roc_auc_score(pages["order"], pages["any"]),
+            "logloss": log_loss(log["order"], log["p"]),
+            "calibration": log["p"].sum() / log["order"].sum(),
+            "ndcg@10": ndcg(log, by_order.rank(log), pl.col("order")),
+        },
+        rel=1e-5,
+    )
+    gmv = ndcg(log, model.rank(log), pl.col("price") * pl.col("order"))
+    assert values(found, label="gmv", slice=country) == pytest.approx({"ndcg@10": gmv})
+    assert found.select((pl.col("low") <= pl.col("value")) & (pl.col("value") <= pl.col("high"))).to_series().all()
+
+
+def test_reranked_ndcg_cannot_see_the_logged_order(model):
+    best_first = LOG.with_columns(position=(-pl.col("click") - pl.col("order")).rank("ordinal").over("page"))
+    one, other = (sr.evaluate(model, log).filter(metric="ndcg@10")["value"] for log in (LOG, best_first))
+    assert one.to_list() == pytest.approx(other.to_list())
+    assert evaluate_log(model, best_first).reference["click", "ndcg@10", "all"][0] == pytest.approx(1)
+
+
+def test_pages_without_both_outcomes_are_counted(model):
+    pages = LOG.group_by("page").agg(none=pl.col("click").max() == 0, only=pl.col("click").min() == 1)
+    note = evaluate_log(model, LOG).notes[0]
+    assert f"{pages['none'].sum()} pages with no positive" in note and f"{pages['only'].sum()} with only" in note
+
+
+def test_a_log_without_positives_gives_nulls(model):
+    found = values(sr.evaluate(model, LOG.with_columns(order=0)), label="order")
+    assert [metric for metric, value in found.items() if value is not None] == ["logloss"]
+
+
+def test_differences_are_paired(model):
+    other = sr.train(tiny.config("train.seed=1"), tiny.log(), items=tiny.catalogue())
+    row = sr.evaluate(model, LOG, baseline=other).row(0, named=True)
+    assert row["diff"] == pytest.approx(row["value"] - sr.evaluate(other, LOG)["value"][0])
+    assert row["diff_high"] - row["diff_low"] < row["high"] - row["low"]
+    assert not sr.evaluate(model, LOG, baseline=model).select("diff", "diff_low", "diff_high").to_numpy().any()
+
+
+def test_users_are_resampled_and_not_pages(model):
+    copies = pl.concat(LOG.with_columns(pl.col("page") + str(copy)) for copy in range(6))
+    once, by_user, by_page = (
+        sr.evaluate(model, log).select("low", "high").row(0, named=True) for log in (LOG, copies, copies.drop("user"))
+    )
+    assert by_user == pytest.approx(once, rel=1e-4)
+    assert by_page["high"] - by_page["low"] < 0.6 * (once["high"] - once["low"])
+
+
+def pooled(scores, happened, weights, buckets):
+    area = PooledAuc()
+    for rows in np.array_split(np.arange(len(scores)), 5):
+        area.add(Where(buckets[rows], np.zeros(len(rows), int)), scores[rows], happened[rows], weights[rows])
+    return area.draws()[ALL]
+
+
+def test_pooled_auc_is_exact_with_ties_weights_and_spills_and_its_interval_is_the_bootstraps(monkeypatch):
+    monkeypatch.setattr(sums, "_RUN_BYTES", 5_000)
+    rng = np.random.default_rng(0)
+    scores, weights, buckets = rng.random(3_000).round(2), rng.random(3_000), rng.integers(BUCKETS, size=3_000)
+    happened = rng.random(3_000) < scores / 2
+    value, low, high = interval(pooled(scores, happened, weights, buckets))
+    assert value == pytest.approx(roc_auc_score(happened, scores, sample_weight=weights), abs=1e-12)
+    plain = [
+        roc_auc_score(happened, scores, sample_weight=weights * draw[buckets]) for draw in sums._resampling()[1:300]
+    ]
+    assert (low, high) == pytest.approx(np.quantile(plain, [0.025, 0.975]), abs=0.004)

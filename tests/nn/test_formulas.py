@@ -1,0 +1,162 @@
+"""Each formula against a plain NumPy version."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from slaterank.nn import GroupEnergyNorm, GroupTokenizer, PageDecoder, SelfGatedAttention
+from slaterank.nn.attention import FARTHEST
+from slaterank.nn.embedder import HistoryAttention
+from slaterank.nn.mixers import AttentionMixer, LinearMixer, RankMixer
+from slaterank.nn.network import Head
+from slaterank.ranking.engine import probabilities
+from slaterank.training.loss import page_loss
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def scrambled(module):
+    for weight in module.parameters():
+        torch.nn.init.normal_(weight, std=0.4)
+    return module.requires_grad_(False)
+
+
+def linear(layer, x):
+    weight, bias = layer.weight.numpy(), layer.bias.numpy()
+    return (np.einsum("rgi,gio->rgo", x, weight) if weight.ndim == 3 else x @ weight.T) + bias
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def layer_norm(layer, x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(
+        x.var(-1, keepdims=True) + 1e-5
+    ) * layer.weight.numpy() + layer.bias.numpy()
+
+
+def feed(layers, x):
+    return linear(layers[2], silu(linear(layers[0], x)))
+
+
+def attention(module, x):
+    gates = (
+        dict(zip(module.gates, np.split(sigmoid(linear(module.gate, x)), len(module.gates), -1), strict=True))
+        if module.gates
+        else {}
+    )
+    q, k, v = np.split(linear(module.qkv, x * gates.get("x", 1)), 3, -1)
+    q, k, out = q * gates.get("q", 1), k * gates.get("k", 1), np.zeros_like(x)
+    for head, part in enumerate(np.split(np.arange(x.shape[1]), module.heads)):
+        for slot in range(len(x)):
+            bias = module.distance_bias.numpy()[np.minimum(slot - np.arange(slot + 1), FARTHEST), head]
+            weights = softmax(k[: slot + 1, part] @ q[slot, part] / np.sqrt(len(part)) + bias)
+            out[slot, part] = weights @ v[: slot + 1, part]
+    return linear(module.out, out * gates.get("out", 1))
+
+
+def test_energy_norm_starts_from_the_first_batch_then_moves_slowly():
+    norm, first, second = scrambled(GroupEnergyNorm([2, 3])), torch.randn(7, 5) * 30, torch.randn(4, 5)
+    norm(first)
+    y = norm(second).numpy()
+    for group, columns in enumerate((slice(0, 2), slice(2, 5))):
+        old, new = (np.sqrt(np.mean(x.numpy()[:, columns] ** 2)) for x in (first, second))
+        expected = second.numpy()[:, columns] / (0.99 * old + 0.01 * new + 1e-6) * norm.scale[group].item()
+        assert_allclose(y[:, columns], expected, rtol=1e-5)
+
+
+def test_group_tokenizer():
+    tokenizer, x = scrambled(GroupTokenizer([2, 3], 4, tokens=[1, 2], energy_norm=False)), torch.randn(6, 5)
+    first, second = tokenizer.project.layers
+    expected = silu(np.hstack([linear(first, x.numpy()[:, :2]), linear(second, x.numpy()[:, 2:])]))
+    assert_allclose(tokenizer([x[:, :2], x[:, 2:]]), expected.reshape(6, 3, 4), atol=1e-5)
+
+
+@pytest.mark.parametrize("gates", [[], ["x"], ["q"], ["k"], ["out"], ["x", "q", "k"], ["out", "k", "q", "x"]])
+def test_self_gated_attention(gates):
+    module, x = scrambled(SelfGatedAttention(8, 2, gates)), torch.randn(1, 12, 8)
+    assert_allclose(module(x)[0], attention(module, x[0].numpy()), atol=1e-5)
+
+
+def test_decoder():
+    decoder, x = scrambled(PageDecoder(8, heads=2)), torch.randn(1, 5, 8)
+    expected = x[0].numpy()
+    for block in decoder.blocks:
+        expected = expected + attention(block.attention, layer_norm(block.norm, expected))
+        expected = expected + feed(block.feed[1:], layer_norm(block.feed[0], expected))
+    assert_allclose(decoder(x)[0], layer_norm(decoder.norm, expected), atol=1e-5)
+
+
+def test_linear_mixer():
+    mixer, x = scrambled(LinearMixer(3, 4)), torch.randn(5, 3, 4)
+    assert_allclose(mixer(x), linear(mixer.linear, x.numpy().reshape(5, 12)), atol=1e-5)
+
+
+@pytest.mark.parametrize("own_weights", [0, 3])
+def test_attention_mixers(own_weights):
+    mixer, tokens = scrambled(AttentionMixer(4, 2, own_weights)), torch.randn(5, 3, 4)
+    x = tokens.numpy()
+    q, k, v = np.split(linear(mixer.qkv, layer_norm(mixer.attention_norm, x)), 3, -1)
+    heads = [
+        softmax(q[..., h] @ k[..., h].transpose(0, 2, 1) / np.sqrt(2)) @ v[..., h] for h in (slice(2), slice(2, 4))
+    ]
+    x = x + linear(mixer.out, np.concatenate(heads, -1))
+    assert_allclose(mixer(tokens), (x + feed(mixer.feed, layer_norm(mixer.feed_norm, x))).mean(1), atol=1e-5)
+
+
+def test_rankmixer_where_the_tokens_do_not_divide_the_width():
+    mixer, tokens = scrambled(RankMixer(3, 4)), torch.randn(5, 3, 4)
+    x = np.pad(tokens.numpy(), ((0, 0), (0, 0), (0, 2)))
+    mixed = np.stack([x[:, :, 2 * head : 2 * head + 2].reshape(5, 6) for head in range(3)], 1)
+    x = layer_norm(mixer.mix_norm, x + mixed)
+    assert_allclose(
+        mixer(tokens), linear(mixer.out, layer_norm(mixer.feed_norm, x + feed(mixer.feed, x)).mean(1)), atol=1e-5
+    )
+
+
+def test_history_attention_ignores_padding():
+    module, item, history = scrambled(HistoryAttention(4, 3)), torch.randn(1, 4), torch.randn(1, 3, 4)
+    real = history[0, :2].numpy()
+    found = softmax(real @ linear(module.query, item.numpy())[0] + module.recency[:2].numpy()) @ real
+    assert_allclose(
+        module(item, history, torch.tensor([[True, True, False]]))[0], [*found, *found * item[0].numpy() * 2], atol=1e-5
+    )
+
+
+def test_the_slot_term_stays_at_its_last_logged_value():
+    head = scrambled(Head(4, 2, slots=3))
+    logits = head(torch.ones(1, 6, 4), torch.arange(6))[0]
+    assert not torch.equal(logits[1], logits[2])
+    assert torch.equal(logits[2], logits[5])
+
+
+def test_funnel_and_loss():
+    logits, labels = torch.randn(1, 3, 2), torch.tensor([[[1.0, 1], [1, 0], [0, 0]]])
+    click, order_given_click = sigmoid(logits[0].numpy()).T
+    chances = np.column_stack([click, click * order_given_click])
+    assert_allclose(probabilities(logits[0].numpy(), funnel=True), chances, rtol=1e-5)
+    pointwise = -np.log([click[0], click[1], 1 - click[2], order_given_click[0], 1 - order_given_click[1]]).sum()
+    listwise = -(labels[0].numpy() * np.log(chances / chances.mean(0))).sum()
+    assert page_loss(logits, labels, torch.ones(1, 3), funnel=True)[0].item() == pytest.approx(
+        pointwise + listwise, rel=1e-5
+    )
+
+
+def test_the_true_probabilities_minimise_the_loss():
+    truth = torch.tensor([[[0.6], [0.3], [0.05]]])
+    logits = truth.logit().requires_grad_()
+    page_loss(logits, truth, torch.ones(1, 3), funnel=False)[0].backward()
+    assert logits.grad.abs().max() < 1e-6

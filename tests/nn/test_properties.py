@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from slaterank.nn import GroupEnergyNorm, GroupTokenizer, PageDecoder, SelfGatedAttention
+from slaterank.nn.attention import page_distances
+from slaterank.nn.relations import MEMORIES
+from tests.nn.test_formulas import scrambled
+
+
+def test_energy_norm_keeps_the_gradient_along_an_embedding_where_layer_norm_loses_it():
+    torch.manual_seed(0)
+    x, direction = torch.randn(4, 8, requires_grad=True), torch.randn(8)
+
+    def along(norm):
+        return (torch.autograd.grad((norm(x) @ direction).sum(), x)[0] * x).sum(1).abs()
+
+    assert along(GroupEnergyNorm([8])).min() > 0.05
+    assert along(torch.nn.LayerNorm(8)).max() < 1e-3
+
+
+def test_energy_ignores_padding_moves_only_in_training_and_is_saved():
+    norm, x = GroupEnergyNorm([3]), torch.full((2, 2, 3), 2.0)
+    x[1] = 1000
+    norm(x, torch.tensor([[True, True], [False, False]]))
+    assert_close(norm.eval()(2 * x), 2 * norm(x))
+    assert norm.state_dict()["rms"].tolist() == [2]
+
+
+def test_a_group_that_was_all_zero_does_not_blow_up():
+    norm = GroupEnergyNorm([2, 2])
+    norm(torch.tensor([[0.0, 0, 3, 3]]))
+    assert_close(norm.eval()(torch.ones(1, 4)), torch.tensor([[1, 1, 1 / 3, 1 / 3]]))
+
+
+@pytest.mark.parametrize("gates", [[], ["x", "q", "k", "out"]])
+def test_a_later_item_changes_nothing_and_cached_equals_uncached(gates):
+    decoder, x = scrambled(PageDecoder(8, heads=2, gates=gates)), torch.randn(2, 12, 8)
+    whole, cache = decoder(x), decoder.empty_cache(2)
+    assert torch.equal(decoder(torch.cat([x[:, :5], torch.randn(2, 7, 8)], 1))[:, :5], whole[:, :5])
+    for slot in range(12):
+        out, entries = decoder.step(x[:, slot:], cache)
+        assert_close(out[:, 0], whole[:, slot], atol=1e-5, rtol=0)
+        cache = torch.cat([cache, entries[:, :1]], 1)
+
+
+def test_the_public_modules_train_inside_another_model():
+    tokenizer, attention, decoder = GroupTokenizer([3, 5], 8), SelfGatedAttention(8), PageDecoder(8)
+    out = decoder(attention(tokenizer([torch.randn(2, 4, 3), torch.randn(2, 4, 5)]).sum(2)))
+    (out * torch.randn(8)).sum().backward()
+    assert all(weight.grad.abs().sum() > 0 for part in (tokenizer, attention, decoder) for weight in part.parameters())
+
+
+@torch.no_grad()
+def test_relations_count_the_repeats_and_number_gaps_above(model):
+    relations = model._engine.network.relations
+    traits = torch.zeros(1, 3, sum(relations.parts))
+    traits[0, :, 0], traits[0, :, relations.keys] = torch.tensor([7.0, 9, 7]), torch.tensor([1.0, 2, 4])
+    seen = []
+    hook = relations.out.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0][0].unflatten(1, (-1, 3))))
+    relations(traits, traits, page_distances(3, traits.device))
+    hook.remove()
+    memory = np.array(MEMORIES)
+    assert not seen[0][0].any() and not seen[0][1, 0].any()
+    np.testing.assert_allclose(seen[0][2, 0], np.log1p(memory), rtol=1e-6)
+    np.testing.assert_allclose(seen[0][2, -relations.numbers], 4 - (memory + 2) / (memory + 1), rtol=1e-6)
