@@ -116,5 +116,5 @@ def post(connection: http.client.HTTPConnection, body: bytes) -> tuple[int, byte
 def as_request(offers: pl.DataFrame, page_size: int, item_fields: Sequence[str] = ()) -> dict:
     """One page's rows as a request. What they all share is the context; each item has its id and `item_fields`."""
     shared = [name for name in offers.columns if offers[name].n_unique() == 1 and name not in ("page_id", "time")]
-    own = ["item_id", *(name for name in item_fields if name not in shared)]
+    own = ["item_id", *(name for name in item_fields if name not in (*shared, "item_id", "page_id", "time"))]
     return {"context": offers[shared].row(0, named=True), "items": offers[own].to_dicts(), "page_size": page_size}

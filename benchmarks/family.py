@@ -1,4 +1,4 @@
-"""The model family side by side: the ladder, tokenizers and mixers, and what they earn. It continues where it stopped."""
+"""The model family side by side: the ladder, tokenizers and mixers. It continues where it was stopped."""
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 import slaterank as sr
 from benchmarks.common import RUNS, paired, ranklens_config, shop, table
+from slaterank.cli.show import points
 from slaterank.config import resolve
 from slaterank.data.shop.simulate import Truth
 from slaterank.evaluation.comparison import compare
@@ -38,7 +39,7 @@ def _compared(runs: Runs, plan: Plan, label: str, seeds: int = _SEEDS) -> list[l
     def cell(row: dict) -> str:
         if row["diff"] is None:
             return f"{row['value']:.4f}"
-        return f"{row['value']:.4f}, {100 * row['diff']:+.2f} ({100 * row['diff_low']:+.2f} to {100 * row['diff_high']:+.2f})"
+        return f"{row['value']:.4f}, {points(row)}"
 
     return [
         [

@@ -126,9 +126,8 @@ def tables() -> None:
             ).int()
             times.setdefault(size, []).append(_steps(trainer, [step]))
     small, large = (np.median(found) for found in times.values())
-    print(
-        f"\nA step takes {1000 * small:.1f} ms with 100,000 ids, and {1000 * large:.1f} with 10 million: {large / small:.2f}×."
-    )
+    row = (f"{1000 * small:.1f}", f"{1000 * large:.1f}", f"{large / small:.2f}×")
+    table("A whole step, ms", ["100,000 ids", "10 million ids", "ratio"], [row])
 
 
 def crashes() -> None:

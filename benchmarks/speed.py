@@ -131,50 +131,44 @@ def _forest(model: sr.Model) -> Callable[[Encoded], object]:
     return lambda encoded: booster.predict(np.hstack(encoded.inputs), num_threads=1)
 
 
-def latency(paths: dict[str, Path], loaded: dict[str, sr.Model]) -> None:
+def _time_one_size(
+    loaded: dict[str, sr.Model], ports: tuple[int, int], forest: Callable, count: int, size: int
+) -> tuple[dict[str, float], list[bool]]:
+    """Milliseconds by name, and for each request that the baseline ran, whether exact gave its page."""
     eager, exact, int8 = loaded.values()
-    forest, catalogue = _forest(exact), pl.read_parquet(shop(_PAGES, _DAYS, "reference") / "items.parquet")
-    inside, over_http, same = [], [], []
-    with (
-        server(paths["exact"]) as (exact_port, _),
-        server(paths["int8"], "--shortlist", str(SHORTLIST)) as (fast_port, _),
-    ):
-        for (count, size), timed in _SIZES.items():
-            pages = offers(count)
-            by_id = [as_request(page, size) for page in pages]
-            wide = [page.join(catalogue, "item_id", maintain_order="left") for page in pages]
-            in_full = [as_request(page, size, page.columns) for page in wide]
-            arrays = [encode(exact, request) for request in in_full]
-            bodies = [[json.dumps(request).encode() for request in requests] for requests in (by_id, in_full)]
-            slow_pages = []
-            base = milliseconds({"": lambda at: slow_pages.append(uncached(eager, arrays[at], size))}, timed)[""]
-            same += [page == cached(exact, arrays[at], size) for at, page in enumerate(slow_pages)]
-            to_exact, to_fast = (http.client.HTTPConnection("127.0.0.1", port) for port in (exact_port, fast_port))
-            ms = milliseconds(
-                {
-                    "exact": lambda at: cached(exact, arrays[at], size),
-                    "fast": lambda at: cached(int8, arrays[at], size, SHORTLIST),
-                    "trees": lambda at: forest(arrays[at]),
-                    "encode ids": lambda at: encode(exact, by_id[at]),
-                    "encode all": lambda at: encode(exact, in_full[at]),
-                    "http exact": lambda at: _answered(to_exact, bodies[0][at]),
-                    "http ids": lambda at: _answered(to_fast, bodies[0][at]),
-                    "http all": lambda at: _answered(to_fast, bodies[1][at]),
-                }
-            )
-            work = f"{count} → {size}"
-            inside.append(
-                (
-                    work,
-                    f"{base:,.0f}",
-                    *(f"{ms[name]:,.1f} ({base / ms[name]:.0f}×)" for name in ("exact", "fast")),
-                    f"{ms['trees']:.1f}",
-                )
-            )
-            fast = (f"{ms[name]:.1f} ({ms[name] / ms['fast']:.2f}×)" for name in ("http ids", "http all"))
-            over_http.append(
-                (work, f"{ms['http exact']:,.1f}", *fast, f"{ms['encode ids']:.1f}", f"{ms['encode all']:.1f}")
-            )
+    pages, catalogue = offers(count), pl.read_parquet(shop(_PAGES, _DAYS, "reference") / "items.parquet")
+    by_id = [as_request(page, size) for page in pages]
+    wide = [page.join(catalogue, "item_id", maintain_order="left") for page in pages]
+    in_full = [as_request(page, size, page.columns) for page in wide]
+    arrays = [encode(exact, request) for request in in_full]
+    short, long = ([json.dumps(request).encode() for request in requests] for requests in (by_id, in_full))
+    slow = []
+    ms = milliseconds({"baseline": lambda at: slow.append(uncached(eager, arrays[at], size))}, _SIZES[count, size])
+    to_exact, to_fast = (http.client.HTTPConnection("127.0.0.1", port) for port in ports)
+    works = {
+        "exact": lambda at: cached(exact, arrays[at], size),
+        "fast": lambda at: cached(int8, arrays[at], size, SHORTLIST),
+        "trees": lambda at: forest(arrays[at]),
+        "encode ids": lambda at: encode(exact, by_id[at]),
+        "encode all": lambda at: encode(exact, in_full[at]),
+        "http exact": lambda at: _answered(to_exact, short[at]),
+        "http ids": lambda at: _answered(to_fast, short[at]),
+        "http all": lambda at: _answered(to_fast, long[at]),
+    }
+    return ms | milliseconds(works), [page == cached(exact, arrays[at], size) for at, page in enumerate(slow)]
+
+
+def latency(paths: dict[str, Path], loaded: dict[str, sr.Model]) -> None:
+    forest, inside, over_http, same = _forest(loaded["exact"]), [], [], []
+    with server(paths["exact"]) as (exact, _), server(paths["int8"], "--shortlist", str(SHORTLIST)) as (fast, _):
+        for count, size in _SIZES:
+            ms, agreed = _time_one_size(loaded, (exact, fast), forest, count, size)
+            same, work = same + agreed, f"{count} → {size}"
+            faster = [f"{ms[name]:,.1f} ({ms['baseline'] / ms[name]:.0f}×)" for name in ("exact", "fast")]
+            inside.append((work, f"{ms['baseline']:,.0f}", *faster, f"{ms['trees']:.1f}"))
+            slower = [f"{ms[name]:.1f} ({ms[name] / ms['fast']:.2f}×)" for name in ("http ids", "http all")]
+            encoding = [f"{ms[name]:.1f}" for name in ("encode ids", "encode all")]
+            over_http.append((work, f"{ms['http exact']:,.1f}", *slower, *encoding))
     table("In process, from encoded arrays, ms", ["work", "baseline", "exact", "fast", "LightGBM, 500 trees"], inside)
     header = ["work", "exact, ids", "fast, ids", "fast, every feature", "encoding ids", "encoding every feature"]
     table("Over HTTP, ms (against the in-process time)", header, over_http)

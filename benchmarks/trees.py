@@ -57,7 +57,7 @@ class Table:
 
 
 class Features:
-    """Raw: numbers, categories, the commonest tags, and the vectors' main components. Engineered adds every derived input."""
+    """Raw: numbers, categories, common tags and the vectors' main components. Engineered: also all derived inputs."""
 
     def __init__(self, data: Prepared, train: Table) -> None:
         self.layout = data.encoder.layout

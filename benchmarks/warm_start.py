@@ -5,6 +5,7 @@ import polars as pl
 
 import slaterank as sr
 from benchmarks.common import paired, shop, table, true_gmv
+from slaterank.cli.show import points
 from slaterank.data.shop.simulate import Truth
 from slaterank.evaluation.comparison import Variant, compare
 from slaterank.evaluation.evaluate import evaluate_log
@@ -38,7 +39,7 @@ if __name__ == "__main__":
         (
             row["variant"],
             f"{row['value']:.4f}",
-            f"{100 * row['diff']:+.2f} ({100 * row['diff_low']:+.2f} to {100 * row['diff_high']:+.2f})",
+            points(row),
             f"{gmv[row['variant']].mean():.2f}",
             paired((gmv[row["variant"]] - gmv[_VETERAN]) / gmv[_VETERAN].mean(), form="{:+.1%}"),
         )

@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -38,7 +39,7 @@ def test_a_model_reloaded_in_a_new_process_gives_the_same_scores(model, folder, 
 def test_any_damaged_or_missing_file_is_a_clear_error(copy):
     for file in list(copy.iterdir()):
         whole = file.read_bytes()
-        for damage in (lambda file=file, half=whole[: len(whole) // 2]: file.write_bytes(half), file.unlink):
+        for damage in (partial(file.write_bytes, whole[: len(whole) // 2]), file.unlink):
             damage()
             with pytest.raises(sr.SlaterankError, match=str(copy)):
                 sr.load(copy)

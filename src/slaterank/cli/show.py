@@ -58,7 +58,7 @@ def evaluation(found: Evaluation, as_json: bool = False) -> None:
                 *[row["slice"]] * sliced,
                 *(row["label"], row["metric"], _number(row["value"]), _range(row["low"], row["high"], "{:.4f}")),
                 _number(interval(found.reference[key])[0]),
-                *([_points(row), verdict(row)] if compared else []),
+                *([points(row), verdict(row)] if compared else []),
             ]
             for key, row in zip(found.model, found.rows(), strict=True)
             if (row["metric"] == NDCG) == (title == "re-ranked")
@@ -78,7 +78,7 @@ def ablation(rows: list[dict[str, Any]], label: str) -> None:
                 row["variant"],
                 _number(row["value"]),
                 row["against"] or "",
-                _points(row),
+                points(row),
                 row["verdict"],
                 f"{row['parameters']:,}",
                 f"{row['ms']:.1f}",
@@ -122,7 +122,7 @@ def _range(low: float | None, high: float | None, form: str) -> str:
     return "" if low is None or high is None else f"{form.format(low)} to {form.format(high)}"
 
 
-def _points(row: dict[str, Any]) -> str:
+def points(row: dict[str, Any]) -> str:
     if row["diff"] is None:
         return ""
     return f"{100 * row['diff']:+.2f} ({_range(100 * row['diff_low'], 100 * row['diff_high'], '{:+.2f}')})"

@@ -13,7 +13,7 @@ from slaterank.data.schema import Column
 
 @dataclass
 class Ids:
-    """Ids or lists of ids. `codes` [rows, length] counts from 1 into `values`; 0 is no id. Histories are newest first."""
+    """Ids or lists. `codes` [rows, length] counts from 1 into `values`; 0 is no id. Histories are newest first."""
 
     values: list[str]
     codes: np.ndarray

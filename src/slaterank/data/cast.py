@@ -1,4 +1,4 @@
-"""Untyped batches to typed frames. Native types take a fast path; text goes through `values`, once per distinct cell."""
+"""Untyped batches to typed frames. Native types take a fast path; text goes through `values`, once per value."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -109,7 +109,8 @@ def _refuse(wrong: pl.Series, reason: object) -> None:
 def _convert(series: pl.Series, convert: Callable[[Any], Any], dtype: Any) -> pl.Series:
     cells = series.to_list()
     codes: dict[Any, int] = {}
-    results, index = [], []
+    results: list[Any] = []
+    index = []
     for row, cell in enumerate(cells):
         key = row if isinstance(cell, list | dict) else (cell,)
         if (code := codes.get(key)) is None:

@@ -41,7 +41,9 @@ class Spool:
         bounds = [*np.unique(np.sort(low)[:: _PIECES_PER_RUN // 2]).tolist(), int(high.max()) + 1]
         for start, stop in pairwise(bounds):
             inside = pl.col(KEY).is_between(start, stop - 1)
-            yield _sorted([self._read(at).filter(inside) for at in np.flatnonzero((low < stop) & (high >= start))])
+            yield _sorted(
+                [self._read(at).filter(inside) for at in np.flatnonzero((low < stop) & (high >= start)).tolist()]
+            )
 
     def __del__(self) -> None:
         if self._file:

@@ -72,14 +72,14 @@ def to_number(value: Any, style: Style) -> float:
     """A finite float, or NaN for a missing one. A date counts days since 1970."""
     if isinstance(value, str):
         value = _parse_number(value.strip(), style)
-    if value is None:
+    if value is None or value != value:
         return math.nan
     if isinstance(value, date):
         moment = value if isinstance(value, datetime) else datetime.combine(value, time())
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / DAY_SECONDS
     if not isinstance(value, int | float | Decimal):
         raise BadValue("is not a number. Give one number, or declare another kind")
-    return float(value) if abs(value) <= 1.7e308 else math.nan
+    return float(value) if -1.7e308 <= value <= 1.7e308 else math.nan
 
 
 def to_ids(value: Any) -> list[str] | None:

@@ -86,7 +86,8 @@ def _read(source: Source, design: Design) -> pl.DataFrame:
     for bucket in (*control, *treatment):
         if bucket not in known:
             raise DataError(
-                f"{describe(source)}, column '{design.bucket}': no row is in bucket '{bucket}'. {nearest(str(bucket), known)}"
+                f"{describe(source)}, column '{design.bucket}': no row is in bucket '{bucket}'."
+                f" {nearest(str(bucket), known)}"
             )
     table = table.filter(pl.col("bucket").is_in([*control, *treatment])).with_columns(
         treated=pl.col("bucket").is_in(treatment)
@@ -94,8 +95,8 @@ def _read(source: Source, design: Design) -> pl.DataFrame:
     both = table.filter(pl.col("treated").n_unique().over("unit") > 1)["unit"]
     if len(both):
         raise DataError(
-            f"{describe(source)}, column '{design.unit}': '{both[0]}' is in both arms, like {both.n_unique():,} units in all."
-            " Mend the assignment, or remove them."
+            f"{describe(source)}, column '{design.unit}': '{both[0]}' is in both arms"
+            f" ({both.n_unique():,} units are). Mend the assignment, or remove them."
         )
     if design.by:
         table = table.with_columns(pl.col("slice").fill_null("(missing)").replace("all", f"{design.by}=all"))

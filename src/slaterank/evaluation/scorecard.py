@@ -50,7 +50,8 @@ class Scorecard:
         self._ratios[label, NDCG].add(chunk.pages, scores * chunk.page_weights, chunk.page_weights)
 
     def draws(self, slices: list[str]) -> Draws:
-        found = {key: sums.draws() for key, sums in (*self._ratios.items(), *self._aucs.items())}
+        found = {key: ratio.draws() for key, ratio in self._ratios.items()}
+        found |= {key: area.draws() for key, area in self._aucs.items()}
         labels = dict.fromkeys(label for label, _ in found)
         return {
             (label, metric, slices[at]): found[label, metric].get(at, np.array([np.nan]))

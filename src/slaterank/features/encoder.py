@@ -51,6 +51,8 @@ class Encoder:
         self._listed: dict[tuple[str, bool], np.ndarray] = {}
         if catalogue is not None:
             self._code_catalogue(catalogue)
+        self._matched_numbers = [name for name in self.layout.matched if self._specs[name].kind == "number"]
+        self._listed_numbers = np.array([self._listed[self.features[n].key, False] for n in self._matched_numbers])
 
     def encode(self, block: Block, tallies: dict[str, np.ndarray] | None = None) -> Encoded:
         """Training passes `tallies`, per rated column and row, that leave out the row's own label."""
@@ -61,11 +63,7 @@ class Encoder:
         inputs, gaps = self._declared(coded, block.rows)
         derived = []
         for name in layout.histories if "matches" in self.config.model.derived else []:
-            history = self._history(block, name, coded[name])
-            derived += history.own(coded[layout.item][:, 0, KEY])
-            for other in layout.matched:
-                catalogue = self._listed[self.features[other].key, False]
-                derived += history.match(self._specs[other].kind, coded[other], catalogue)
+            derived += self._matches(self._history(block, name, coded[name]), coded)
         for name in layout.rated:
             seen = tallies[name] if tallies else self.vocabularies[name].tallies[coded[name][:, 0, ENTRY]]
             derived.append(rate_inputs(seen, np.array(self.statistics.priors)))
@@ -120,6 +118,16 @@ class Encoder:
             boost = self._gather(block, listed, Column("number", roles.boost), raw=True)
             worth *= np.where(np.isnan(boost), 1, boost).clip(-_LARGEST_FACTOR, _LARGEST_FACTOR)[:, None]
         return worth
+
+    def _matches(self, history: History, coded: dict[str, np.ndarray]) -> list[np.ndarray]:
+        columns, gaps = history.own(coded[self.layout.item][:, 0, KEY]), {}
+        if numbers := self._matched_numbers:  # all at once, since there may be hundreds
+            found = history.gaps(np.array([coded[name] for name in numbers]), self._listed_numbers)
+            gaps = dict(zip(numbers, found, strict=True))
+        for name in self.layout.matched:
+            catalogue = self._listed[self.features[name].key, False]
+            columns += [gaps[name]] if name in gaps else history.match(self._specs[name].kind, coded[name], catalogue)
+        return columns
 
     def _history(self, block: Block, name: str, coded: np.ndarray) -> History:
         ids = block.ids.get(self.features[name].key) or _no_ids(block.rows)

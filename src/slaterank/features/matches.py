@@ -27,19 +27,18 @@ class History:
         return [np.log1p(self.lengths), whether, np.log1p(same.sum(axis=1)), whether / np.sqrt(1 + same.argmax(axis=1))]
 
     def match(self, kind: Kind, candidates: np.ndarray, catalogue: np.ndarray) -> list[np.ndarray]:
-        """The columns that `layout.MATCHES` names."""
-        if kind == "number":
-            return self._gap(candidates, catalogue)
+        """The columns that `layout.MATCHES` names, for any kind but a number."""
         if kind == "vector":
             return self._similarity(candidates, catalogue)
         return self._overlap(candidates[..., KEY], catalogue[self.listed, :, KEY])
 
-    def _gap(self, numbers: np.ndarray, catalogue: np.ndarray) -> list[np.ndarray]:
-        past = catalogue[self.listed]
+    def gaps(self, numbers: np.ndarray, catalogue: np.ndarray) -> np.ndarray:
+        """[n, rows] and [n, items] -> [n, rows]: how far each number is above the mean of the history's items."""
+        past = catalogue.take(self.listed, axis=1)
         known = ~np.isnan(past)
-        mean = np.where(known, past, 0).sum(axis=1) / np.where(known.any(axis=1), known.sum(axis=1), np.nan)
-        gap = numbers - mean[self.of_row]
-        return [np.where(np.isnan(gap), 0, gap)]
+        mean = np.where(known, past, 0).sum(axis=2) / np.where(known.any(axis=2), known.sum(axis=2), np.nan)
+        gap = numbers - mean[:, self.of_row]
+        return np.where(np.isnan(gap), 0, gap)
 
     def _overlap(self, keys: np.ndarray, past: np.ndarray) -> list[np.ndarray]:
         pool = np.sort((np.arange(len(past))[:, None, None] << 32 | past)[past > 0])

@@ -59,7 +59,7 @@ class SelfGatedAttention(nn.Module):
         return self._join(scores.softmax(-1) @ v, projected)
 
     def attend_step(self, projected: Sequence[Tensor], keys: Tensor, values: Tensor) -> Tensor:
-        """`project` of [P, C, D] -> [P, C, D]. A candidate sees the placed `keys` and `values` [P, T, D], and itself."""
+        """`project` of [P, C, D] -> [P, C, D]. Each sees the placed `keys` and `values` [P, T, D], and itself."""
         q, k, v, keys, values = map(self._split, (*projected[:3], keys, values))
         scores = torch.cat([q @ keys.transpose(2, 3), (q * k).sum(-1, keepdim=True)], -1) / math.sqrt(q.shape[3])
         weights = (scores + self._bias(step_distances(keys.shape[2] + 1, q.device) - 1)).softmax(-1)

@@ -59,7 +59,8 @@ class PageDecoder(nn.Module):
 
     def step(self, x: Tensor, cache: Tensor, first: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
         """Candidates [P, C, D] below `cache` [P, T, cache_width] -> [P, C, D], and entries [P, C, cache_width]."""
-        cached, entries = cache.split(self.width, -1), []
+        cached = cache.split(self.width, -1)
+        entries: list[Tensor] = []
         for at, block in enumerate(self.blocks):
             projected = first if first and not at else block.project(x)
             x = x + block.attention.attend_step(projected, cached[2 * at], cached[2 * at + 1])

@@ -57,10 +57,9 @@ class Embedder(nn.Module):
         # All piecewise and linear numbers are expanded at once: a ramp per bin, then a flag for missing.
         ramped = [field for field in self.fields if field.form in ("piecewise", "linear")]
         ramps = [(f.start, f.width - 1, at, at == f.width - 1) for f in ramped for at in range(f.width)]
-        for at, (name, dtype) in enumerate(
-            dict(source=torch.long, slope=torch.float, offset=torch.float, flag=torch.float).items()
-        ):
-            self.register_buffer(name, torch.tensor([ramp[at] for ramp in ramps], dtype=dtype), persistent=False)
+        source, *others = torch.tensor(ramps, dtype=torch.float).reshape(-1, 4).T.contiguous()
+        for name, column in zip(("source", "slope", "offset", "flag"), (source.long(), *others), strict=True):
+            self.register_buffer(name, column.clone(), persistent=False)
         self.runs = _runs(self.fields)
 
     def forward(self, numbers: Tensor, ids: Tensor, dense: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Relations(nn.Module):
         for vector, theirs in zip(vectors, their_vectors, strict=True):
             likeness.append((vector @ theirs.transpose(1, 2)).relu().square()[..., None])
         count = self.pair.in_features - self.numbers
-        units = self.pair.bias
+        units: Tensor = self.pair.bias
         if likeness:
             units = units + F.linear(torch.cat(likeness, -1), 4 * self.pair.weight[:, :count])
         if self.numbers:  # a linear map of a difference, taken per item and not per pair

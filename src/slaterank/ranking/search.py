@@ -13,6 +13,7 @@ from slaterank.features.encoder import Encoded
 from slaterank.ranking.engine import Engine, encode_stack, probabilities, stacks
 from slaterank.ranking.rules import LookAhead, blocked
 
+_LASTING, _FADING = 0.3, 0.7  # of a candidate's change in score, the share that stays; and of the rest, per slot
 _TIE = 1e-6  # relative; closer values than this differ by rounding alone
 
 
@@ -65,7 +66,7 @@ def build_pages(engine: Engine, encoded: Encoded, search: Search) -> Placed:
             alone = _Stack(*(array[page : page + 1, : real[page].sum()] for array in stack))
             size = int(filled[page].sum())
             if (guide := LookAhead(search.rules, alone.keys[0], search.prefix, size)).plan:
-                again = _fill(engine, alone, replace(search, beam=1), guide)
+                again = _fill(engine, alone, replace(search, beam=1, shortlist=0), guide)
                 chosen[page, :size], chances[page, :size], breaks[page, :size] = (array[0] for array in again)
         pages, slots = filled.nonzero()
         parts.append((rows[pages, 0], rows[pages, chosen[filled]], slots, chances[filled], breaks[filled]))
@@ -74,60 +75,87 @@ def build_pages(engine: Engine, encoded: Encoded, search: Search) -> Placed:
     return Placed(*(a[order] for a in (row, slot, (encoded.worth[row] * chances).sum(axis=1), chances, breaks)))
 
 
+class _Paths(NamedTuple):
+    """Partial pages [paths, ·]. A page's paths stand together, and its first is always the greedy one."""
+
+    page: np.ndarray
+    free: np.ndarray
+    usual: np.ndarray  # for a shortlist: each candidate's logits, but for the items just above
+    swings: np.ndarray  # and how far from those it was when last scored
+    cache: np.ndarray
+    chosen: np.ndarray
+    chances: np.ndarray
+    breaks: np.ndarray
+
+    @classmethod
+    def empty(cls, stack: _Stack, size: int, cache_width: int) -> "_Paths":
+        slots = (len(stack.real), size)
+        guesses, cache = np.zeros((2, *stack.worth.shape), np.float32), np.empty((*slots, cache_width), np.float32)
+        filled = np.zeros(slots, int), np.zeros((*slots, stack.worth.shape[2])), np.zeros(slots, bool)
+        return cls(np.arange(len(stack.real)), stack.real.copy(), *guesses, cache, *filled)
+
+
 def _fill(
     engine: Engine, stack: _Stack, search: Search, guide: LookAhead | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Candidates [pages, size], their probabilities, and whether each breaks a rule.
-
-    A path is one partial page; a page's paths stand together, and its first is always the greedy one.
-    """
-    pages, count = stack.real.shape
-    size, lengths = min(search.page_size or count, count), stack.real.sum(axis=1)
+    """Candidates [pages, size], their probabilities, and whether each breaks a rule."""
+    (pages, count), lengths = stack.real.shape, stack.real.sum(axis=1)
+    size = min(search.page_size or count, count)
     penalty = 1 + 4 * size * np.abs(stack.worth).sum(axis=2).max(axis=1)  # a broken rule outweighs any value
-    page, total, free = np.arange(pages), np.zeros(pages), stack.real.copy()
-    cache = np.empty((pages, size, engine.cache_width), np.float32)
-    chosen, breaks = np.zeros((pages, size), int), np.zeros((pages, size), bool)
-    chances = np.zeros((pages, size, stack.worth.shape[2]))
-    guesses = np.zeros(stack.worth.shape, np.float32)  # each candidate's logits, as far as they are known
+    paths, total = _Paths.empty(stack, size, engine.cache_width), np.zeros(pages)
     for slot in range(size):
-        paths, own = np.arange(len(page))[:, None], page[:, None]
-        cost = np.where(free, 0, np.inf)
+        each, page = np.arange(len(paths.page))[:, None], paths.page[:, None]
+        cost = np.where(paths.free, 0, np.inf)
         if search.rules:
-            cost += blocked(search.rules, stack.keys[page], stack.keys[own, chosen[:, :slot]]) * penalty[own]
-        lazy = 0 < search.shortlist < count - slot and slot > len(search.prefix) and not guide
-        if slot < len(search.prefix):
-            tried = np.full((len(page), 1), search.prefix[slot])
-        elif lazy:
-            promise = (probabilities(guesses, search.funnel) * stack.worth[page]).sum(axis=2) - cost
-            tried = np.sort(np.argsort(-promise, axis=1, kind="stable")[:, : search.shortlist], axis=1)
-        else:
-            tried = np.argsort(~free, axis=1, kind="stable")[:, : count - slot]
-        logits, entries = engine.step(stack.states[own, tried], cache[:, :slot])
-        if search.shortlist:
-            if lazy:  # what the last slot did to the shortlist, it probably did to the rest
-                guesses += np.sort(logits - guesses[paths, tried], axis=1)[:, search.shortlist // 2, None]
-            guesses[paths, tried] = logits
-        p = probabilities(logits, search.funnel)
-        value, cost = (p * stack.worth[own, tried]).sum(axis=2), cost[paths, tried]
+            above = stack.keys[page, paths.chosen[:, :slot]]
+            cost += blocked(search.rules, stack.keys[paths.page], above) * penalty[page]
+        tried, logits, entries = _score(engine, stack, search, paths, slot, cost)
+        chances, cost = probabilities(logits, search.funnel), cost[each, tried]
+        value = (chances * stack.worth[page, tried]).sum(axis=2)
         gain = value - cost
         if guide and slot >= len(search.prefix):
             allowed = np.argsort(-gain[0], kind="stable")[: np.count_nonzero(cost == 0)]
             pick = np.flatnonzero(tried[0] == guide.choose(slot, tried[0, allowed]))
         else:
             best = gain.argmax(axis=1)[:, None]
-            pick = (gain >= gain[paths, best] - _TIE * np.abs(value[paths, best])).argmax(axis=1)
-        parent = paths[:, 0]
+            pick = (gain >= gain[each, best] - _TIE * np.abs(value[each, best])).argmax(axis=1)
+        parent = each[:, 0]
         if search.beam > 1:
-            gain[lengths[page] <= slot] = np.where(np.arange(gain.shape[1]), -np.inf, 0)  # a full page waits
+            gain[lengths[paths.page] <= slot] = np.where(np.arange(gain.shape[1]), -np.inf, 0)  # a full page waits
             parent, pick, total = _widen(total[:, None] + gain, pick, pages, search.beam)
-            page, free, cache, chosen, breaks, chances, guesses = (
-                array[parent] for array in (page, free, cache, chosen, breaks, chances, guesses)
-            )
-        chosen[:, slot], cache[:, slot] = tried[parent, pick], entries[parent, pick]
-        chances[:, slot], breaks[:, slot] = p[parent, pick], cost[parent, pick] > 0
-        free[np.arange(len(page)), chosen[:, slot]] = False
-    winners = np.arange(pages) * (len(page) // pages) + total.reshape(pages, -1).argmax(axis=1)
-    return chosen[winners], chances[winners], breaks[winners]
+            paths = _Paths(*(array[parent] for array in paths))
+        paths.chosen[:, slot], paths.cache[:, slot] = tried[parent, pick], entries[parent, pick]
+        paths.chances[:, slot], paths.breaks[:, slot] = chances[parent, pick], cost[parent, pick] > 0
+        paths.free[np.arange(len(parent)), paths.chosen[:, slot]] = False
+    winners = np.arange(pages) * (len(total) // pages) + total.reshape(pages, -1).argmax(axis=1)
+    return paths.chosen[winners], paths.chances[winners], paths.breaks[winners]
+
+
+def _score(
+    engine: Engine, stack: _Stack, search: Search, paths: _Paths, slot: int, cost: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The candidates [paths, n] that are tried for this slot, their logits and their cache entries."""
+    each, left = np.arange(len(paths.page))[:, None], stack.real.shape[1] - slot
+    shortened = 0 < search.shortlist < left and slot > len(search.prefix)
+    if slot < len(search.prefix):
+        tried = np.full((len(each), 1), search.prefix[slot])
+    elif shortened:
+        paths.swings[:] *= _FADING
+        promise = (probabilities(paths.usual + paths.swings, search.funnel) * stack.worth[paths.page]).sum(
+            axis=2
+        ) - cost
+        tried = np.sort(np.argsort(-promise, axis=1, kind="stable")[:, : search.shortlist], axis=1)
+    else:
+        tried = np.argsort(~paths.free, axis=1, kind="stable")[:, :left]
+    logits, entries = engine.step(stack.states[paths.page[:, None], tried], paths.cache[:, :slot])
+    if shortened:  # what the last slot did to the shortlist's median, it probably did to the rest
+        paths.usual[:] += np.sort(logits - paths.usual[each, tried], axis=1)[:, search.shortlist // 2, None]
+        swing = logits - paths.usual[each, tried]
+        paths.usual[each, tried] += _LASTING * swing
+        paths.swings[each, tried] = (1 - _LASTING) * swing
+    else:
+        paths.usual[each, tried] = logits
+    return tried, logits, entries
 
 
 def _widen(totals: np.ndarray, greedy: np.ndarray, pages: int, beam: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

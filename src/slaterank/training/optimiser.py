@@ -37,7 +37,7 @@ class Optimiser:
 
     @torch.no_grad()
     def step(self, step: int, rows: dict[str, tuple[Tensor, Tensor]]) -> bool:
-        """`rows` holds each table's distinct rows and their gradients. False, with nothing changed, if any is not finite."""
+        """`rows` holds each table's distinct rows and their gradients. False if the gradient is not finite."""
         norm = nn.utils.get_total_norm([w.grad for w in self.dense.values() if w.grad is not None], foreach=True)
         if not norm.isfinite():
             return False

@@ -111,7 +111,7 @@ def _same_network(old: Config, new: Config) -> bool:
 def _replay(
     encoder: Encoder, pages: Selection, seen: np.ndarray, rated: dict[str, Vocabulary], last_day: int | None
 ) -> Store:
-    """The kept tallies hold these pages' labels. So training gets tallies built afresh, and only new pages are added."""
+    """The kept tallies hold these pages' labels. So training gets fresh ones, and only new pages are added."""
     log.info(f"{len(pages.only(seen)):,} pages seen before are trained on again, since the network has changed.")
     afresh = {name: replace(known, tallies=np.zeros_like(known.tallies)) for name, known in rated.items()}
     store = _store(encoder, _rate(encoder, pages, afresh, None))

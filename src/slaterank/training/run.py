@@ -103,9 +103,8 @@ def new_trainer(
     mean, spread = (torch.from_numpy(a).float().to(processes.device) for a in (store.dense_mean, store.dense_spread))
     unset = (embedder.gain == 0) & (spread > 1e-4)
     embedder.centre[unset], embedder.gain[unset] = mean[unset], 1 / spread[unset]
-    log.info(
-        f"Training on {store.rows:,} rows in {len(store.lengths):,} pages. Validation judges '{layout.config.labels[-1]}'."
-    )
+    judged = f" Validation judges '{layout.config.labels[-1]}'." * bool(data.valid)
+    log.info(f"Training on {store.rows:,} rows in {len(store.lengths):,} pages.{judged}")
     return trainer
 
 

@@ -33,7 +33,7 @@ class Store:
         records = np.zeros(len(batch.weights), self._record)
         for name, array in {**batch.inputs._asdict(), "labels": batch.labels, "weights": batch.weights}.items():
             records[name] = array
-        data = memoryview(records.view(np.uint8))
+        data = records.view(np.uint8).data
         while data:
             data = data[self._file.write(data) :]
         self._lengths.append(batch.lengths.astype(np.int32))

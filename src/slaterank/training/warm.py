@@ -138,7 +138,9 @@ def _relations(network: Network) -> Iterator[Piece]:
     if network.relations:
         for name, index in _spans(alike | numbers):
             yield Piece(what, ("pair", name), "relations.pair.weight", (..., index), True)
-        for name, index in _spans({n: size * len(MEMORIES) for n, size in {**alike, 0: PAIR_UNITS, **numbers}.items()}):
+        for name, index in _spans(
+            {n: size * len(MEMORIES) for n, size in {**alike, "": PAIR_UNITS, **numbers}.items()}
+        ):
             yield Piece(what, ("out", name), "relations.out.weight", (..., index), True)
 
 

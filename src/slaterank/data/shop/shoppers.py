@@ -58,7 +58,7 @@ class Shoppers:
         )
 
     def rates(self, offers: np.ndarray, above: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """P(click) and P(order) of `offers` [pages, n] in the slot below `above` [pages, slot]. Both index candidates."""
+        """P(click) and P(order) of `offers` [pages, n] in the slot below `above` [pages, slot]. Both are indices."""
         pages, slot = np.arange(len(offers))[:, None], above.shape[1]
         interest, intent = self.interest[pages, offers], self.intent[pages, offers]
         if slot:
