@@ -1,6 +1,7 @@
 """The whole product in one command, on a simulated shop."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -22,8 +23,9 @@ def run_demo(out: Path) -> None:
     simulate(out, _PAGES, _DAYS)
     config = Config.load(out / "config.yaml", [f"train.epochs={_EPOCHS}"])
     model = run(config, Sources.of(config), out=out / "model")
-    show.evaluation(evaluate_log(model, out / "test.parquet"))
-    write_report(out / "report.html", model, evaluate_log(model, out / "test.parquet", by="country"))
+    judged = evaluate_log(model, out / "test.parquet", by="country")
+    show.evaluation(replace(judged, model={key: draws for key, draws in judged.model.items() if key[2] == "all"}))
+    write_report(out / "report.html", model, judged)
 
     candidates = pl.read_parquet(out / "candidates.parquet")
     truth = Truth(out, candidates)

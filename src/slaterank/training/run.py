@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -110,12 +111,12 @@ def new_trainer(
 
 def run_name(data: Prepared, start: Model | None = None) -> str:
     """What must be the same for a checkpoint to be continued."""
-    free = {"data": True, "rank": True, "train": {"epochs", "patience", "checkpoint_steps"}}
-    config = data.encoder.config.model_dump_json(exclude=free)  # type: ignore[arg-type]
+    free: dict[str, Any] = {"data": True, "rank": True, "train": {"epochs", "patience", "checkpoint_steps"}}
+    config = data.encoder.config.model_dump_json(exclude=free, exclude_defaults=True)  # later keys change nothing
     sizes = (
         data.fingerprint,
         data.encoder.layout.tables,
-        data.encoder.statistics.model_dump_json(),
+        data.encoder.statistics.knots,
         start and start._version,
     )
     return hashlib.sha256(f"{config}{sizes}".encode()).hexdigest()[:16]

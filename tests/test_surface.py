@@ -1,0 +1,67 @@
+"""The public surface. A release may add lines to surface.txt, and never take one away."""
+
+import inspect
+import re
+from pathlib import Path
+
+import typer.main
+
+import slaterank as sr
+import slaterank.nn
+from slaterank.cli.commands import app
+from slaterank.server.app import create_app
+from slaterank.server.current import Settings
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+
+
+def signature(name, function):
+    parameters = [
+        p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values() if p.name != "self"
+    ]
+    return f"python {name}{inspect.Signature(parameters)}"
+
+
+def surface(folder):
+    for module in (sr, slaterank.nn):
+        for name in module.__all__:
+            member = getattr(module, name)
+            takes_arguments = inspect.isfunction(member) or module is slaterank.nn
+            yield signature(f"{module.__name__}.{name}", member) if takes_arguments else f"python slaterank.{name}"
+            if module is slaterank.nn:
+                yield signature(f"{module.__name__}.{name}.forward", member.forward)
+    for method in (
+        sr.Config.load,
+        sr.Model.predict,
+        sr.Model.rank,
+        sr.Model.save,
+        slaterank.nn.PageDecoder.step,
+        slaterank.nn.PageDecoder.empty_cache,
+    ):
+        yield signature(method.__qualname__, method)
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (f"command {name} {parameter.opts[0]}" for parameter in command.params)
+    schema = sr.Config.model_json_schema()
+    for section, fields in {"Config": schema, **schema["$defs"]}.items():
+        for key, field in fields["properties"].items():
+            choices = field.get("enum") or field.get("items", {}).get("enum") or [""]
+            yield from (f"config {section}.{key} {choice}".strip() for choice in choices)
+    yield from (
+        f"route {method} {route.path}" for route in create_app(Settings(folder)).routes for method in route.methods
+    )
+
+
+def test_the_surface_is_as_pinned(folder):
+    assert sorted(surface(folder)) == sorted((ROOT / "tests/surface.txt").read_text().splitlines())
+
+
+def test_the_docs_name_every_config_key_and_flag():
+    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    names = re.findall(r"^config \w+\.(\w+)|^command \w+ (--.+)", (ROOT / "tests/surface.txt").read_text(), re.M)
+    assert [key or flag for key, flag in names if not re.search(rf"`(\w+\.)*{key}[`:]" if key else flag, docs)] == []
+
+
+def test_importing_brings_no_torch_and_changes_nothing():
+    script = "import sys, logging, slaterank.cli; print('torch' in sys.modules, logging.getLogger().handlers)"
+    assert tiny.python("-c", script).stdout.strip() == "False []"
