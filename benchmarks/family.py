@@ -19,7 +19,7 @@ from slaterank.evaluation.metrics import NDCG
 from slaterank.training.ablate import Plan, Runs, changed, ladder
 from slaterank.training.prepare import Sources
 
-_PAGES, _DAYS, _EPOCHS, _SEEDS, _LARGER_PAGE = 15_000, 30, 2, 3, 20
+_PAGES, _DAYS, _EPOCHS, _SEEDS, _LARGER_PAGE = 10_000, 30, 2, 3, 20
 _OFF = {"derived": []}
 _POINTWISE = {"layers": 0, "mixer": "attention", "derived": []}
 

@@ -10,7 +10,7 @@ from slaterank.data.shop.simulate import Truth
 from slaterank.evaluation.comparison import Variant, compare
 from slaterank.evaluation.evaluate import evaluate_log
 
-_DAYS, _RECENT, _PAGES_A_DAY, _SEEDS = 180, 60, 300, 3
+_DAYS, _RECENT, _PAGES_A_DAY, _SEEDS = 180, 60, 300, 2
 _FLAT = ["model.tokenizer=flat", "model.energy_norm=false", "model.gates=[]"]
 _VETERAN = f"flat, {_DAYS} days"
 

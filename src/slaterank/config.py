@@ -152,6 +152,7 @@ class Config(Section):
             raise ConfigError(f"{origin} must be a mapping with the keys data, columns, labels and groups.")
         for override in overrides:
             _override(raw, override)
+            origin += f" --set {override}"
         try:
             return cls.model_validate(raw)
         except ValidationError as error:

@@ -11,7 +11,7 @@ from slaterank.nn.embedder import HistoryAttention
 from slaterank.nn.mixers import AttentionMixer, LinearMixer, RankMixer
 from slaterank.nn.network import Head
 from slaterank.ranking.engine import probabilities
-from slaterank.training.loss import page_loss
+from slaterank.training.loss import LISTWISE, page_loss
 
 
 @pytest.fixture(autouse=True)
@@ -149,14 +149,14 @@ def test_funnel_and_loss():
     chances = np.column_stack([click, click * order_given_click])
     assert_allclose(probabilities(logits[0].numpy(), funnel=True), chances, rtol=1e-5)
     pointwise = -np.log([click[0], click[1], 1 - click[2], order_given_click[0], 1 - order_given_click[1]]).sum()
-    listwise = -(labels[0].numpy() * np.log(chances / chances.mean(0))).sum()
-    assert page_loss(logits, labels, torch.ones(1, 3), funnel=True)[0].item() == pytest.approx(
-        pointwise + listwise, rel=1e-5
-    )
+    share = np.array([1.5 / 2, 1 / 1])  # the positives that such a page usually has, at least 1, over those that it has
+    listwise = -(labels[0].numpy() * share * np.log(chances / chances.mean(0))).sum()
+    loss, _ = page_loss(logits, labels, torch.ones(1, 3), torch.tensor([0.5, 0.1]), funnel=True)
+    assert loss.item() == pytest.approx(pointwise + LISTWISE * listwise, rel=1e-5)
 
 
 def test_the_true_probabilities_minimise_the_loss():
     truth = torch.tensor([[[0.6], [0.3], [0.05]]])
     logits = truth.logit().requires_grad_()
-    page_loss(logits, truth, torch.ones(1, 3), funnel=False)[0].backward()
+    page_loss(logits, truth, torch.ones(1, 3), torch.tensor([0.3]), funnel=False)[0].backward()
     assert logits.grad.abs().max() < 1e-6

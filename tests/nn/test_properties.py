@@ -53,7 +53,7 @@ def test_the_public_modules_train_inside_another_model():
 
 
 @torch.no_grad()
-def test_relations_count_the_repeats_and_number_gaps_above(model):
+def test_relations_count_the_repeats_and_average_the_numbers_above(model):
     relations = model._engine.network.relations
     traits = torch.zeros(1, 3, sum(relations.parts))
     traits[0, :, 0], traits[0, :, relations.keys] = torch.tensor([7.0, 9, 7]), torch.tensor([1.0, 2, 4])
@@ -64,4 +64,4 @@ def test_relations_count_the_repeats_and_number_gaps_above(model):
     memory = np.array(MEMORIES)
     assert not seen[0][0].any() and not seen[0][1, 0].any()
     np.testing.assert_allclose(seen[0][2, 0], np.log1p(memory), rtol=1e-6)
-    np.testing.assert_allclose(seen[0][2, -relations.numbers], 4 - (memory + 2) / (memory + 1), rtol=1e-6)
+    np.testing.assert_allclose(seen[0][2, -relations.numbers], (memory + 2) / (memory + 1), rtol=1e-6)

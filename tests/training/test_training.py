@@ -44,8 +44,9 @@ def test_early_stopping_keeps_the_best_epoch():
 def test_ndcg_decides_unless_it_is_too_noisy():
     noise = np.random.default_rng(0).normal(0, 0.2, 100)
     old = Quality(0.3, 0.7, np.full(100, 0.5))
-    assert Quality(0.4, 0.7, 0.6 + noise).beats(old)
-    assert not Quality(0.4, 0.7, 0.505 + noise).beats(old)
+    assert Quality(0.301, 0.7, 0.6 + noise).beats(old)
+    assert not Quality(0.4, 0.7, 0.6 + noise).beats(old)
+    assert not Quality(0.301, 0.7, 0.505 + noise).beats(old)
 
 
 def test_weights_undo_down_sampling():
@@ -67,7 +68,7 @@ def test_the_latest_pages_are_held_out():
 def test_time_order_scores_each_day_before_it_trains_on_every_one():
     model = sr.train(tiny.config("columns.time=time", "train.order=time"), tiny.log(600), items=tiny.catalogue())
     days = model._parts.record.rounds
-    assert [day["day"] for day in days] == sorted(model._encoder.statistics.days) and len(days) == 5
+    assert [day["day"] for day in days] == list(range(20_454, 20_459))
     assert days[0]["step"] == 0 and days[-1]["auc"] > days[0]["auc"] + 0.05
 
 

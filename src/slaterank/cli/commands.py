@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from slaterank.cli import show
 from slaterank.config import Config
+from slaterank.data.files import list_files
 from slaterank.data.output import replacing, write_table
 from slaterank.data.shop.world import Preset
 from slaterank.errors import ConfigError
@@ -32,6 +33,7 @@ LogPath = Annotated[Path, Argument(metavar="LOG", help="A file, folder or glob: 
 OutFile = Annotated[Path, Option(help="The file to write: .parquet, .csv, .tsv or .jsonl.")]
 OutFolder = Annotated[Path, Option(help="The folder to write.")]
 Items = Annotated[Path | None, Option(help="A newer item catalogue, in place of the model's own.")]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key.")]
 Beam = Annotated[int, Option(help="Partial pages to keep. 1 is greedy.")]
 Shortlist = Annotated[int, Option(help="Candidates to score again at each slot. 0 is all, and exact.")]
 By = Annotated[str | None, Option(help="A column to slice by, such as country.")]
@@ -97,7 +99,7 @@ def init(
 def train(
     config: ConfigPath,
     out: OutFolder,
-    overrides: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key.")] = None,
+    overrides: Overrides = None,
     start: Annotated[Path | None, Option("--from", metavar="MODEL", help="Continue from this model.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue an interrupted run from its checkpoint.")] = False,
 ) -> None:
@@ -112,7 +114,7 @@ def train(
 @app.command()
 def predict(model: ModelPath, source: LogPath, out: OutFile, items: Items = None) -> None:
     """Write each label's probability for pages as they were shown."""
-    _spare(out, source, items)
+    _spare(out, source, items, model)
     write_table(load(model, items)._predict(source), out)
 
 
@@ -127,7 +129,7 @@ def rank(
     items: Items = None,
 ) -> None:
     """Build a page from each page id's candidates."""
-    _spare(out, candidates, items)
+    _spare(out, candidates, items, model)
     write_table(load(model, items)._rank(candidates, page_size, beam, shortlist), out)
 
 
@@ -159,12 +161,15 @@ def ablate(
     out: OutFolder,
     groups: Annotated[bool, Option("--groups", help="Leave out each group in turn, in place of the ladder.")] = False,
     seeds: Annotated[int, Option(min=1, help="Runs per variant.")] = 3,
+    overrides: Overrides = None,
 ) -> None:
     """Retrain variants, to learn which part earns what. Run it again to continue."""
-    loaded = Config.load(config)
+    loaded = Config.load(config, overrides or [])
     from slaterank.training.ablate import ablate
 
     show.ablation(ablate(loaded, out, groups, seeds), loaded.labels[-1])
+    if seeds == 1:
+        log.warning("With one seed, the intervals leave out the luck of training, and are too narrow.")
     log.info(f"Wrote {out / 'report.html'} and {out / 'ablation.json'}.")
 
 
@@ -225,5 +230,12 @@ def abtest(
 
 
 def _spare(out: Path | None, *inputs: Path | None) -> None:
-    if out and out.resolve() in [path.resolve() for path in inputs if path]:
-        raise ConfigError(f"{out} is also an input, and would be lost. Write to another place.")
+    """Refuse to write over an input, or over a file of an input folder or glob."""
+    for source in inputs:
+        if (
+            out
+            and source
+            and out.exists()
+            and any(map(out.samefile, [*[source] * source.exists(), *list_files(source)]))
+        ):
+            raise ConfigError(f"{out} is also an input, and would be lost. Write to another place.")

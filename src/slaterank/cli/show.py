@@ -37,7 +37,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def draft(found: Draft) -> None:
     print(f"Roles: {', '.join(f'{role} = {name}' for role, name in found.roles.items())}")
-    print(f"Labels: {', '.join(found.labels)}")
+    if lacking := [role for role in ("position", "user", "time", "price") if role not in found.roles]:
+        print(f"Not found, and optional: {', '.join(f'--{role}' for role in lacking)}")
+    print(f"Labels (above 0 means that it happened): {', '.join(found.labels)}")
     for group, members in found.groups.items():
         print(f"Group {group}: {', '.join(f'{guess.name} ({guess.kind})' for guess in members)}")
     for name, reason in found.left_out.items():

@@ -15,6 +15,7 @@ from slaterank.data.values import DAY_SECONDS, BadValue, Style
 from slaterank.errors import DataError, nearest, shown
 
 _NEEDS_RESPELLING = r"^\s|\s$|\.0+$|^$|^(True|TRUE|False|FALSE)$"
+_DECIMAL_POINT = r"^[+-]?(\d*\.(\d{1,2}|\d{4,})|0\.\d+)$"
 _IDS, _VECTOR = pl.List(pl.String), pl.List(pl.Float32)
 
 
@@ -60,9 +61,10 @@ def find_name(name: str, names: Sequence[str]) -> str | None:
 
 def cast_batch(batch: Batch, columns: Sequence[Column], style: Style) -> pl.DataFrame:
     raw = {column: _gather(batch, column.name) for column in columns}
-    for column, series in raw.items():
-        if column.type in ("number", "time", "label") and series.dtype == pl.String:
-            style.settle(series.filter(series.str.contains(r",|^\s*\d\d?[/-]\d\d?[/-]")).unique(maintain_order=True))
+    texts = [s for column, s in raw.items() if column.type in ("number", "time", "label") and s.dtype == pl.String]
+    style.points = style.points or any(series.str.contains(_DECIMAL_POINT).any() for series in texts)
+    for series in texts:
+        style.settle(series.filter(series.str.contains(r",|^\s*\d\d?[/-]\d\d?[/-]")).unique(maintain_order=True))
     typed = []
     for column, series in raw.items():
         try:
@@ -176,14 +178,15 @@ def _numbers(series: pl.Series, style: Style) -> pl.Series:
 
 
 def _days(numbers: pl.Series) -> pl.Series:
-    """Days since 1970, from day numbers, 20260131, or Unix time in seconds, milli-, micro- or nanoseconds."""
+    """Days since 1970, from day numbers, 20260131(235959), or Unix time in seconds, milli-, micro- or nanoseconds."""
     size = pl.lit(numbers)
-    compact = size.cast(pl.Int64, strict=False).cast(pl.String).str.to_date("%Y%m%d", strict=False)
-    days = pl.when(size.is_between(19e6, 22e6) & compact.is_not_null()).then(compact.cast(pl.Float64))
-    for floor, per_second in ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (1e6, 1)):
+    digits = size.cast(pl.Int64, strict=False).cast(pl.String)
+    compact = digits.str.pad_end(14, "0").str.to_datetime("%Y%m%d%H%M%S", strict=False).dt.epoch("s") / DAY_SECONDS
+    days = pl.when(digits.str.contains(r"^20\d{6}(\d\d){0,3}$") & compact.is_not_null()).then(compact)
+    for floor, per_second in ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (1e7, 1)):
         days = days.when(size >= floor).then(size / (per_second * DAY_SECONDS))  # type: ignore[assignment]
     result = pl.select(days.otherwise(size)).to_series()
-    _refuse(result.abs() > 2e6, "is not a time. Give a date, a day number or Unix time")
+    _refuse(result.abs() >= 1e5, "is not a time. Give a date, a day number or Unix time")
     return result
 
 

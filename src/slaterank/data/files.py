@@ -73,6 +73,7 @@ def list_files(source: str | Path) -> list[Path]:
         base = next(parent for parent in path.absolute().parents if parent.is_dir())
         pattern = str(path.absolute().relative_to(base))
         matches = [base / match for match in glob.glob(pattern, root_dir=base, recursive=True)]
+        matches = [match for match in matches if not match.name.startswith("_")]  # such as _SUCCESS
         found = [file for match in matches for file in (list_files(match) if match.is_dir() else [match])]
     if not (found := sorted({file for file in found if file.is_file()})):
         raise DataError(f"{source}: no Parquet, CSV, TSV or JSON Lines file is there. Check the path.")
@@ -160,6 +161,8 @@ def _from_pandas(column: Any) -> pl.Series:
 def _from_objects(values: list[Any]) -> pl.Series:
     """One type where the values share it, else text, which loses nothing."""
     types = set(map(type, values)) - {type(None)}
+    if types == {int, float} and not any(isinstance(value, int) and abs(value) >= 2**53 for value in values):
+        return pl.Series([value if value is None else float(value) for value in values])
     if types in ({float}, {bool}) or (types == {int} and all(abs(value or 0) < 2**63 for value in values)):
         return pl.Series(values)
     texts = [
@@ -209,6 +212,11 @@ def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
     return max(tried, key=lambda attempt: sum(cell[:1].isalpha() for cell in attempt[2]))[:2]
 
 
+def _holds_rows(cell: str, separator: str, columns: int) -> bool:
+    breaks = cell.rstrip().count("\n")
+    return columns > 2 and breaks > 0 and cell.count(separator) == breaks * (columns - 1)
+
+
 def _read_csv(path: Path, keep: Callable[[str], bool], is_header: IsHeader) -> Iterator[Batch]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.CSV_CELL_BYTES))
     with _open_text(path) as file:
@@ -222,7 +230,7 @@ def _read_csv(path: Path, keep: Callable[[str], bool], is_header: IsHeader) -> I
             names.pop()
         chosen = [(at, name) for at, name in enumerate(names) if name and keep(name)]
         if twice := [name for _, name in chosen if names.count(name) > 1]:
-            raise DataError(f"{path} has two columns named '{twice[0]}'. Rename one.")
+            raise DataError(f"{path} has two columns named '{twice[0]}'. Rename one, or add a header.")
         rows: list[list[str]] = []
         lines: list[int] = []
         size, line = 0, skipped + 1
@@ -242,7 +250,7 @@ def _read_csv(path: Path, keep: Callable[[str], bool], is_header: IsHeader) -> I
                     f"{path}, line {first:,}: {len(row)} cells under a header of {len(names)}."
                     f" Quote cells that hold {separator!r}, and give every row all its cells."
                 )
-            if line > first and row[-1].count(separator) >= len(names) - 1:
+            if line > first and any(_holds_rows(cell, separator, len(names)) for cell in row):
                 raise DataError(f"{path}, line {first:,}: a quote is opened and swallows the next rows. Close it.")
             rows.append(row)
             lines.append(first)

@@ -2,11 +2,12 @@
 
 import logging
 from dataclasses import dataclass
+from zlib import crc32
 
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.data.pages import Pages
+from slaterank.data.pages import HASH, Pages
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,16 @@ def labels(pages: Pages, config: Config) -> np.ndarray:
 def weights(pages: Pages, config: Config) -> np.ndarray:
     name = config.columns.weight
     return pages.frame[f"label:{name}"].to_numpy() if name else np.ones(len(pages.frame))
+
+
+def marks(pages: Pages, config: Config) -> np.ndarray:
+    """A number per page by which a model knows it again: its id and items. Without a time, ids often start again in
+    each file, so there the labels count too."""
+    items = pages.frame[f"id:{config.columns.item}"].to_arrow().dictionary_encode()
+    rows = np.array([crc32(text.encode()) for text in items.dictionary.to_pylist()])[items.indices.to_numpy()]
+    if not config.columns.time:
+        rows *= 1 + raw_labels(pages, config) @ 2 ** np.arange(len(config.labels))
+    return pages.per_page(HASH) ^ np.add.reduceat(rows, pages.starts)
 
 
 @dataclass
@@ -54,7 +65,11 @@ class Audit:
 
     def report(self, origin: str) -> None:
         if self.implied:
-            log.warning(f"{origin}: {self.implied:,} rows have a later label without an earlier one, which it implies.")
+            log.warning(
+                f"{origin}: {self.implied:,} rows have a later label without an earlier one, which it implies."
+                f" If that is wrong, change the order of the labels ({', '.join(self.config.labels)})"
+                " or set model.funnel: false."
+            )
         if self.order_leaks:
             log.warning(
                 f"{origin}: the row order leaks the label: there is no position column, and each page's positive rows"

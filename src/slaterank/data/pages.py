@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from zlib import crc32
 
 import numpy as np
 import polars as pl
@@ -29,14 +28,6 @@ def stable_hash(ids: pl.Series) -> np.ndarray:
     runs = ids.fill_null("").rle().struct.unnest()
     digests = b"".join(blake2b(text.encode(), digest_size=8).digest() for text in runs["value"].to_list())
     return np.repeat((np.frombuffer(digests, "<u8") >> 2).astype(np.int64), runs["len"].to_numpy().astype(np.int64))
-
-
-def _fingerprint(frame: pl.DataFrame, page_hashes: np.ndarray, item: str) -> int:
-    items = frame[item].to_arrow().dictionary_encode()
-    marks = np.array([crc32(text.encode()) for text in items.dictionary.to_pylist()])[items.indices.to_numpy()]
-    for name in sorted(name for name in frame.columns if name.startswith("label:")):
-        marks = marks * 3 + (frame[name].to_numpy() > 0)
-    return int((page_hashes * (2 * marks + 1)).sum())
 
 
 @dataclass
@@ -68,7 +59,8 @@ class Pages:
         hashes = self.per_page(HASH)
         if config.columns.user:
             users = self.frame[f"id:{config.columns.user}"].gather(self.starts)
-            hashes = np.where(users.is_null().to_numpy(), hashes, stable_hash(users))
+            anonymous = users.fill_null("null").str.to_lowercase().is_in(["null", "none", "nan", "\\n"])
+            hashes = np.where(anonymous.to_numpy(), hashes, stable_hash(users))
         return self.spread(hashes)
 
     def spread(self, per_page: np.ndarray) -> np.ndarray:
@@ -102,7 +94,7 @@ class Log:
     ) -> None:
         self.origin = describe(source)
         self.rows = 0
-        self.fingerprint = 0  # of the pages, their items and their labels, in whatever order
+
         self._page, item = key_columns(config)
         position = order_columns(config) if shown else []
         within = [*position, item] if position or by_item else []
@@ -116,7 +108,7 @@ class Log:
             rows = pl.int_range(self.rows, self.rows + len(frame), eager=True)
             self._spool.add(frame.with_columns(hashes, hashes.alias(KEY), rows.alias(ROW)))
             self.rows += len(frame)
-            self.fingerprint = (self.fingerprint + _fingerprint(frame, hashes.to_numpy(), item.key)) % 2**62
+
         if clock:
             self._sort_by_day(clock[0].key)
 

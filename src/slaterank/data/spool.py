@@ -38,7 +38,8 @@ class Spool:
             return
         self._spill()
         low, high = (np.array([piece[end] for piece in self._pieces], np.int64) for end in (0, 1))
-        bounds = [*np.unique(np.sort(low)[:: _PIECES_PER_RUN // 2]).tolist(), int(high.max()) + 1]
+        step = max(_PIECES_PER_RUN // 2, len(low) // _PIECES_PER_RUN)  # at least one per run, or reads would multiply
+        bounds = [*np.unique(np.sort(low)[::step]).tolist(), int(high.max()) + 1]
         for start, stop in pairwise(bounds):
             inside = pl.col(KEY).is_between(start, stop - 1)
             yield _sorted(

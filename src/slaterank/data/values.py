@@ -14,10 +14,11 @@ from pydantic_core import from_json
 from slaterank import limits
 
 DAY_SECONDS = 86_400
+_LONGEST_NUMBER, _CURRENCIES = 400, "$€£¥₹₫฿₱₩ \u00a0"
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n", "-"}
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "t": 1.0, "f": 0.0, "y": 1.0, "n": 0.0}
 _WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
-_PLAIN = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.I)
+_PLAIN = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.I)
 _COMMA = re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?(e[+-]?\d+)?", re.I)
 _POINT = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d+)?")
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -38,12 +39,14 @@ class Style:
     decimal: str | None = None
     date_format: str | None = None
     day_first: bool | None = None
+    points: bool = False  # a plain 19.99 was seen, so a stray 2,5 must not turn 9.125 into 9125
 
     def settle(self, texts: Iterable[str]) -> None:
         for text in texts:
-            text = _DIGIT_GROUPING.sub("", text.strip())
+            text = _DIGIT_GROUPING.sub("", text.strip().strip(_CURRENCIES))
             if self.decimal is None and "," in text and not _EITHER.fullmatch(text):
-                self.decimal = "," if _COMMA.fullmatch(text) else "." if _POINT.fullmatch(text) else None
+                comma = _COMMA.fullmatch(text) and not self.points
+                self.decimal = "," if comma else "." if _POINT.fullmatch(text) else None
             if self.day_first is None and (parts := _SLASHED_DATE.fullmatch(text)):
                 self.day_first = True if int(parts[1]) > 12 else False if int(parts[3]) > 12 else None
 
@@ -124,19 +127,21 @@ def _split(value: Any, separator: str) -> list[Any] | None:
         return parsed if isinstance(parsed := from_json(text), list) else [parsed]
     inner = text[1:-1]  # as Python, NumPy or PostgreSQL print a list
     if "," in inner and not inner.lstrip().startswith(("'", '"')):
-        return [item.strip(' "') for item in inner.split(",")]
+        return [item.strip(' "') for item in inner.split(",") if item.strip() not in ("None", "NULL", "nan")]
     return ["".join(parts) for parts in _QUOTED.findall(inner)]
 
 
 def _parse_number(text: str, style: Style) -> float | date | None:
     if text.lower() in _MISSING:
         return None
+    if len(text) > _LONGEST_NUMBER:
+        raise BadValue("is too long for a number. Declare the column as a category if it is one")
     if text.lower() in _TRUTH:
         return _TRUTH[text.lower()]
     if style.date_format and not _PLAIN.fullmatch(text):
         with suppress(ValueError):
             return datetime.strptime(text, style.date_format)
-    digits = _DIGIT_GROUPING.sub("", text).replace("\u2212", "-")
+    digits = _DIGIT_GROUPING.sub("", text.strip(_CURRENCIES) or text).replace("\u2212", "-")
     if _EITHER.fullmatch(digits) and "," in digits and style.decimal is None:
         raise BadValue('is ambiguous: the comma may mark decimals or thousands. Set data.csv.decimal to "," or "."')
     with suppress(ValueError):

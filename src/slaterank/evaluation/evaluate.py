@@ -12,9 +12,9 @@ from slaterank import limits
 from slaterank.config import Config
 from slaterank.data.catalogue import fill_from, optional_where_listed
 from slaterank.data.files import Source
-from slaterank.data.outcomes import Audit, labels, weights
+from slaterank.data.outcomes import Audit, labels, marks, weights
 from slaterank.data.pages import Log, Pages
-from slaterank.data.schema import Column, outcome_columns
+from slaterank.data.schema import Column, outcome_columns, value_columns
 from slaterank.errors import ConfigError, DataError
 from slaterank.evaluation.metrics import reranked_slots
 from slaterank.evaluation.scorecard import Chunk, Draws, Scorecard
@@ -59,17 +59,23 @@ def evaluate_log(model: Model, source: Source, baseline: Model | None = None, by
     for encoder in (one._encoder for one in (model, baseline) if one):
         if encoder.config.columns.item != config.columns.item or not set(encoder.config.labels) & set(config.labels):
             raise ConfigError("The baseline must have the model's item column, and share a label with it.")
-        columns += optional_where_listed(encoder.columns, encoder.catalogue)
+        for name, width in encoder.statistics.widths.items():
+            if model._encoder.statistics.widths.get(name, width) != width:
+                raise ConfigError(f"The two models' vectors '{name}' differ in length, so no log suits both.")
+        features = optional_where_listed(list(encoder.features.values()), encoder.catalogue)
+        columns += [*features, *judged_columns(encoder.config, encoder.catalogue, outcomes=False)]
     log = Log(source, config, columns, by_item=model._encoder.statistics.order_leaks)
     return evaluate_pages(model, log, log.origin, baseline, by)
 
 
-def judged_columns(config: Config, catalogue: pl.DataFrame | None) -> list[Column]:
-    """What judging needs besides the features."""
+def judged_columns(config: Config, catalogue: pl.DataFrame | None, outcomes: bool = True) -> list[Column]:
+    """What judging needs besides the features. A log of the past may well lack today's boosts."""
     roles = config.columns
     user = [Column("id", roles.user, optional=True)] if roles.user else []
-    price = optional_where_listed([Column("number", roles.price)] if roles.price else [], catalogue)
-    return [*outcome_columns(config), *user, *price]
+    price = [Column("number", roles.price)] if roles.price else []
+    values = optional_where_listed([*value_columns(config), *price], catalogue)
+    values = [replace(column, optional=True) if column.name == roles.boost else column for column in values]
+    return [*(outcome_columns(config) if outcomes else []), *user, *values]
 
 
 def evaluate_pages(
@@ -98,7 +104,9 @@ def evaluate_pages(
         for label in chunk.gains:
             reference.add_reranked(chunk, label, pages.slots)
         sample += [pages] if counts["rows"] < _SAMPLE_ROWS else []
-        counts.update(rows=len(pages.frame), pages=len(pages))
+        counts.update(
+            rows=len(pages.frame), pages=len(pages), seen=int(model._parts.seen.holds(marks(pages, config)).sum())
+        )
     if not quiet:
         audit.report(origin)
         report_gaps(gaps, origin, counts["rows"])
@@ -107,6 +115,8 @@ def evaluate_pages(
         f" and {counts[f'only {label}']:,} with only positives out of GAUC."
         for label in config.labels
     ]
+    if counts["seen"]:
+        notes.append(f"The model was trained on {counts['seen']:,} of these pages, which flatters it.")
     names = list(slices)
     compared = other.draws(names) if baseline else None
     return Evaluation(own.draws(names), reference.draws(names), compared, counts, [*notes, NDCG_CAVEAT], sample)

@@ -54,26 +54,29 @@ def write_report(path: Path, model: Model, evaluation: Evaluation, ablation: Row
 def _verdicts(evaluation: Evaluation, last: str) -> list[tuple[str, str]]:
     """Each a judgement, and the sentence behind it."""
     verdicts = []
-    for metric, view, reference in (("auc", "As shown", "position alone"), (NDCG, "Re-ranked", "the shown order")):
-        key = (last, metric, "all")
+    views = [(last, "auc", "As shown", "position alone"), (last, NDCG, "Re-ranked", "the shown order")]
+    if evaluation.baseline and last != "gmv" and ("gmv", NDCG, "all") in evaluation.model:
+        views.append(("gmv", *views[1][1:]))
+    for label, metric, view, reference in views:
+        key = (label, metric, "all")
         other, name = (
             (evaluation.baseline, "the baseline") if evaluation.baseline else (evaluation.reference, reference)
         )
         gain, low, high = interval(evaluation.model[key] - other.get(key, np.nan))
         if gain is None or low is None or high is None:
-            verdicts.append(("", f"{view}: this log is too small to compare {metric} of {last}."))
+            verdicts.append(("", f"{view}: this log is too small to compare {metric} of {label}."))
             continue
         judgement = verdict({"metric": metric, "diff": gain, "diff_low": low, "diff_high": high})
         figures = f"{100 * gain:+.2f} points against {name} (95%: {100 * low:+.2f} to {100 * high:+.2f})"
-        verdicts.append((judgement, f"{view}, {metric} of {last} is {evaluation.model[key][0]:.4f}: {figures}."))
+        verdicts.append((judgement, f"{view}, {metric} of {label} is {evaluation.model[key][0]:.4f}: {figures}."))
     return verdicts
 
 
 def _ablation_verdicts(rows: Rows) -> list[tuple[str, str]]:
-    names = {
-        word: [row["variant"] for row in rows if row["verdict"] == word] for word in ("better", "worse", "within noise")
-    }
-    return [(word, f"In AUC: {'; '.join(found)}.") for word, found in names.items() if found]
+    pairs: dict[str, list[str]] = {"better": [], "worse": [], "within noise": []}
+    for row in rows:
+        pairs.get(row["verdict"], []).append(f"“{row['variant']}” against “{row['against']}”")
+    return [(word, f"In AUC: {'; '.join(found)}.") for word, found in pairs.items() if found]
 
 
 def _learning_curves(record: Record) -> str | None:

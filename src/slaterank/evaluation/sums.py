@@ -12,7 +12,7 @@ from slaterank.evaluation.metrics import below
 
 BUCKETS, DRAWS = 2_048, 1_000
 ALL, NO_SLICE = 0, -1
-_RUN_BYTES = 8 << 20
+_RUN_BYTES, _MANY_TIES = 8 << 20, 5
 
 
 class Where(NamedTuple):
@@ -47,18 +47,27 @@ class PooledAuc:
 
     def __init__(self) -> None:
         self._spool = Spool(_RUN_BYTES)
+        self._tied: list[pl.DataFrame] = []  # the spool holds all rows of one score at once, so those are summed first
         self._totals = np.zeros((1, 2))  # per slice: the weight of negatives, and of positives
 
     def add(self, where: Where, chances: np.ndarray, happened: np.ndarray, weights: np.ndarray) -> None:
         key = (chances.astype(np.float64) + 0.0).view(np.int64)  # the bits of a positive float sort as it does
         small = {name: values.astype(np.int16) for name, values in where._asdict().items()}
-        self._spool.add(pl.DataFrame({KEY: key, **small, "happened": happened, "weight": weights}))
+        frame = pl.DataFrame({KEY: key, **small, "happened": happened, "weight": weights})
+        if frame[KEY].n_unique() * _MANY_TIES > len(frame):
+            self._spool.add(frame)
+        elif sum(map(len, (tied := [*self._tied, frame])[1:])) > len(tied[0]):
+            self._tied = [pl.concat(tied).group_by(pl.exclude("weight"), maintain_order=True).sum()]
+        else:
+            self._tied = tied
         self._totals = np.pad(self._totals, ((0, max(0, where.slice.max() + 1 - len(self._totals))), (0, 0)))
         sided = _sided(happened, weights)
         self._totals[ALL] += sided.sum(axis=0)
         np.add.at(self._totals, where.slice[where.slice > ALL], sided[where.slice > ALL])
 
     def draws(self) -> dict[int, np.ndarray]:
+        while self._tied:
+            self._spool.add(self._tied.pop())
         negatives, positives, passed = Ratio(), Ratio(), np.zeros_like(self._totals)
         totals = np.where(self._totals > 0, self._totals, np.nan)
         for frame in self._spool:

@@ -76,6 +76,7 @@ class Encoder:
         rule_keys = np.zeros((block.rows, len(self.config.rank.rules)), np.int32)
         for at, rule in enumerate(self.config.rank.rules):
             rule_keys[:, at] = self._gather(block, listed, Column("id", rule.column), raw=True)[:, 0, KEY]
+            gaps["missing", rule.column] = int(np.count_nonzero(rule_keys[:, at] == 0))
         return Encoded(inputs, block.lengths, self._worth(block, listed, gaps), rule_keys, gaps)
 
     def entries(self, block: Block) -> Entries:

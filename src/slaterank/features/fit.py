@@ -41,12 +41,11 @@ class Survey:
         np.add.at(self._slots, pages.slots, outcomes(pages, self.config))
         page_of_row, head = pages.spread(np.arange(len(pages))), next(pages.chunks(_VARYING_ROWS))
         for column in self._columns:
-            if column.type == "history":
-                self._count(self.config.columns.item, column, pages.frame[column.key].gather(pages.starts), None)
+            if column.type == "history":  # not counted: an item that got its own row by being clicked would leak that
                 continue
             series = fill_from(self.catalogue, pages.frame, column.key)
             if column.type in ("id", "tags"):
-                self._count(column.name, column, series, page_of_row)
+                self._count(column, series, page_of_row)
             else:
                 self._sample(column, series)
             first = series.head(len(head.frame))
@@ -96,9 +95,9 @@ class Survey:
             log.warning(f"'{name}' has reached its max_ids of {spec.max_ids:,}. Further ids count as unknown.")
         return known
 
-    def _count(self, table: str, column: Column, series: pl.Series, page_of_row: np.ndarray | None) -> None:
+    def _count(self, column: Column, series: pl.Series, page_of_row: np.ndarray) -> None:
         if ids := from_frame(series.to_frame(), np.array([len(series)]), [column]).ids.get(column.key):
-            self._counters[table].add(ids, np.arange(len(series)) if page_of_row is None else page_of_row)
+            self._counters[column.name].add(ids, page_of_row)
 
     def _sample(self, column: Column, series: pl.Series) -> None:
         quota = -(-len(series) * (_NUMBER_SAMPLE if column.type == "number" else _VECTOR_SAMPLE) // self._rows)
@@ -133,7 +132,7 @@ def _keep(statistics: Statistics, config: Config, start: Encoder) -> None:
     if start.config.labels == config.labels:
         statistics.priors = old.priors
         statistics.slot_rates += old.slot_rates[len(statistics.slot_rates) :]
-    statistics.half_life, statistics.days, statistics.logs = old.half_life, dict(old.days), list(old.logs)
+    statistics.half_life, statistics.last_day = old.half_life, old.last_day
 
 
 def survey(pages: Iterable[Pages], config: Config, catalogue: pl.DataFrame | None, rows: int) -> Survey:

@@ -43,8 +43,7 @@ class Statistics(BaseModel):
     slot_rates: list[list[float]] = []  # [slots, labels]
     order_leaks: bool = False  # the row order gave the label away, so it is ignored in scoring too
     half_life: float = 0  # days
-    days: dict[int, float] = {}  # the days trained on, and the time of each one's last page
-    logs: list[int] = []  # fingerprints of the logs trained on, where there is no time
+    last_day: int | None = None  # that the rates have counted
 
     @property
     def widths(self) -> dict[str, int]:

@@ -76,7 +76,7 @@ def open_model(path: Path, items: Source = None, threads: int | None = None) -> 
         raise ModelError(f"{path} cannot be opened: {error}") from None
     if items is not None:
         old = parts.encoder
-        needed = [old.features[name].key for name in old.statistics.listed]
+        needed = [] if old.catalogue is None else old.catalogue.columns
         catalogue = read_catalogue(items, old.config, old.statistics.widths, needed)
         parts = replace(parts, encoder=Encoder(old.config, old.statistics, old.vocabularies, catalogue))
     model = Model(parts, version, threads)

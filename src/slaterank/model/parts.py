@@ -18,6 +18,7 @@ from slaterank.features.vocabulary import Vocabulary
 from slaterank.model.folder import CONFIG, Files
 
 Arrays = dict[str, np.ndarray]
+_REMEMBERED_PAGES = 5_000_000
 
 
 class Record(BaseModel):
@@ -33,13 +34,32 @@ class Record(BaseModel):
 
 
 @dataclass
+class Seen:
+    """The pages that a model was trained on: the latest one by one, and older ones by their time."""
+
+    marks: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # sorted
+    times: np.ndarray = field(default_factory=lambda: np.zeros(0))  # in days; NaN without a time column
+    until: np.ndarray = field(default_factory=lambda: np.array([-np.inf]))
+
+    def holds(self, marks: np.ndarray) -> np.ndarray:
+        return self.marks.searchsorted(marks, "right") > self.marks.searchsorted(marks)
+
+    def plus(self, marks: np.ndarray, times: np.ndarray) -> "Seen":
+        marks, times = np.append(self.marks, marks), np.append(self.times, times)
+        dropped, kept = np.split(np.argsort(times, kind="stable"), [max(0, len(marks) - _REMEMBERED_PAGES)])
+        kept = kept[np.argsort(marks[kept])]
+        return Seen(marks[kept], times[kept], np.nanmax(np.append(times[dropped], self.until), keepdims=True))
+
+
+@dataclass
 class Parts:
-    """A trained model has weights and optimiser state; an exported one has graphs."""
+    """A trained model has weights, optimiser state and the pages seen; an exported one has graphs."""
 
     encoder: Encoder
     record: Record
     weights: Arrays = field(default_factory=dict)
     optimiser: Arrays = field(default_factory=dict)
+    seen: Seen = field(default_factory=Seen)
     graphs: dict[str, bytes] = field(default_factory=dict)
 
 
@@ -55,12 +75,14 @@ def to_files(parts: Parts) -> Files:
     config = yaml.safe_dump(encoder.config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     frames = {f"ids-{at}": known.to_frame() for at, known in enumerate(encoder.vocabularies.values())}
     frames |= {} if encoder.catalogue is None else {"items": encoder.catalogue}
-    tensors = {"weights": parts.weights, "optimiser": parts.optimiser}
+    tensors = (
+        {"weights": parts.weights, "optimiser": parts.optimiser, "seen": vars(parts.seen)} if parts.weights else {}
+    )
     return {
         CONFIG: config.encode(),
         "state.json": state.model_dump_json().encode(),
         **{f"{name}.parquet": _parquet(frame) for name, frame in frames.items()},
-        **{f"{name}.safetensors": safetensors.numpy.save(arrays) for name, arrays in tensors.items() if arrays},
+        **{f"{name}.safetensors": safetensors.numpy.save(arrays) for name, arrays in tensors.items()},
         **{f"{name}.onnx": graph for name, graph in parts.graphs.items()},
     }
 
@@ -75,12 +97,13 @@ def from_files(files: Files) -> Parts:
         for at, name in enumerate(id_specs(config))
     }
     catalogue = pl.read_parquet(files["items.parquet"]) if "items.parquet" in files else None
-    weights, optimiser = (
+    weights, optimiser, seen = (
         safetensors.numpy.load(files[name]) if name in files else {}
-        for name in ("weights.safetensors", "optimiser.safetensors")
+        for name in ("weights.safetensors", "optimiser.safetensors", "seen.safetensors")
     )
     graphs = {name.removesuffix(".onnx"): data for name, data in files.items() if name.endswith(".onnx")}
-    return Parts(Encoder(config, state.statistics, vocabularies, catalogue), state.record, weights, optimiser, graphs)
+    encoder = Encoder(config, state.statistics, vocabularies, catalogue)
+    return Parts(encoder, state.record, weights, optimiser, Seen(**seen), graphs)
 
 
 def _shape(config: Config) -> str:

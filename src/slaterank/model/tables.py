@@ -75,6 +75,8 @@ def rank_frames(encoder: Encoder, engine: Engine, source: Source, search: Search
 def report_gaps(gaps: Gaps, origin: str, rows: int) -> None:
     if unknown := [f"{name} {count:,}" for (what, name), count in gaps.items() if what == "unknown" and count]:
         log.warning(f"{origin}: of {rows:,} rows, these hold an id unknown to training: {', '.join(unknown)}.")
+    if empty := [name for (what, name), count in gaps.items() if what == "missing" and count == rows]:
+        log.warning(f"{origin}: these features are missing in every row: {', '.join(empty)}.")
     notes = {
         "unlisted": "have an unknown item, with no row in the catalogue",
         "unpriced": "have a missing or negative price, so their gmv is 0",

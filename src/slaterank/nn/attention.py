@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 GATES = ("x", "q", "k", "out")
 FARTHEST = 8  # slots further apart than this share one bias
+_SELF_BIAS = 5.0
 
 
 def page_distances(slots: int, device: torch.device) -> Tensor:
@@ -37,6 +38,15 @@ class SelfGatedAttention(nn.Module):
         self.gate = nn.Linear(width, len(self.gates) * width) if self.gates else None
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.distance_bias = nn.Parameter(torch.zeros(FARTHEST + 1, heads))
+
+    @torch.no_grad()
+    def start_quiet(self) -> None:
+        """Start with no output, and with each slot looking mostly at itself.
+
+        The first slot can look nowhere else. If the others did, it would be unlike them, and learned from few rows.
+        """
+        self.out.weight.zero_()
+        self.distance_bias[0] = _SELF_BIAS
 
     def forward(self, x: Tensor) -> Tensor:
         """[P, S, D] -> [P, S, D]. Each slot attends to itself and to those above it."""

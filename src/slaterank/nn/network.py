@@ -63,6 +63,8 @@ class Network(nn.Module):
             Relations(layout) if layout.above_keys or layout.above_numbers or layout.above_vectors else None
         )
         self.decoder = PageDecoder(model.width, model.layers, model.heads, model.hidden, model.gates)
+        for block in self.decoder.blocks:
+            block.attention.start_quiet()
         self.head = Head(model.width, len(layout.config.labels), layout.slots)
         self._projections = (3 + ("out" in model.gates)) * bool(model.layers)
         self._traits = sum(self.relations.parts) if self.relations else 0

@@ -60,7 +60,8 @@ class Relations(nn.Module):
         summary = [(weights @ torch.cat([*likeness, units.relu()], -1)).log1p()]
         if self.numbers:
             shares = weights / weights.sum(-1, keepdim=True).clamp(min=1)
-            summary.append(numbers[:, :, None] * shares.sum(-1, keepdim=True) - shares @ their_numbers[:, None])
+            # Their mean, not the gap to it. The net would read an item's own numbers off the gap, which slot 1 lacks.
+            summary.append((shares @ their_numbers[:, None]).expand(-1, own.shape[1], -1, -1))
         return self.out(torch.cat(summary, -1).transpose(2, 3).flatten(2))
 
     def _split(self, traits: Tensor) -> list[Tensor]:

@@ -90,9 +90,10 @@ class _Paths(NamedTuple):
     @classmethod
     def empty(cls, stack: _Stack, size: int, cache_width: int) -> "_Paths":
         slots = (len(stack.real), size)
-        guesses, cache = np.zeros((2, *stack.worth.shape), np.float32), np.empty((*slots, cache_width), np.float32)
+        usual, swings = np.zeros((2, *stack.worth.shape), np.float32)
+        cache = np.empty((*slots, cache_width), np.float32)
         filled = np.zeros(slots, int), np.zeros((*slots, stack.worth.shape[2])), np.zeros(slots, bool)
-        return cls(np.arange(len(stack.real)), stack.real.copy(), *guesses, cache, *filled)
+        return cls(np.arange(len(stack.real)), stack.real.copy(), usual, swings, cache, *filled)
 
 
 def _fill(

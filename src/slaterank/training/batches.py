@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from slaterank.training.loss import Tensors, to_tensors
 from slaterank.training.prepare import Prepared
@@ -47,7 +48,7 @@ class Batches:
             yield from self._ahead(plan, first_step)
 
     def _ahead(self, plan: list[np.ndarray], first_step: int) -> Iterator[Step]:
-        with ThreadPoolExecutor(1) as reader:
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self._team.device,)) as reader:
             coming: deque[Future[Step]] = deque()
             for step, pages in enumerate(plan, first_step):
                 coming.append(reader.submit(self._step, pages, step))

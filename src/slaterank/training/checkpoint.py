@@ -23,7 +23,7 @@ class Progress(BaseModel):
     round: int = 0  # epochs or days done
     batch: int = 0  # batches done in this round
     step: int = 0
-    best: tuple[float, float | None] | None = None  # the best epoch's log loss and AUC
+    best: float | None = None  # the best epoch's log loss
     worse: int = 0  # epochs since then
 
 

@@ -41,7 +41,8 @@ class Trainer:
         self._best: dict[str, Tensor] = {}
         self._best_ndcgs = torch.zeros(0, dtype=torch.float64)
         self._recent: list[Tensor] = []
-        self._loss = team.synchronised(partial(batch_loss, network), self.optimiser.dense.values())
+        priors = torch.tensor(data.encoder.statistics.priors, device=team.device)
+        self._loss = team.synchronised(partial(batch_loss, network, priors), self.optimiser.dense.values())
 
     def resume(self, path: Path) -> None:
         self.progress, stored = load_checkpoint(path, self.progress.record.run)
@@ -124,13 +125,10 @@ class Trainer:
             return
         quality = self.team.gather(self._measure_valid())[0]  # all must come to one decision
         progress.record.rounds.append({"epoch": progress.round + 1, "step": progress.step, **quality.figures()})
-        better = not progress.best or quality.beats(Quality(progress.best[0], np.nan, self._best_ndcgs.numpy()))
+        better = not progress.best or quality.beats(Quality(progress.best, np.nan, self._best_ndcgs.numpy()))
         progress.worse = 0 if better else progress.worse + 1
         if better:
-            progress.best, self._best_ndcgs = (
-                (quality.logloss, quality.figures()["auc"]),
-                torch.from_numpy(quality.ndcgs),
-            )
+            progress.best, self._best_ndcgs = quality.logloss, torch.from_numpy(quality.ndcgs)
             self._best = {name: tensor.to("cpu", copy=True) for name, tensor in self.optimiser.averaged().items()}
         log.info(f"Epoch {progress.round + 1}, validation: {_describe(quality)}{', the best so far' * better}")
 

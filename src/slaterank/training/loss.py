@@ -11,6 +11,8 @@ from slaterank.nn.network import Network
 from slaterank.ranking.engine import stacks
 from slaterank.training.store import Batch
 
+LISTWISE = 3.0
+
 
 class Stack(NamedTuple):
     """Pages [P, S, ·], padded at the end with weight 0."""
@@ -42,34 +44,36 @@ def to_tensors(batch: Batch, device: torch.device, order: np.ndarray | None = No
     return Tensors([tensor(array) for array in batch.inputs], none_real, stacked)
 
 
-def page_loss(logits: Tensor, labels: Tensor, weights: Tensor, funnel: bool) -> tuple[Tensor, Tensor]:
-    """The summed loss of pages [P, S, L], and their probabilities.
+def page_loss(logits: Tensor, labels: Tensor, weights: Tensor, priors: Tensor, funnel: bool) -> tuple[Tensor, Tensor]:
+    """The summed loss of pages [P, S, L], and their probabilities. `priors` [L] are the labels' overall rates.
 
     Pointwise: cross-entropy of each label; in a funnel, only where the label before it happened.
-    Listwise: cross-entropy over the probabilities normalised within the page. The true probabilities minimise
-    both, which a softmax over logits would not allow (Bai et al., arXiv 2211.01494).
+    Listwise: cross-entropy over the probabilities normalised within the page, which unlike a softmax over logits
+    leaves them calibrated (arXiv 2211.01494). As in NDCG, a page counts the same however many positives it has.
     """
     weights, log_p = weights[..., None], F.logsigmoid(logits)
     asked = weights
     if funnel:
         asked, log_p = weights * F.pad(labels[..., :-1], (1, 0), value=1.0), log_p.cumsum(-1)
     pointwise = F.binary_cross_entropy_with_logits(logits, labels, asked.expand_as(labels), reduction="sum")
-    chances = log_p.exp()
-    log_share = (
-        log_p - ((weights * chances).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-12) + 1e-12).log()
-    )
-    return pointwise - (weights * labels * log_share).sum(), chances.detach()
+    chances, real = log_p.exp(), weights > 0
+    mean = (weights * chances).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-12)
+    usual, positives = (priors * real.sum(1, keepdim=True)).clamp(min=1), (labels * real).sum(1, keepdim=True)
+    listwise = -(weights * labels * usual / positives.clamp(min=1) * (log_p - (mean + 1e-12).log())).sum()
+    return pointwise + LISTWISE * listwise, chances.detach()
 
 
-def batch_loss(network: Network, batch: Tensors) -> tuple[Tensor, Tensor]:
+def batch_loss(network: Network, priors: Tensor, batch: Tensors) -> tuple[Tensor, Tensor]:
     """The summed loss, and per row the last label's probability, its outcome and its weight."""
     numbers, ids, dense, keys = batch.inputs
     losses, outcomes = [], []
-    with torch.autocast("cuda", torch.bfloat16, enabled=dense.is_cuda and torch.cuda.is_bf16_supported()):
+    with torch.autocast(
+        "cuda", torch.bfloat16, enabled=dense.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    ):
         states = network.encode(numbers, ids, dense, keys, batch.real)
         all_logits = [network.shown(F.embedding(stack.rows, states)) for stack in batch.stacks]
     for logits, (_, labels, weights) in zip(all_logits, batch.stacks, strict=True):
-        loss, chances = page_loss(logits.float(), labels, weights, network.layout.config.model.funnel)
+        loss, chances = page_loss(logits.float(), labels, weights, priors, network.layout.config.model.funnel)
         losses.append(loss)
         outcomes.append(torch.stack([chances[..., -1], labels[..., -1], weights], -1).flatten(0, 1))
     return torch.stack(losses).sum(), torch.cat(outcomes)

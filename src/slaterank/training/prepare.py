@@ -14,13 +14,14 @@ from slaterank.data.catalogue import optional_where_listed, read_catalogue
 from slaterank.data.files import Source
 from slaterank.data.outcomes import labels, weights
 from slaterank.data.pages import TIME, Log, Pages
-from slaterank.data.schema import Column, feature_columns, value_columns
+from slaterank.data.schema import Column, feature_columns
 from slaterank.errors import ConfigError, DataError
 from slaterank.evaluation.evaluate import judged_columns
 from slaterank.features.encoder import Encoder
 from slaterank.features.fit import outcomes, survey
 from slaterank.features.rates import FOLDS, EarlierDays, OtherFolds
 from slaterank.features.vocabulary import Vocabulary
+from slaterank.model.parts import Parts, Seen
 from slaterank.training.split import Selection
 from slaterank.training.store import Batch, Store
 
@@ -52,47 +53,49 @@ class Prepared:
     days: np.ndarray  # of each training page
     valid: Store | None
     held_out: Selection
-    fingerprint: int
+    seen: Seen  # once the training pages have been trained on
 
 
-def prepare(config: Config, sources: Sources, start: Encoder | None = None) -> Prepared | None:
+def prepare(config: Config, sources: Sources, start: Parts | None = None) -> Prepared | None:
     """None if `start` has seen every page, and has this very network."""
-    catalogue, columns = _columns(config, sources, start)
-    pages = Selection.all_of(Log(sources.train, config, columns, time=True))
-    seen = pages.seen_by(start.statistics) if start else ~pages.chosen
-    if start and seen.any() and _same_network(start.config, config):
+    old, before = (start.encoder, start.seen) if start else (None, Seen())
+    catalogue, widths = _catalogue(config, sources, old)
+    pages = Selection.all_of(Log(sources.train, config, _columns(config, catalogue, widths), time=True), config)
+    seen, holds_out = pages.among(before), sources.valid is None and config.train.order != "time"
+    if old and seen.any() and _same_network(old.config, config):
         log.warning(
-            f"{pages.log.origin}: {seen.sum():,} pages are skipped, since the model was already trained on them."
+            f"{pages.log.origin}: {seen.sum():,} pages are skipped, since the model was trained on them before."
         )
-        if not len(pages := pages.only(~seen)):
+        if seen.all() or (holds_out and (seen != pages.held_out()).all()):  # the very same log again
             return None
-    if sources.valid is None:
-        held = pages.held_out() & (config.train.order != "time")
-        pages, held_out = pages.only(~held), pages.only(held)
-    else:
-        held_out = Selection.all_of(Log(sources.valid, config, columns))
-        if shared := np.isin(held_out.hashes, pages.hashes).sum():
-            log.warning(f"{held_out.log.origin}: {shared:,} validation pages are also in training, which flatters it.")
+        pages = pages.only(~seen)
+    held = pages.held_out() & holds_out
+    pages, held_out = pages.only(~held), pages.only(held)
 
     found, again = survey(pages, config, catalogue, pages.rows), bool(len(pages.only(seen)))
     found.audit.report(pages.log.origin)
-    encoder = found.encoder(pages.log.origin, start, again)
+    encoder = found.encoder(pages.log.origin, old, again)
     statistics, days = encoder.statistics, pages.days
+    if sources.valid is not None:
+        held_out = Selection.all_of(Log(sources.valid, config, _columns(config, catalogue, statistics.widths)), config)
+        if shared := np.isin(held_out.hashes, pages.hashes).sum():
+            log.warning(f"{held_out.log.origin}: {shared:,} validation pages are also in training, which flatters it.")
+
     statistics.half_life = statistics.half_life or max(_SHORTEST_HALF_LIFE, float(np.ptp(days)) / 2)
-    rated = {name: encoder.vocabularies[name] for name in encoder.layout.rated}
-    last_day = max(statistics.days, default=None)
+    rated, last_day = {name: encoder.vocabularies[name] for name in encoder.layout.rated}, statistics.last_day
     if again:
         train = _replay(encoder, pages, seen, rated, last_day)
     else:
         train = _store(encoder, _rate(encoder, pages, rated, last_day))
-    pages.mark_seen(statistics)
+    if config.columns.time:
+        statistics.last_day = int(days.max(initial=days[0] if last_day is None else last_day))
     unrated = ((chunk, _block(encoder, chunk), None) for chunk in held_out)
-    valid = _store(encoder, unrated) if len(held_out) else None
-    fingerprint = pages.log.fingerprint + held_out.log.fingerprint
-    return Prepared(encoder, train, days, valid, held_out, fingerprint)
+    valid, new = _store(encoder, unrated) if len(held_out) else None, pages.chosen & ~seen
+    return Prepared(encoder, train, days, valid, held_out, before.plus(pages.marks[new], pages.times[new]))
 
 
-def _columns(config: Config, sources: Sources, start: Encoder | None) -> tuple[pl.DataFrame | None, list[Column]]:
+def _catalogue(config: Config, sources: Sources, start: Encoder | None) -> tuple[pl.DataFrame | None, dict[str, int]]:
+    """And the vectors' lengths, as far as it or the earlier model fixes them."""
     widths = start.statistics.widths if start else {}
     catalogue = start.catalogue if start and start.config.columns.item == config.columns.item else None
     if sources.items is not None:
@@ -100,8 +103,11 @@ def _columns(config: Config, sources: Sources, start: Encoder | None) -> tuple[p
     for series in catalogue if catalogue is not None else ():
         if series.name.startswith("vector:"):
             widths[series.name.removeprefix("vector:")] = vector_width(series)
-    columns = optional_where_listed([*feature_columns(config, widths), *value_columns(config)], catalogue)
-    return catalogue, [*columns, *judged_columns(config, catalogue)]
+    return catalogue, widths
+
+
+def _columns(config: Config, catalogue: pl.DataFrame | None, widths: dict[str, int]) -> list[Column]:
+    return [*optional_where_listed(feature_columns(config, widths), catalogue), *judged_columns(config, catalogue)]
 
 
 def _same_network(old: Config, new: Config) -> bool:
@@ -127,7 +133,7 @@ def _rate(encoder: Encoder, pages: Selection, rated: dict[str, Vocabulary], last
     """Each chunk with tallies that leave out its own labels. At the end, `rated` has counted all the pages."""
     config = encoder.config
     continued = last_day is not None or config.train.order == "time"
-    if pages.times is not None and (continued or len(np.unique(pages.days)) >= _FEWEST_DAYS):
+    if config.columns.time and (continued or len(np.unique(pages.days)) >= _FEWEST_DAYS):
         ledger = EarlierDays(rated, encoder.statistics.half_life, last_day)
         for chunk in pages:
             days = np.floor(chunk.per_page(TIME)).astype(int)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -89,7 +90,9 @@ def team() -> Iterator[Team]:
     if gpu:
         torch.cuda.set_device(device)
     if ours:
-        dist.init_process_group("nccl" if gpu else "gloo")
+        dist.init_process_group(
+            "nccl" if gpu else "gloo", timeout=timedelta(hours=6)
+        )  # they wait for the slowest reader
     try:
         yield Team(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Team(0, 1, device)
     finally:

@@ -35,7 +35,9 @@ def run(
     with team() as processes:
         if out:
             processes.together(lambda: check_target(out))
-        data = processes.together(lambda: prepare(config, sources, start._encoder if start else None))
+            if is_model(out) and not (start or resume):
+                log.warning(f"The model in {out} will be replaced by a new one. --from would continue it.")
+        data = processes.together(lambda: prepare(config, sources, start._parts if start else None))
         name = run_name(data, start) if data else ""
         if len(set(processes.gather(name))) > 1:
             raise TrainingError("The processes read different data or configs. Give each the whole of the same log.")
@@ -44,7 +46,7 @@ def run(
             assert start
             log.warning("There is nothing new to train on, so the model stays as it is.")
             model = start
-        elif out and checkpoint and resume and not checkpoint.exists() and _holds(out, name):
+        elif out and checkpoint and resume and not checkpoint.exists() and _holds(out, name, config):
             log.info("This run had already finished.")
             model = load(out)
         else:
@@ -81,7 +83,7 @@ def fit(
     weights, state = (
         {n: t.cpu().numpy() for n, t in own.items()} for own in (network.state_dict(), trainer.optimiser.state)
     )
-    return Model(Parts(data.encoder, record, weights, state))
+    return Model(Parts(data.encoder, record, weights, state, data.seen))
 
 
 def new_trainer(
@@ -113,17 +115,14 @@ def run_name(data: Prepared, start: Model | None = None) -> str:
     """What must be the same for a checkpoint to be continued."""
     free: dict[str, Any] = {"data": True, "rank": True, "train": {"epochs", "patience", "checkpoint_steps"}}
     config = data.encoder.config.model_dump_json(exclude=free, exclude_defaults=True)  # later keys change nothing
-    sizes = (
-        data.fingerprint,
-        data.encoder.layout.tables,
-        data.encoder.statistics.knots,
-        start and start._version,
-    )
-    return hashlib.sha256(f"{config}{sizes}".encode()).hexdigest()[:16]
+    digests = [store.digest for store in (data.train, data.valid) if store]
+    return hashlib.sha256(
+        f"{config}{digests}{data.encoder.layout.tables}{start and start._version}".encode()
+    ).hexdigest()[:16]
 
 
-def _holds(out: Path, name: str) -> bool:
-    return is_model(out) and load(out)._parts.record.run == name
+def _holds(out: Path, name: str, config: Config) -> bool:
+    return is_model(out) and (model := load(out))._parts.record.run == name and model.config == config
 
 
 def _describe(network: Network, data: Prepared, record: Record) -> Record:

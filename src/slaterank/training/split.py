@@ -1,12 +1,14 @@
 """Which pages of a log are trained on, which are held out, and which a model has seen before."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from slaterank.config import Config
+from slaterank.data.outcomes import marks
 from slaterank.data.pages import HASH, TIME, Log, Pages
-from slaterank.features.layout import Statistics
+from slaterank.model.parts import Seen
 
 _HELD_OUT_SHARE, _HELD_OUT_PAGES = 0.1, 20_000
 
@@ -17,19 +19,23 @@ class Selection:
 
     log: Log
     hashes: np.ndarray
+    marks: np.ndarray
     lengths: np.ndarray
-    times: np.ndarray | None
+    times: np.ndarray  # in days; NaN without a time column
     chosen: np.ndarray
 
     @classmethod
-    def all_of(cls, log: Log) -> "Selection":
-        parts = [(p.per_page(HASH), p.lengths, *([p.per_page(TIME)] if TIME in p.frame else [])) for p in log]
-        hashes, lengths, *times = map(np.concatenate, zip(*parts, strict=True))
-        return cls(log, hashes, lengths, times[0] if times else None, np.ones(len(hashes), bool))
+    def all_of(cls, log: Log, config: Config) -> "Selection":
+        parts = [
+            (p.per_page(HASH), marks(p, config), p.lengths, p.per_page(TIME) if TIME in p.frame else p.lengths * np.nan)
+            for p in log
+        ]
+        hashes, known_by, lengths, times = map(np.concatenate, zip(*parts, strict=True))
+        return cls(log, hashes, known_by, lengths, times, np.ones(len(hashes), bool))
 
     def __iter__(self) -> Iterator[Pages]:
         at = 0
-        for pages in self.log:
+        for pages in self.log if self.chosen.any() else ():
             chosen, at = self.chosen[at : at + len(pages)], at + len(pages)
             if chosen.any():
                 yield pages.select(chosen)
@@ -38,7 +44,7 @@ class Selection:
         return int(self.chosen.sum())
 
     def only(self, chosen: np.ndarray) -> "Selection":
-        return Selection(self.log, self.hashes, self.lengths, self.times, self.chosen & chosen)
+        return replace(self, chosen=self.chosen & chosen)
 
     @property
     def rows(self) -> int:
@@ -47,26 +53,14 @@ class Selection:
     @property
     def days(self) -> np.ndarray:
         """Of each chosen page; all 0 without a time."""
-        return np.zeros(len(self), int) if self.times is None else np.floor(self.times[self.chosen]).astype(int)
+        return np.floor(np.nan_to_num(self.times[self.chosen])).astype(int)
 
     def held_out(self) -> np.ndarray:
         """A tenth of the chosen pages: the latest where there is a time."""
-        order = np.lexsort((self.hashes, np.zeros(len(self.hashes)) if self.times is None else self.times, self.chosen))
+        order = np.lexsort((self.hashes, np.nan_to_num(self.times), self.chosen))
         held = np.zeros(len(order), bool)
         held[order[len(order) - min(int(len(self) * _HELD_OUT_SHARE), _HELD_OUT_PAGES) :]] = True
         return held
 
-    def seen_by(self, statistics: Statistics) -> np.ndarray:
-        """By time where there is one. Without, only a whole log that comes again is recognised."""
-        if self.times is None or self.log.fingerprint in statistics.logs:
-            return np.full(len(self.hashes), self.log.fingerprint in statistics.logs)
-        days, of_page = np.unique(np.floor(self.times).astype(int), return_inverse=True)
-        return self.times <= np.array([statistics.days.get(day, -np.inf) for day in days.tolist()])[of_page]
-
-    def mark_seen(self, statistics: Statistics) -> None:
-        if self.times is None:
-            statistics.logs = sorted({*statistics.logs, self.log.fingerprint})
-            return
-        days, times = self.days, self.times[self.chosen]
-        for day in np.unique(days).tolist():
-            statistics.days[day] = max(float(times[days == day].max()), statistics.days.get(day, -np.inf))
+    def among(self, seen: Seen) -> np.ndarray:
+        return seen.holds(self.marks) | (self.times <= seen.until)

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 
@@ -28,6 +29,7 @@ class Store:
         self._lengths: list[np.ndarray] = []
         self._moments = np.zeros((2, blank["dense"].shape[1]))
         self.rows, self.weight = 0, 0.0
+        self.digest = 0  # of all but `dense`, whose last bits may differ between machines
 
     def add(self, batch: Batch) -> None:
         records = np.zeros(len(batch.weights), self._record)
@@ -37,6 +39,8 @@ class Store:
         while data:
             data = data[self._file.write(data) :]
         self._lengths.append(batch.lengths.astype(np.int32))
+        for array in (batch.inputs.numbers, batch.inputs.ids, batch.labels, records["weights"]):
+            self.digest = crc32(array.tobytes(), self.digest)
         dense = batch.inputs.dense
         self._moments += [dense.sum(axis=0, dtype=np.float64), np.einsum("ij,ij->j", dense, dense, dtype=np.float64)]
         self.rows, self.weight = self.rows + len(records), self.weight + float(batch.weights.sum())

@@ -15,6 +15,9 @@ from slaterank.training.store import Store
 _ROWS, _RERANKED_ROWS, _PAGES_AT_ONCE = 100_000, 30_000, 256
 
 
+_CLOSE = 0.02
+
+
 @dataclass
 class Quality:
     """Of the last label."""
@@ -24,9 +27,10 @@ class Quality:
     ndcgs: np.ndarray  # per page that has a positive
 
     def beats(self, other: "Quality") -> bool:
-        """By re-ranked NDCG where the difference is over two standard errors, and else by log loss."""
+        """By re-ranked NDCG where that differs by over two standard errors and log loss hardly does; else by that."""
         gains = self.ndcgs - other.ndcgs
-        if len(gains) >= 30 and abs(gains.mean()) > 2 * gains.std() / np.sqrt(len(gains)):
+        close = abs(self.logloss - other.logloss) < _CLOSE * other.logloss
+        if close and len(gains) >= 30 and abs(gains.mean()) > 2 * gains.std() / np.sqrt(len(gains)):
             return bool(gains.mean() > 0)
         return self.logloss < other.logloss
 

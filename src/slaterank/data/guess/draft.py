@@ -106,6 +106,10 @@ def _roles(log: Sample, listed: dict[str, Guess], given: dict[str, str], labels:
             if role == "page":  # an impression id may name a row or a page
                 found[role] = next((name for name in likely if log.raw[name].is_duplicated().any()), likely[0])
             taken.add(fold(found[role]))
+        elif role == "position" and (
+            slots := [n for n in names if roles.counts_slots(columns[n], log.ids(found["page"]))]
+        ):
+            found[role] = slots[0]
         elif role in ("page", "item"):
             raise ConfigError(
                 f"No {role} column was recognised. Name it with --{role}, among: {', '.join(list(columns)[:40])}."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from slaterank.data.guess.roles import named
+from slaterank.data.guess.roles import is_outcome, named
 from slaterank.data.guess.sample import Guess, words
 
 _NAMES_A_HISTORY = re.compile("hist|clicked|viewed|seen|recent|bought|purchased|seq|last|prev|before")
@@ -60,6 +60,10 @@ def reason_to_drop(guess: Guess, shape: Shape | None, whole: bool) -> str:
         return "it has the same value in every row"
     if shape and follows_outcome(guess, shape):
         return "it is filled only after the outcome, so it is unknown when a page is built and would leak the label"
+    if shape and is_outcome(guess):
+        return "its name says that it is an outcome. Make it a --label, or add it to a group if it is known beforehand"
+    if shape and re.fullmatch("(session|request|trace|impression|event)_?id", words(guess.name)):
+        return "it names one visit, and will never come again"
     counts = guess.kind == "number" and distinct == len(given) > 20 and np.ptp(given.to_numpy()) == distinct - 1
     if shape and counts and (given == given.round()).all():
         return "it numbers the rows"

@@ -104,6 +104,8 @@ def _guess(name: str, series: pl.Series) -> Guess:
     dtype, given = series.dtype, series.drop_nulls()
     if not len(given):
         return Guess(name, "number", series.cast(pl.Float64) if not dtype.is_nested() else series.is_null(), [])
+    if dtype == pl.String and given.str.contains(r'^\{\s*".*":').all():
+        return Guess(name, None, series.is_null(), [], problem="it holds nested objects. Give their fields as columns")
     if isinstance(dtype, pl.List | pl.Array) or (dtype == pl.String and _holds_lists(given)):
         return _guess_list(name, series)
     if dtype in (pl.Date, pl.Datetime, pl.Duration):
