@@ -29,6 +29,7 @@ def test_evaluate_prints_only_json_or_a_table_with_the_caveat(cli, folder, tmp_p
         ("rank MODEL log.parquet --out o.xls", "must end in"),
         ("rank MODEL log.parquet --out o.csv --page-size 0", "1 or more"),
         ("predict MODEL log.parquet --out log.parquet", "would be lost"),
+        ("predict MODEL . --out log.parquet", "would be lost"),
         ("predict MODEL log.parquet --out log.parquet/o.csv", "log.parquet"),
         ("evaluate MODEL log.parquet --by contry", "Did you mean 'country'"),
         ("export MODEL --out MODEL", "would be lost"),

@@ -68,6 +68,7 @@ def test_a_file_as_people_save_it_equals_the_clean_one(model, tmp_path, name):
         ("a.csv", TEXT.encode("utf-16"), "not UTF-8"),
         ("a.csv", TEXT.replace("p1-", "é").encode("latin-1"), "not UTF-8"),
         ("a.csv", (TEXT + "p9,1\n").encode(), "2 cells under a header"),
+        ("a.csv", (TEXT + "Total" + ",1" * HEADER.count(",")).encode(), "totals"),
         ("a.jsonl", LINES.encode()[:-9], f"line {len(LOG)}"),
         ("a.xlsx", b"PK", "unknown format"),
     ],
@@ -113,3 +114,30 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, separator)
 def test_text_written_to_a_spreadsheet_stays_text(tmp_path):
     write_table([pl.DataFrame({"item": ["=1+1", "@x", "-5", "a"]})], tmp_path / "a.csv")
     assert (tmp_path / "a.csv").read_text().split() == ["item", "'=1+1", "'@x", "-5", "a"]
+
+
+def test_a_stray_comma_or_a_currency_sign_changes_no_other_number(tmp_path):
+    assert numbers(tmp_path / "a.csv", "id;x\n1;9.125\n2;19.99\n3;2,5\n4;$7.50") == [9.125, 19.99, 2.5, 7.5]
+
+
+def test_json_numbers_are_not_read_as_text(tmp_path):
+    assert numbers(tmp_path / "a.jsonl", '{"id": 1, "x": 10}\n{"id": 2, "x": 9.125}', decimal=",") == [10, 9.125]
+
+
+def test_a_stray_quote_does_not_swallow_rows(tmp_path):
+    with pytest.raises(sr.SlaterankError, match="line 2: a quote is opened"):
+        numbers(tmp_path / "a.csv", 'id,title,x\n1,"Best tv,1\n2,radio,2\n3,screen 27",3')
+    assert numbers(tmp_path / "a.csv", 'id,title,x\n1,"two\nlines, really",1') == [1]
+
+
+@pytest.mark.parametrize(
+    "time", [20_454, 20260101, 2026010112, 20260101120000, 1767268800, 1767268800_000, "2026-01-01T19:00+07:00"]
+)
+def test_times_in_any_unit(time):
+    (frame,) = read_typed(pl.DataFrame({"t": [time]}), [Column("time", "t")], Csv())
+    assert frame.item() in (20_454, 20_454.5)
+
+
+def test_a_time_of_unknown_unit_is_refused():
+    with pytest.raises(sr.SlaterankError, match="999999 is not a time"):
+        list(read_typed(pl.DataFrame({"t": [999_999]}), [Column("time", "t")], Csv()))

@@ -98,3 +98,13 @@ def test_flags_name_what_cannot_be_guessed_and_an_edited_config_is_kept(init, cl
     assert (tmp_path / "config.yaml.1.bak").read_text() == "mine"
     code, _, err = cli("init", tmp_path / "log.parquet", "--out", tmp_path / "other.yaml")
     assert code == 2 and "--page" in err
+
+
+def test_a_position_is_found_by_its_values_and_a_sales_count_is_no_label(init):
+    config, said = init(LOG.rename({"position": "platz"}).drop("order", "time").with_columns(sold=pl.col("item")))
+    assert (config.columns.position, config.labels) == ("platz", ["click"])
+    assert "Not found, and optional: --time" in said
+
+
+def test_an_outcome_that_is_not_a_label_is_no_feature(init):
+    assert "click" not in init(LOG, "--label", "order")[0].features

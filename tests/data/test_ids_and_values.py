@@ -167,3 +167,8 @@ def test_an_absent_column_is_named_with_the_nearest(model):
 )
 def test_arrow_and_pandas_tables(model, convert):
     assert model.rank(convert(LOG)).equals(model.rank(LOG))
+
+
+def test_a_vector_of_another_length_in_validation_is_named():
+    with pytest.raises(sr.SlaterankError, match="has length 2, but this vector has length 3"):
+        sr.train(tiny.config(), LOG.join(tiny.catalogue(), "item"), LOG.with_columns(brand=1, tags=1, vec=[0.5, 1.5]))

@@ -122,3 +122,9 @@ def test_each_encoding_tells_missing_from_any_value(model, name):
     states = model._engine.encode(encode(model._encoder, [{"item": 1, name: value} for value in values]).inputs)
     assert np.isfinite(states).all()
     assert (np.abs(states[1:, :16] - states[0, :16]).max(axis=1) > 1e-3).all()
+
+
+def test_being_clicked_into_a_history_earns_an_item_no_embedding():
+    log = tiny.log().with_columns(before=pl.lit([999]))
+    known = prepare(resolve(tiny.config()), Sources(log, None, tiny.catalogue())).encoder.vocabularies["item"]
+    assert known.rows[known.entries(["999"])] == UNKNOWN

@@ -67,6 +67,10 @@ def test_crashes_change_nothing_and_repeat_at_most_one_interval(cli, tmp_path, s
     assert len(steps) - 2 * total <= 4 * 3
     assert not (tmp_path / "broken.checkpoint").exists()
     assert "already finished" in cli(*train, "--out", tmp_path / "broken", "--resume")[2]
+    assert (
+        "already finished"
+        not in cli(*train, "--out", tmp_path / "broken", "--resume", "--set", "rank.value={click: 1}")[2]
+    )
 
 
 def test_kill_9_changes_nothing(cli, tmp_path):

@@ -4,6 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import slaterank as sr
+from slaterank.evaluation.evaluate import evaluate_log
 from tests import tiny
 
 DAILY = ("columns.time=time", "train.order=time")
@@ -75,3 +76,21 @@ def test_a_new_label_gets_a_new_head(start, caplog):
     model = sr.train(tiny.config(*DAILY, "labels=[click]"), NEW, start=start)
     assert np.isfinite(tiny.scores(model.rank(NEW))).all()
     assert "the head of 'order'" in caplog.text
+
+
+def test_late_pages_of_a_day_already_seen_are_new(start):
+    late = tiny.log(30, seed=2, first_day=2, days=1)
+    assert len(sr.train(tiny.config(*DAILY), pl.concat([OLD, late]), start=start)._parts.seen.marks) == 230
+
+
+def test_pages_beyond_the_memory_are_known_by_their_time(monkeypatch, caplog):
+    monkeypatch.setattr("slaterank.model.parts._REMEMBERED_PAGES", 50)
+    forgetful = sr.train(tiny.config(*DAILY), OLD, items=tiny.catalogue())
+    sr.train(tiny.config(*DAILY), pl.concat([OLD, NEW]), start=forgetful)
+    assert len(forgetful._parts.seen.marks) == 50 and "200 pages are skipped" in caplog.text
+
+
+def test_a_grown_log_without_a_time_is_trained_on_where_it_is_new(model, caplog):
+    sr.train(tiny.config(), pl.concat([OLD, NEW]), start=model)
+    assert "180 pages are skipped" in caplog.text
+    assert "trained on 180 of these pages" in evaluate_log(model, OLD).notes[-2]

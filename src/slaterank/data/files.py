@@ -257,4 +257,6 @@ def _read_csv(path: Path, keep: Callable[[str], bool], is_header: IsHeader) -> I
             if (size := size + len(text)) > _TEXT_BATCH_CHARS or len(rows) == BATCH_ROWS:
                 yield flush()
                 rows, lines, size = [], [], 0
+        if rows and fold(rows[-1][0]) in ("total", "totals", "grand_total", "sum", "合计", "总计"):
+            raise DataError(f"{path}, line {lines[-1]:,}: this row holds a spreadsheet's totals. Remove it.")
         yield flush()
