@@ -26,7 +26,7 @@ def pages(events: list[dict]) -> dict[str, pl.DataFrame]:
     for page in sorted((event for event in events if event["event"] == "ranking"), key=lambda e: int(e["timestamp"])):
         user, clicked = page["user"], clicks[page["id"]]
         split = {0: "test", 1: "test", 2: "valid"}.get(int(hashlib.sha256(user.encode()).hexdigest(), 16) % 10, "train")
-        for position, item in enumerate(page["items"]):
+        for position, item in enumerate(page["items"], 1):
             rows[split].append((page["id"], user, position, item["id"], history[user], int(item["id"] in clicked)))
         history[user] = history[user] + [item["id"] for item in page["items"] if item["id"] in clicked]
     text = pl.String

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,43 +25,59 @@ from slaterank.training.processes import Team
 from slaterank.training.run import new_trainer
 
 _ALONE = Team(0, 1, torch.device("cpu"))
+_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 _KILLS, _INTERVAL = 20, 10
 
 
 def _measured(*arguments: object) -> tuple[float, float]:
-    """A command's seconds, and its peak resident GB."""
+    """A command's seconds, and its peak resident GB. A bare process starts it, since a child inherits its parent's peak."""
     start = time.perf_counter()
-    process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert not status, arguments
-    return time.perf_counter() - start, usage.ru_maxrss / 2**20
+    done = subprocess.run(
+        [sys.executable, "-c", _PEAK, *COMMAND, *map(str, arguments)], capture_output=True, check=True
+    )
+    return time.perf_counter() - start, int(done.stdout.split()[-1]) / 2**20
+
+
+def _log(millions: int) -> Path:
+    return shop(millions * 10**6 // 12, 60)
+
+
+def _growth(sizes: tuple[int, int], commands: dict[str, Callable[[Path], list[object]]]) -> None:
+    lines = []
+    for name, arguments in commands.items():
+        (short, small), (long, large) = (_measured(name, *arguments(_log(millions))) for millions in sizes)
+        lines.append(
+            (
+                name,
+                f"{short:.0f} → {long:.0f} ({long / short:.1f}×)",
+                f"{small:.2f} → {large:.2f} ({large / small:.2f}×)",
+            )
+        )
+    table(f"From {sizes[0]} to {sizes[1]} million rows", ["command", "seconds", "peak GB"], lines)
 
 
 def rows() -> None:
-    found = {}
-    for millions in (1, 10):
-        folder = RUNS / f"rows-{millions}"
-        _measured("simulate", "--out", folder, "--pages", millions * 10**6 // 12, "--days", 60)
-        found["init", millions] = _measured(
-            "init", folder / "train", "--items", folder / "items.parquet", "--out", folder / "init.yaml"
-        )
-        found["train", millions] = _measured(
-            "train", folder / "config.yaml", "--out", folder / "model", "--set", "train.epochs=1"
-        )
-        found["predict", millions] = _measured(
-            "predict", folder / "model", folder / "train", "--out", folder / "p.parquet"
-        )
-    lines = [
-        (
-            name,
-            *(
-                f"{small:.{digits}f} → {large:.{digits}f} ({large / small:.2f}×)"
-                for small, large, digits in zip(found[name, 1], found[name, 10], (0, 2), strict=True)
-            ),
-        )
-        for name in ("init", "train", "predict")
-    ]
-    table("From 1 to 10 million rows", ["command", "seconds", "peak GB"], lines)
+    commands = {
+        "init": lambda log: [log / "train", "--items", log / "items.parquet", "--out", log / "init.yaml"],
+        "train": lambda log: [log / "config.yaml", "--out", log / "model", "--set", "train.epochs=1"],
+    }
+    _growth((1, 10), commands)
+
+
+def scoring() -> None:
+    """With next to no network, so that what is left is reading, encoding, searching and the metrics."""
+    slight, model = ["model={width: 4, layers: 0, tokenizer: flat, derived: []}", "train.epochs=1"], RUNS / "slight"
+    sr.train(sr.Config.load(shop(2_000, 5) / "config.yaml", slight)).save(model)
+    commands = {
+        "predict": lambda log: [model, log / "train", "--out", log / "predicted.parquet"],
+        "rank": lambda log: [model, log / "train", "--out", log / "ranked.parquet"],
+        "evaluate": lambda log: [model, log / "train", "--by", "country"],
+    }
+    _growth((1, 3), commands)
 
 
 def _steps(trainer: Trainer, steps: Iterable[Step]) -> float:
@@ -197,7 +213,7 @@ def processes() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rows, rate, tables, crashes, processes)}
+    parts = {part.__name__: part for part in (rows, scoring, rate, tables, crashes, processes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
     Path(RUNS).mkdir(exist_ok=True)
