@@ -34,7 +34,7 @@ _KILLS, _INTERVAL = 20, 10
 
 
 def _measured(*arguments: object) -> tuple[float, float]:
-    """A command's seconds, and its peak resident GB. A bare process starts it, since a child inherits its parent's peak."""
+    """A command's seconds and peak resident GB. A bare process starts it, since a child inherits its parent's peak."""
     start = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-c", _PEAK, *COMMAND, *map(str, arguments)], capture_output=True, check=True

@@ -10,7 +10,7 @@ from slaterank.features.vocabulary import MISSING, UNKNOWN
 
 ID_DROPOUT = 0.2  # of single ids, which teaches the net what to make of unknown ones
 EMBEDDING_DROPOUT = 0.5  # of all a row's embeddings at once, since any one of them is enough to memorise an item
-_DERIVED_CLIP, _TABLE_SPREAD = 5.0, 0.05
+_DENSE_CLIP, _TABLE_SPREAD = 5.0, 0.05
 
 
 class HistoryAttention(nn.Module):
@@ -28,13 +28,29 @@ class HistoryAttention(nn.Module):
         return torch.cat([found, found * item * math.sqrt(item.shape[1])], -1)
 
 
+class Ramps(nn.Module):
+    """All piecewise and linear numbers at once: per bin a ramp from -1 to 1, then a flag for missing."""
+
+    source: Tensor
+    bins: Tensor
+    at: Tensor
+
+    def __init__(self, fields: list[Field]) -> None:
+        super().__init__()
+        columns = [(field.start, field.width - 1, at) for field in fields for at in range(field.width)]
+        source, bins, at = torch.tensor(columns).T
+        for name, column in {"source": source.clone(), "bins": bins.float(), "at": at.float()}.items():
+            self.register_buffer(name, column, persistent=False)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        """[R, numbers] -> [R, sum of the fields' widths]"""
+        u, flag = numbers.index_select(1, self.source), (self.at == self.bins).float()
+        return torch.where(u < 0, flag, ((u * self.bins - self.at).clamp(0, 1) * 2 - 1) * (1 - flag))
+
+
 class Embedder(nn.Module):
     centre: Tensor
     gain: Tensor
-    source: Tensor
-    slope: Tensor
-    offset: Tensor
-    flag: Tensor
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -50,26 +66,18 @@ class Embedder(nn.Module):
             for field in own
         )
         self.bins = {field.name: specs[field.name].bins for field in own}
-        # Derived inputs are standardised by what training saw. Vectors pass as they are.
+        # Derived inputs are standardised by what training saw. Vectors are only clipped.
         self.register_buffer("centre", torch.zeros(max(1, layout.sizes["dense"])))
         self.register_buffer("gain", torch.ones(max(1, layout.sizes["dense"])))
-        self.first_derived = layout.first_derived
-        # All piecewise and linear numbers are expanded at once: a ramp per bin, then a flag for missing.
         ramped = [field for field in self.fields if field.form in ("piecewise", "linear")]
-        ramps = [(f.start, f.width - 1, at, at == f.width - 1) for f in ramped for at in range(f.width)]
-        source, *others = torch.tensor(ramps, dtype=torch.float).reshape(-1, 4).T.contiguous()
-        for name, column in zip(("source", "slope", "offset", "flag"), (source.long(), *others), strict=True):
-            self.register_buffer(name, column.clone(), persistent=False)
+        self.ramps = Ramps(ramped) if ramped else None
         self.runs = _runs(self.fields)
 
     def forward(self, numbers: Tensor, ids: Tensor, dense: Tensor) -> Tensor:
         """Arrays [R, ·] -> [R, sum of the groups' widths]"""
-        whole = {"dense": ((dense - self.centre) * self.gain).clamp(-_DERIVED_CLIP, _DERIVED_CLIP)}
-        if len(self.source):
-            u = numbers.index_select(1, self.source)
-            whole["numbers"] = torch.where(
-                u < 0, self.flag, ((u * self.slope - self.offset).clamp(0, 1) * 2 - 1) * (1 - self.flag)
-            )
+        whole = {"dense": ((dense - self.centre) * self.gain).clamp(-_DENSE_CLIP, _DENSE_CLIP)}
+        if self.ramps:
+            whole["numbers"] = self.ramps(numbers)
         item = self._lookup(self.item, self._dropped(ids[:, 0], UNKNOWN)) if self.item in self.table_at else dense
         kept = nn.functional.dropout(torch.ones_like(dense[:, :1]), EMBEDDING_DROPOUT, self.training)
         parts = []
@@ -94,12 +102,10 @@ class Embedder(nn.Module):
         if field.table is None:
             u, bins = numbers[:, field.start], self.bins[field.name]
             return self.own[self.own_at[field.name]](torch.where(u < 0, bins, (u * bins).long().clamp(max=bins - 1)))
+        if field.form == "category" and field.table == self.item:
+            return item
         if field.form == "category":
-            return (
-                item
-                if field.table == self.item
-                else self._lookup(field.table, self._dropped(ids[:, field.start], UNKNOWN))
-            )
+            return self._lookup(field.table, self._dropped(ids[:, field.start], UNKNOWN))
         listed = ids[:, field.columns]
         if not torch.compiler.is_exporting() and listed.is_cpu:
             listed = listed[:, : max(1, int(listed.any(0).sum()))]  # lists are padded at the end
