@@ -21,8 +21,7 @@ from slaterank.training.store import Store
 
 Predict = Callable[[np.ndarray], np.ndarray]
 _COMPONENTS, _TOP_TAGS, _FEW_CATEGORIES = 16, 20, 256
-_GRID = list(product((3, 5, 7), (50, 500)))  # depth, and the fewest rows in a leaf
-_ROUNDS, _PATIENCE, _RATE = 1_500, 50, 0.05
+_ROUNDS, _PATIENCE, _MANY_ROWS = 1_500, 50, 300_000
 
 
 @dataclass
@@ -106,6 +105,15 @@ class Task:
     lengths: np.ndarray | None = None
     slots: np.ndarray | None = None  # lets LambdaMART take position bias out
 
+    @property
+    def grid(self) -> list[tuple[int, int]]:
+        """Depths, and the fewest rows in a leaf."""
+        return list(product((3, 5, 7), (500,) if len(self.y) > _MANY_ROWS else (50, 500)))
+
+    @property
+    def rate(self) -> float:
+        return 0.08 if len(self.y) > _MANY_ROWS else 0.05
+
 
 def lightgbm(train: Task, valid: Task, categorical: list[int]) -> Predict:
     """The best of the grid on `valid`, each stopped early on it."""
@@ -119,7 +127,7 @@ def lightgbm(train: Task, valid: Task, categorical: list[int]) -> Predict:
             "label_gain": list(range(int(max(train.y.max(), valid.y.max())) + 1)),
         }
     options |= {
-        "learning_rate": _RATE,
+        "learning_rate": train.rate,
         "feature_fraction": 0.5,
         "bagging_fraction": 0.8,
         "bagging_freq": 1,
@@ -144,7 +152,7 @@ def lightgbm(train: Task, valid: Task, categorical: list[int]) -> Predict:
             [held],
             callbacks=[lgb.early_stopping(_PATIENCE, verbose=False)],
         )
-        for depth, rows in _GRID
+        for depth, rows in train.grid
     ]
     best = (max if ranking else min)(boosters, key=lambda booster: next(iter(booster.best_score["valid_0"].values())))
     return lambda x: best.predict(x, num_threads=1)
@@ -153,7 +161,14 @@ def lightgbm(train: Task, valid: Task, categorical: list[int]) -> Predict:
 def xgboost(train: Task, valid: Task) -> Predict:
     ranking = train.lengths is not None
     options = {"objective": "rank:ndcg", "eval_metric": "ndcg@10"} if ranking else {"objective": "binary:logistic"}
-    options |= {"eta": _RATE, "colsample_bytree": 0.5, "subsample": 0.8, "lambda": 10, "nthread": 1, "max_bin": 127}
+    options |= {
+        "eta": train.rate,
+        "colsample_bytree": 0.5,
+        "subsample": 0.8,
+        "lambda": 10,
+        "nthread": 1,
+        "max_bin": 127,
+    }
     own = xgb.QuantileDMatrix(train.x, train.y, group=train.lengths, max_bin=127)
     held = xgb.DMatrix(valid.x, valid.y, group=valid.lengths)
     boosters = [  # a row's hessian is about a tenth
@@ -165,7 +180,7 @@ def xgboost(train: Task, valid: Task) -> Predict:
             early_stopping_rounds=_PATIENCE,
             verbose_eval=False,
         )
-        for depth, rows in _GRID
+        for depth, rows in train.grid
     ]
     best = (max if ranking else min)(boosters, key=lambda booster: booster.best_score)
     return lambda x: best.inplace_predict(x, iteration_range=(0, best.best_iteration + 1))
