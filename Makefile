@@ -8,7 +8,7 @@ demo: .venv/.base
 	$(BIN)/slaterank demo
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -160,3 +160,12 @@ def test_the_true_probabilities_minimise_the_loss():
     logits = truth.logit().requires_grad_()
     page_loss(logits, truth, torch.ones(1, 3), torch.tensor([0.3]), funnel=False)[0].backward()
     assert logits.grad.abs().max() < 1e-6
+
+
+def test_the_listwise_term_leaves_a_page_its_level():
+    logits = torch.tensor([[[1.0], [-0.5], [0.3], [9.0]]], requires_grad=True)
+    labels, weights = torch.tensor([[[1.0], [0.0], [0.0], [0.0]]]), torch.tensor([[1.0, 1.0, 1.0, 0.0]])
+    page_loss(logits, labels, weights, torch.tensor([0.3]), funnel=False)[0].backward()
+    pointwise = (logits.detach().sigmoid() - labels) * weights[..., None]
+    assert logits.grad.sum().item() == pytest.approx(pointwise.sum().item(), abs=1e-6)
+    assert logits.grad[0, 0] < pointwise[0, 0] and logits.grad[0, 3] == 0

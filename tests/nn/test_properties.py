@@ -3,8 +3,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import slaterank as sr
+from slaterank.features.layout import Layout, Statistics
 from slaterank.nn import GroupEnergyNorm, GroupTokenizer, PageDecoder, SelfGatedAttention
 from slaterank.nn.attention import page_distances
+from slaterank.nn.embedder import VECTOR_COMPONENTS, Embedder
 from slaterank.nn.relations import MEMORIES
 from tests.nn.test_formulas import scrambled
 
@@ -65,3 +68,17 @@ def test_relations_count_the_repeats_and_average_the_numbers_above(model):
     assert not seen[0][0].any() and not seen[0][1, 0].any()
     np.testing.assert_allclose(seen[0][2, 0], np.log1p(memory), rtol=1e-6)
     np.testing.assert_allclose(seen[0][2, -relations.numbers], (memory + 2) / (memory + 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("width", "share"), [(VECTOR_COMPONENTS, 1), (4 * VECTOR_COMPONENTS, 0.25)])
+def test_training_hides_part_of_a_wide_vector_and_keeps_its_mean(width, share):
+    torch.manual_seed(0)
+    config = sr.Config(columns={"page": "page", "item": "item"}, labels=["click"], groups={"g": {"vec": "vector"}})
+    config.model.derived = []
+    layout = Layout(config, Statistics(centres={"vec": [0] * width}), {})
+    numbers, ids, dense, _ = map(torch.from_numpy, layout.blank(500))
+    embedder = Embedder(layout)
+    seen = embedder(numbers, ids, dense + 1)
+    assert (seen[:, :-1] > 0).float().mean().item() == pytest.approx(share, abs=0.01)
+    assert seen.mean().item() == pytest.approx(1, abs=0.03) and (seen[:, -1] == 1).all()
+    assert (embedder.eval()(numbers, ids, dense + 1) == 1).all()

@@ -10,6 +10,7 @@ from slaterank.features.vocabulary import MISSING, UNKNOWN
 
 ID_DROPOUT = 0.2  # of single ids, which teaches the net what to make of unknown ones
 EMBEDDING_DROPOUT = 0.5  # of all a row's embeddings at once, since any one of them is enough to memorise an item
+VECTOR_COMPONENTS = 64  # that a training row keeps of a wider vector. Given whole, it lets the net memorise items
 _DENSE_CLIP, _TABLE_SPREAD = 5.0, 0.05
 
 
@@ -51,6 +52,7 @@ class Ramps(nn.Module):
 class Embedder(nn.Module):
     centre: Tensor
     gain: Tensor
+    shares: Tensor
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -69,6 +71,10 @@ class Embedder(nn.Module):
         # Derived inputs are standardised by what training saw. Vectors are only clipped.
         self.register_buffer("centre", torch.zeros(max(1, layout.sizes["dense"])))
         self.register_buffer("gain", torch.ones(max(1, layout.sizes["dense"])))
+        self.register_buffer("shares", torch.ones_like(self.gain), persistent=False)
+        for field in self.fields:
+            if field.form == "vector" and (width := field.size - 1) > VECTOR_COMPONENTS:
+                self.shares[field.start : field.start + width] = VECTOR_COMPONENTS / width
         ramped = [field for field in self.fields if field.form in ("piecewise", "linear")]
         self.ramps = Ramps(ramped) if ramped else None
         self.runs = _runs(self.fields)
@@ -76,6 +82,8 @@ class Embedder(nn.Module):
     def forward(self, numbers: Tensor, ids: Tensor, dense: Tensor) -> Tensor:
         """Arrays [R, ·] -> [R, sum of the groups' widths]"""
         whole = {"dense": ((dense - self.centre) * self.gain).clamp(-_DENSE_CLIP, _DENSE_CLIP)}
+        if self.training:
+            whole["dense"] = whole["dense"] * (torch.rand_like(dense) < self.shares) / self.shares
         if self.ramps:
             whole["numbers"] = self.ramps(numbers)
         item = self._lookup(self.item, self._dropped(ids[:, 0], UNKNOWN)) if self.item in self.table_at else dense

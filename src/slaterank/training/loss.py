@@ -50,13 +50,16 @@ def page_loss(logits: Tensor, labels: Tensor, weights: Tensor, priors: Tensor, f
     Pointwise: cross-entropy of each label; in a funnel, only where the label before it happened.
     Listwise: cross-entropy over the probabilities normalised within the page, which unlike a softmax over logits
     leaves them calibrated (arXiv 2211.01494). As in NDCG, a page counts the same however many positives it has.
+    That weighting would pull all of a page's logits down, so their mean gets no gradient from this term.
     """
-    weights, log_p = weights[..., None], F.logsigmoid(logits)
-    asked = weights
+    weights = weights[..., None]
+    real = weights > 0
+    level = (logits * real).sum(1, keepdim=True) / real.sum(1, keepdim=True).clamp(min=1)
+    asked, log_p = weights, F.logsigmoid(logits - level + level.detach())
     if funnel:
         asked, log_p = weights * F.pad(labels[..., :-1], (1, 0), value=1.0), log_p.cumsum(-1)
     pointwise = F.binary_cross_entropy_with_logits(logits, labels, asked.expand_as(labels), reduction="sum")
-    chances, real = log_p.exp(), weights > 0
+    chances = log_p.exp()
     mean = (weights * chances).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-12)
     usual, positives = (priors * real.sum(1, keepdim=True)).clamp(min=1), (labels * real).sum(1, keepdim=True)
     listwise = -(weights * labels * usual / positives.clamp(min=1) * (log_p - (mean + 1e-12).log())).sum()
