@@ -1,6 +1,6 @@
 """The item catalogue: one typed row per item."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import polars as pl
@@ -42,12 +42,16 @@ def optional_where_listed(columns: Sequence[Column], catalogue: pl.DataFrame | N
     return [replace(column, optional=column.key in listed) for column in columns]
 
 
-def fill_from(catalogue: pl.DataFrame | None, frame: pl.DataFrame, key: str) -> pl.Series:
-    """One column of a log, with the catalogue's value wherever the log has none."""
-    own = frame[key]
-    if catalogue is None or key not in catalogue.columns[1:] or not own.null_count():
-        return own
-    listed, wanted = catalogue.to_series(0), frame[catalogue.columns[0]]
+def fill_from(catalogue: pl.DataFrame | None, frame: pl.DataFrame, *keys: str) -> Iterator[pl.Series]:
+    """Columns of a log, with the catalogue's value wherever the log has none."""
+    if catalogue is None:
+        yield from map(frame.get_column, keys)
+        return
+    listed, wanted, known = catalogue.to_series(0), frame[catalogue.columns[0]], set(catalogue.columns[1:])
     at = listed.search_sorted(wanted).clip(0, len(listed) - 1)
-    known = pl.when(listed.gather(at) == wanted).then(catalogue[key].gather(at))
-    return pl.select(pl.coalesce(own, known)).to_series().alias(key)
+    at = pl.select(pl.when(listed.gather(at) == wanted).then(at)).to_series()
+    for own in map(frame.get_column, keys):
+        if own.name in known and own.null_count():
+            yield pl.select(pl.coalesce(own, catalogue[own.name].gather(at))).to_series()
+        else:
+            yield own

@@ -146,11 +146,11 @@ def _chunk(model: Model, pages: Pages, by: str | None, slices: dict[str, int]) -
     roles, happened = config.columns, labels(pages, config)
     gains = {label: happened[:, at].astype(float) for at, label in enumerate(config.labels)}
     if roles.price:
-        price = fill_from(catalogue, frame, f"number:{roles.price}").fill_null(0).clip(0, 1e30)
+        price = next(fill_from(catalogue, frame, f"number:{roles.price}")).fill_null(0).clip(0, 1e30)
         gains["gmv"] = price.to_numpy() * happened[:, -1]
     in_slice = np.zeros(len(frame), int)
     if by:
-        values = fill_from(catalogue, frame, f"id:{by}").fill_null("(missing)").replace("all", f"{by}=all")
+        values = next(fill_from(catalogue, frame, f"id:{by}")).fill_null("(missing)").replace("all", f"{by}=all")
         names, index = np.unique(values.to_numpy(), return_inverse=True)
         in_slice = np.array([slices.setdefault(name, len(slices)) for name in names])[index]
         if len(slices) > limits.SLICES + 1:

@@ -40,10 +40,10 @@ class Survey:
         self._slots = np.pad(self._slots, ((0, max(0, pages.lengths.max() - len(self._slots))), (0, 0)))
         np.add.at(self._slots, pages.slots, outcomes(pages, self.config))
         page_of_row, head = pages.spread(np.arange(len(pages))), next(pages.chunks(_VARYING_ROWS))
-        for column in self._columns:
-            if column.type == "history":  # not counted: an item that got its own row by being clicked would leak that
-                continue
-            series = fill_from(self.catalogue, pages.frame, column.key)
+        # Histories are not counted: an item that got its own row by being clicked would leak that.
+        columns = {column.key: column for column in self._columns if column.type != "history"}
+        for series in fill_from(self.catalogue, pages.frame, *columns):
+            column = columns[series.name]
             if column.type in ("id", "tags"):
                 self._count(column, series, page_of_row)
             else:

@@ -13,8 +13,8 @@ def page_ranks(numbers: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     sortable = np.where(bits < 0, -1 - (bits & 0x7FFFFFFF), bits)  # integers in the order of the floats
     first = starts.repeat(lengths)[:, None]
     column_start = np.arange(numbers.shape[1]) * len(numbers)
-    keys = ((column_start + first) << 32) + sortable
+    keys = (((column_start + first) << 32) + sortable).T  # column after column, so that the searches stay in cache
     pool = np.sort(keys, axis=None)
-    middle = pool.searchsorted(keys) + pool.searchsorted(keys, "right") - 2 * (column_start + first)
+    middle = (pool.searchsorted(keys) + pool.searchsorted(keys, "right")).T - 2 * (column_start + first)
     count = np.maximum(np.add.reduceat(known, starts, dtype=np.int64), 1).repeat(lengths, axis=0)
     return (middle / count - 1) * known

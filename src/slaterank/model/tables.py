@@ -100,10 +100,8 @@ def _result(encoder: Encoder, rows: pl.DataFrame, key: np.ndarray, values: dict[
 
 
 def _in_order(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    spool, types = Spool(), set()
+    spool = Spool()
     for frame in frames:
         spool.add(frame)
-        types |= set(frame.schema.items())
-    mixed = [name for name, count in Counter(name for name, _ in types).items() if count > 1]
     for frame in spool:
-        yield frame.with_columns(frame[name].cast(pl.String) for name in mixed).drop(KEY)
+        yield frame.drop(KEY)
