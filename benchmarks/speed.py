@@ -29,7 +29,7 @@ from slaterank.ranking.search import build_pages
 
 SHORTLIST = 12
 _PAGES, _DAYS = 20_000, 10
-_SIZES = {(50, 10): 5, (100, 20): 5, (200, 50): 1, (500, 100): 1}  # and how many requests the baseline is timed on
+_SIZES = {(50, 10): 5, (100, 20): 5, (200, 50): 1, (500, 100): 1}  # requests for the baseline; rounds for the rest
 _REQUESTS = 15
 
 
@@ -54,8 +54,10 @@ def uncached(model: sr.Model, encoded: Encoded, size: int) -> list[int]:
     page, free = [], list(range(len(items)))
     for slot in range(size):
         rows = torch.tensor([[*page, candidate] for candidate in free])
-        x = items[rows] + network.relations(traits[rows], traits[rows], page_distances(slot + 1, rows.device))
-        logits = network.head(network.decoder(x)[:, -1:], torch.tensor([slot]))[:, 0].numpy()
+        x, compared = items[rows], traits[rows]
+        related = x + network.relations(compared, compared, page_distances(slot + 1, rows.device))
+        decoded = network.decoder(related, network.decoder.project(x))
+        logits = network.head(decoded[:, -1:], torch.tensor([slot]))[:, 0].numpy()
         page.append(free.pop(int((probabilities(logits, funnel=True) * encoded.worth[free]).sum(1).argmax())))
     return page
 
@@ -78,9 +80,10 @@ def encode(model: sr.Model, request: dict) -> Encoded:
     )
 
 
-def milliseconds(works: dict[str, Callable[[int], object]], requests: int = _REQUESTS) -> dict[str, float]:
+def milliseconds(works: dict[str, Callable[[int], object]], turns: int) -> dict[str, float]:
     """Medians. The works take turns, so that a slow moment of the machine is shared among them."""
-    times = [[seconds(lambda work=work, at=at: work(at)) for work in works.values()] for at in range(requests)]
+    requests = (np.arange(turns) % _REQUESTS).tolist()
+    times = [[seconds(lambda work=work, at=at: work(at)) for work in works.values()] for at in requests]
     return dict(zip(works, 1000 * np.median(times, axis=0), strict=True))
 
 
@@ -155,7 +158,8 @@ def _time_one_size(
         "http ids": lambda at: _answered(to_fast, short[at]),
         "http all": lambda at: _answered(to_fast, long[at]),
     }
-    return ms | milliseconds(works), [page == cached(exact, arrays[at], size) for at, page in enumerate(slow)]
+    ms |= milliseconds(works, _REQUESTS * _SIZES[count, size])
+    return ms, [page == cached(exact, arrays[at], size) for at, page in enumerate(slow)]
 
 
 def latency(paths: dict[str, Path], loaded: dict[str, sr.Model]) -> None:
