@@ -19,6 +19,7 @@ from slaterank.training.prepare import Prepared, Sources, prepare
 
 Values = Callable[[np.ndarray], np.ndarray]  # the candidates placed [pages, slot] -> values [pages, candidates]
 _DAYS, _GAIN_STEP = 30, 5.0
+_PRICE_BOOSTS = np.arange(0, 1.55, 0.1)  # NDCG is normalised within the page, so LambdaMART alone underrates the price
 
 
 class Requests:
@@ -122,7 +123,9 @@ def _tree_peers(folder: Path, config: sr.Config, candidates: pl.DataFrame) -> di
     ]
     grades = [np.ceil(gain / _GAIN_STEP).clip(0, 100) for gain in gains]
     ranker = boosted(*(Task(features.engineered(p), y, p.lengths, p.slots) for p, y in zip(parts, grades, strict=True)))
-    add("LightGBM LambdaMART on GMV, engineered", lambda r: r.grid(ranker(features.engineered(r.table))))
+    ranked = {requests: requests.grid(ranker(features.engineered(requests.table))) for requests in (tuning, test)}
+    boost = max(_PRICE_BOOSTS, key=lambda w: tuning.gmv(lambda _: ranked[tuning] + w * np.log(tuning.price)).mean())
+    add("LightGBM LambdaMART on GMV, engineered", lambda r: ranked[r] + boost * np.log(r.price))
 
     def with_relations(part: Table) -> np.ndarray:
         grids = Inputs(*(array.reshape(len(part.lengths), part.lengths[0], -1) for array in part.inputs))
@@ -170,7 +173,8 @@ def run(pages: int = 50_000) -> None:
         )["gmv"]
     }
     results |= _tree_peers(folder, model.config, candidates)
-    results |= {"slaterank": ours, "sort by true stand-alone value": low, "greedy search on the true rates": high}
+    results |= {"slaterank": ours, "slaterank, beam 4": true_gmv(truth, model, candidates, beam=4)}
+    results |= {"sort by true stand-alone value": low, "greedy search on the true rates": high}
     rows = [
         (
             name,
