@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -42,22 +43,29 @@ class Batches:
 
     def load(self, plan: list[np.ndarray], first_step: int) -> Iterator[Step]:
         """On a GPU a thread reads ahead. On a CPU it would only take turns with the training."""
-        if self._team.device.type == "cpu":
-            yield from (self._step(pages, step) for step, pages in enumerate(plan, first_step))
-        else:
-            yield from self._ahead(plan, first_step)
+        steps = self._announced(plan, first_step)
+        return starmap(self._step, steps) if self._team.device.type == "cpu" else self._ahead(steps)
 
-    def _ahead(self, plan: list[np.ndarray], first_step: int) -> Iterator[Step]:
+    def _announced(self, plan: list[np.ndarray], first_step: int) -> Iterator[tuple[np.ndarray, int]]:
+        for at, pages in enumerate(plan):
+            if at + 1 < len(plan):
+                self._data.train.read_soon(self._share(plan[at + 1]))
+            yield pages, first_step + at
+
+    def _share(self, pages: np.ndarray) -> np.ndarray:
+        return pages[self._team.rank :: self._team.size]
+
+    def _ahead(self, steps: Iterator[tuple[np.ndarray, int]]) -> Iterator[Step]:
         with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self._team.device,)) as reader:
             coming: deque[Future[Step]] = deque()
-            for step, pages in enumerate(plan, first_step):
+            for pages, step in steps:
                 coming.append(reader.submit(self._step, pages, step))
                 if len(coming) > _AHEAD:
                     yield coming.popleft().result()
             yield from (future.result() for future in coming)
 
     def _step(self, pages: np.ndarray, step: int) -> Step:
-        store, own = self._data.train, pages[self._team.rank :: self._team.size]
+        store, own = self._data.train, self._share(pages)
         batch, order = store.read(own if len(own) else pages[:1]), None
         if self._data.encoder.statistics.order_leaks:
             page = np.repeat(np.arange(len(batch.lengths)), batch.lengths)

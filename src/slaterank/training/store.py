@@ -1,6 +1,7 @@
 """Encoded pages in a temporary file, so that a log is parsed once and read in any order in bounded memory."""
 
 import os
+import sys
 import tempfile
 from typing import NamedTuple
 from zlib import crc32
@@ -53,11 +54,20 @@ class Store:
         self.dense_spread = np.sqrt((squares - self.dense_mean**2).clip(0))
 
     def read(self, pages: np.ndarray) -> Batch:
-        size, lengths = self._record.itemsize, self.lengths[pages].astype(np.int64)
-        spans = zip((lengths * size).tolist(), (self._starts[pages] * size).tolist(), strict=True)
-        records = np.frombuffer(b"".join(os.pread(self._file.fileno(), *span) for span in spans), self._record)
+        data = b"".join(os.pread(self._file.fileno(), size, start) for start, size in self._spans(pages))
+        records = np.frombuffer(data, self._record)
         inputs = Inputs(*(records[name].astype(np.int32 if name == "ids" else np.float32) for name in Inputs._fields))
-        return Batch(inputs, lengths, records["labels"].copy(), records["weights"].copy())
+        return Batch(inputs, self.lengths[pages].astype(np.int64), records["labels"].copy(), records["weights"].copy())
+
+    def read_soon(self, pages: np.ndarray) -> None:
+        """Has the system fetch them meanwhile. A store larger than its cache would else wait on the disk per page."""
+        if sys.platform == "linux":
+            for start, size in self._spans(pages):
+                os.posix_fadvise(self._file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+
+    def _spans(self, pages: np.ndarray) -> list[list[int]]:
+        spans: list[list[int]] = (np.c_[self._starts[pages], self.lengths[pages]] * self._record.itemsize).tolist()
+        return spans
 
     def __del__(self) -> None:
         self._file.close()
