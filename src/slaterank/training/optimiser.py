@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from slaterank.nn.network import Network
 
-_WEIGHT_DECAY, _WARM_UP_STEPS, _LARGEST_NORM = 0.1, 20, 1.0
+_WEIGHT_DECAY, _WARM_UP_STEPS, _LARGEST_NORM = 0.4, 20, 1.0
 _TABLE_RATE = 1 / 3  # of the learning rate. It is slow on purpose: only an id that comes often moves far
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
