@@ -15,10 +15,10 @@ import polars as pl
 import torch
 
 import slaterank as sr
-from slaterank.data.guess.draft import draft_config
-from slaterank.data.shop import tables
-from slaterank.data.shop.simulate import Truth, simulate
-from slaterank.data.shop.world import Preset, World
+from slaterank.logs.guess.draft import draft_config
+from slaterank.simulation import tables
+from slaterank.simulation.simulate import Truth, simulate
+from slaterank.simulation.world import Preset, World
 
 RUNS = Path("runs")
 COMMAND = [sys.executable, "-m", "slaterank"]

@@ -13,9 +13,9 @@ import slaterank as sr
 from benchmarks.common import RUNS, paired, ranklens_config, shop, table
 from slaterank.cli.show import points
 from slaterank.config import resolve
-from slaterank.data.shop.simulate import Truth
 from slaterank.evaluation.comparison import compare
 from slaterank.evaluation.metrics import NDCG
+from slaterank.simulation.simulate import Truth
 from slaterank.training.ablate import Plan, Runs, changed, ladder
 from slaterank.training.prepare import Sources
 

@@ -10,11 +10,11 @@ import polars as pl
 import slaterank as sr
 from benchmarks.common import paired, seconds, shop, table, true_gmv, tuning_candidates, yardsticks
 from benchmarks.trees import Features, Predict, Table, Task, lightgbm, xgboost
-from slaterank.data.pages import Log
-from slaterank.data.schema import Column
-from slaterank.data.shop.simulate import Truth
 from slaterank.features.layout import Inputs, Layout
+from slaterank.io.schema import Column
+from slaterank.logs.pages import Log
 from slaterank.nn.relations import MEMORIES
+from slaterank.simulation.simulate import Truth
 from slaterank.training.prepare import Prepared, Sources, prepare
 
 Values = Callable[[np.ndarray], np.ndarray]  # the candidates placed [pages, slot] -> values [pages, candidates]

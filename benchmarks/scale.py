@@ -21,10 +21,10 @@ from slaterank.training.batches import Step
 from slaterank.training.checkpoint import checkpoint_path
 from slaterank.training.loop import Trainer
 from slaterank.training.prepare import Prepared, Sources, prepare
-from slaterank.training.processes import Team
+from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 
-_ALONE = Team(0, 1, torch.device("cpu"))
+_ALONE = ProcessGroup(0, 1, torch.device("cpu"))
 _PEAK = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)

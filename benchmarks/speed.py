@@ -16,16 +16,16 @@ from matplotlib.figure import Figure
 
 import slaterank as sr
 from benchmarks.common import RUNS, as_request, matmul_rate, paired, post, seconds, server, shop, table, true_gmv
-from slaterank.data.request import from_request
-from slaterank.data.shop import tables, world
-from slaterank.data.shop.simulate import Truth
-from slaterank.data.values import Style
+from slaterank.decoding.backend import probabilities
+from slaterank.decoding.search import build_pages
 from slaterank.features.encoder import Encoded
+from slaterank.features.request import from_request
+from slaterank.io.values import Style
 from slaterank.model.export import export
 from slaterank.model.model import open_model
 from slaterank.nn.attention import page_distances
-from slaterank.ranking.engine import probabilities
-from slaterank.ranking.search import build_pages
+from slaterank.simulation import tables, world
+from slaterank.simulation.simulate import Truth
 
 SHORTLIST = 12
 _PAGES, _DAYS = 20_000, 10
@@ -49,7 +49,7 @@ def models() -> dict[str, Path]:
 @torch.inference_mode()
 def uncached(model: sr.Model, encoded: Encoded, size: int) -> list[int]:
     """The baseline: tokenized once, then at each slot one full sequence per remaining candidate, in one batch."""
-    network = model._engine.network
+    network = model._backend.network
     items, _, traits = network._unpack(network.encode(*map(torch.from_numpy, encoded.inputs)))
     page, free = [], list(range(len(items)))
     for slot in range(size):
@@ -58,12 +58,12 @@ def uncached(model: sr.Model, encoded: Encoded, size: int) -> list[int]:
         related = x + network.relations(compared, compared, page_distances(slot + 1, rows.device))
         decoded = network.decoder(related, network.decoder.project(x))
         logits = network.head(decoded[:, -1:], torch.tensor([slot]))[:, 0].numpy()
-        page.append(free.pop(int((probabilities(logits, funnel=True) * encoded.worth[free]).sum(1).argmax())))
+        page.append(free.pop(int((probabilities(logits, funnel=True) * encoded.value_weights[free]).sum(1).argmax())))
     return page
 
 
 def cached(model: sr.Model, encoded: Encoded, size: int, shortlist: int = 0) -> list[int]:
-    return build_pages(model._engine, encoded, model._search(size, shortlist=shortlist)).row.tolist()
+    return build_pages(model._backend, encoded, model._search(size, shortlist=shortlist)).row.tolist()
 
 
 def offers(candidates: int) -> list[pl.DataFrame]:
@@ -117,9 +117,9 @@ def quality(loaded: dict[str, sr.Model]) -> None:
 def _first_slot_values(model: sr.Model, candidates: pl.DataFrame) -> np.ndarray:
     values = []
     for page in candidates.partition_by("page_id"):
-        encoded, engine = encode(model, as_request(page, 1, page.columns)), model._engine
+        encoded, engine = encode(model, as_request(page, 1, page.columns)), model._backend
         logits, _ = engine.step(engine.encode(encoded.inputs)[None], np.zeros((1, 0, engine.cache_width), np.float32))
-        values.append((probabilities(logits[0], funnel=True) * encoded.worth).sum(1))
+        values.append((probabilities(logits[0], funnel=True) * encoded.value_weights).sum(1))
     return np.concatenate(values)
 
 

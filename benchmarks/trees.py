@@ -10,11 +10,11 @@ import numpy as np
 import polars as pl
 import xgboost as xgb
 
-from slaterank.data.catalogue import optional_where_listed
-from slaterank.data.pages import Log
-from slaterank.data.schema import echo_columns
 from slaterank.features.encoder import Encoder
 from slaterank.features.layout import Inputs
+from slaterank.io.schema import echo_columns
+from slaterank.logs.catalogue import optional_where_listed
+from slaterank.logs.pages import Log
 from slaterank.model.tables import encode_pages
 from slaterank.training.prepare import Prepared
 from slaterank.training.store import Store

@@ -6,9 +6,9 @@ import polars as pl
 import slaterank as sr
 from benchmarks.common import paired, shop, table, true_gmv
 from slaterank.cli.show import points
-from slaterank.data.shop.simulate import Truth
 from slaterank.evaluation.comparison import Variant, compare
 from slaterank.evaluation.evaluate import evaluate_log
+from slaterank.simulation.simulate import Truth
 
 _DAYS, _RECENT, _PAGES_A_DAY, _SEEDS = 180, 60, 300, 2
 _FLAT = ["model.tokenizer=flat", "model.energy_norm=false", "model.gates=[]"]

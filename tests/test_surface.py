@@ -9,8 +9,8 @@ import typer.main
 import slaterank as sr
 import slaterank.nn
 from slaterank.cli.commands import app
-from slaterank.server.app import create_app
-from slaterank.server.current import Settings
+from slaterank.serving.app import create_app
+from slaterank.serving.current import Settings
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from slaterank.config import Config
-from slaterank.data.files import Source
 from slaterank.errors import SlaterankError
 from slaterank.evaluation.evaluate import evaluate
+from slaterank.io.files import Source
 from slaterank.model.model import Model, load
 
 __all__ = ["Config", "Model", "SlaterankError", "evaluate", "load", "train"]

@@ -84,10 +84,10 @@ def test_users_are_resampled_and_not_pages(model):
     assert by_page["high"] - by_page["low"] < 0.6 * (once["high"] - once["low"])
 
 
-def pooled(scores, happened, weights, buckets):
+def pooled(scores, is_positive, weights, buckets):
     area = PooledAuc()
     for rows in np.array_split(np.arange(len(scores)), 5):
-        area.add(Where(buckets[rows], np.zeros(len(rows), int)), scores[rows], happened[rows], weights[rows])
+        area.add(Where(buckets[rows], np.zeros(len(rows), int)), scores[rows], is_positive[rows], weights[rows])
     return area.draws()[ALL]
 
 
@@ -95,10 +95,10 @@ def test_pooled_auc_is_exact_with_ties_weights_and_spills_and_its_interval_is_th
     monkeypatch.setattr(sums, "_RUN_BYTES", 5_000)
     rng = np.random.default_rng(0)
     scores, weights, buckets = rng.random(3_000).round(2), rng.random(3_000), rng.integers(BUCKETS, size=3_000)
-    happened = rng.random(3_000) < scores / 2
-    value, low, high = interval(pooled(scores, happened, weights, buckets))
-    assert value == pytest.approx(roc_auc_score(happened, scores, sample_weight=weights), abs=1e-12)
+    is_positive = rng.random(3_000) < scores / 2
+    value, low, high = interval(pooled(scores, is_positive, weights, buckets))
+    assert value == pytest.approx(roc_auc_score(is_positive, scores, sample_weight=weights), abs=1e-12)
     plain = [
-        roc_auc_score(happened, scores, sample_weight=weights * draw[buckets]) for draw in sums._resampling()[1:300]
+        roc_auc_score(is_positive, scores, sample_weight=weights * draw[buckets]) for draw in sums._resampling()[1:300]
     ]
     assert (low, high) == pytest.approx(np.quantile(plain, [0.025, 0.975]), abs=0.004)

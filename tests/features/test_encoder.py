@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from slaterank.config import Feature, resolve
-from slaterank.data.block import from_frame
-from slaterank.data.cast import read_typed
-from slaterank.data.request import from_request
-from slaterank.data.values import Style
+from slaterank.features.block import from_frame
+from slaterank.features.request import from_request
 from slaterank.features.vocabulary import RESERVED, UNKNOWN, Vocabulary
+from slaterank.io.cast import read_typed
+from slaterank.io.values import Style
 from slaterank.training.prepare import Sources, prepare
 from tests import tiny
 
@@ -52,7 +52,9 @@ def test_a_table_and_a_request_encode_alike_and_finitely(model, rows):
         encoder.encode(from_frame(frame, np.array([len(rows)]), encoder.columns)),
         encode(encoder, rows),
     )
-    for one, other in zip((*from_table.inputs, from_table.worth), (*requested.inputs, requested.worth), strict=True):
+    for one, other in zip(
+        (*from_table.inputs, from_table.value_weights), (*requested.inputs, requested.value_weights), strict=True
+    ):
         assert np.isfinite(one).all()
         assert_allclose(one, other, atol=1e-6)
 
@@ -119,7 +121,7 @@ def test_a_vocabulary_has_a_floor_and_a_cap_and_keeps_its_rows():
 @pytest.mark.parametrize("name", ["quality", "age", "price"])
 def test_each_encoding_tells_missing_from_any_value(model, name):
     values = [None, 0, -1e30, 1e30]
-    states = model._engine.encode(encode(model._encoder, [{"item": 1, name: value} for value in values]).inputs)
+    states = model._backend.encode(encode(model._encoder, [{"item": 1, name: value} for value in values]).inputs)
     assert np.isfinite(states).all()
     assert (np.abs(states[1:, :16] - states[0, :16]).max(axis=1) > 1e-3).all()
 

@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
+from slaterank.decoding.onnx_backend import OnnxBackend
 from slaterank.model import export
-from slaterank.ranking.onnx_engine import OnnxEngine
 from tests import tiny
 
 LOG = tiny.log(20, seed=1, size=(1, 30))
@@ -14,7 +14,7 @@ WITHOUT_TORCH = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxscript", "matplotlib"]))  # importing one now fails
 import slaterank as sr
-from slaterank.server.run import Settings, create_app
+from slaterank.serving.run import Settings, create_app
 from pathlib import Path
 model = sr.load(sys.argv[1])
 print(len(model.rank(sys.argv[2])), len(model.predict(sys.argv[2])), len(sr.evaluate(model, sys.argv[2])))
@@ -50,9 +50,9 @@ def test_int8_is_close_and_ignores_batch_company(model, exported, monkeypatch):
 def test_the_self_check_catches_a_wrong_graph(folder, exported):
     model = sr.load(folder)
     with torch.no_grad():
-        model._engine.network.head.trend += 0.01
+        model._backend.network.head.trend += 0.01
     with pytest.raises(sr.SlaterankError, match="differ from PyTorch's"):
-        export._check(model._engine, OnnxEngine(sr.load(exported)._parts.graphs, False), model._encoder.layout, False)
+        export._check(model._backend, OnnxBackend(sr.load(exported)._parts.graphs, False), model._encoder.layout, False)
 
 
 def test_an_exported_model_cannot_be_continued(exported):

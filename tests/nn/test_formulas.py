@@ -5,12 +5,12 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+from slaterank.decoding.backend import probabilities
 from slaterank.nn import GroupEnergyNorm, GroupTokenizer, PageDecoder, SelfGatedAttention
 from slaterank.nn.attention import FARTHEST
 from slaterank.nn.embedder import HistoryAttention
 from slaterank.nn.mixers import AttentionMixer, LinearMixer, RankMixer
 from slaterank.nn.network import Head
-from slaterank.ranking.engine import probabilities
 from slaterank.training.loss import LISTWISE, page_loss
 
 
@@ -146,11 +146,11 @@ def test_the_slot_term_stays_at_its_last_logged_value():
 def test_funnel_and_loss():
     logits, labels = torch.randn(1, 3, 2), torch.tensor([[[1.0, 1], [1, 0], [0, 0]]])
     click, order_given_click = sigmoid(logits[0].numpy()).T
-    chances = np.column_stack([click, click * order_given_click])
-    assert_allclose(probabilities(logits[0].numpy(), funnel=True), chances, rtol=1e-5)
+    predicted = np.column_stack([click, click * order_given_click])
+    assert_allclose(probabilities(logits[0].numpy(), funnel=True), predicted, rtol=1e-5)
     pointwise = -np.log([click[0], click[1], 1 - click[2], order_given_click[0], 1 - order_given_click[1]]).sum()
     share = np.array([1.5 / 2, 1 / 1])  # the positives that such a page usually has, at least 1, over those that it has
-    listwise = -(labels[0].numpy() * share * np.log(chances / chances.mean(0))).sum()
+    listwise = -(labels[0].numpy() * share * np.log(predicted / predicted.mean(0))).sum()
     loss, _ = page_loss(logits, labels, torch.ones(1, 3), torch.tensor([0.5, 0.1]), funnel=True)
     assert loss.item() == pytest.approx(pointwise + LISTWISE * listwise, rel=1e-5)
 

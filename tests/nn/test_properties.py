@@ -57,7 +57,7 @@ def test_the_public_modules_train_inside_another_model():
 
 @torch.no_grad()
 def test_relations_count_the_repeats_and_average_the_numbers_above(model):
-    relations = model._engine.network.relations
+    relations = model._backend.network.relations
     traits = torch.zeros(1, 3, sum(relations.parts))
     traits[0, :, 0], traits[0, :, relations.keys] = torch.tensor([7.0, 9, 7]), torch.tensor([1.0, 2, 4])
     seen = []

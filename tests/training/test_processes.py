@@ -12,7 +12,7 @@ import slaterank as sr
 from slaterank.config import resolve
 from slaterank.nn import embedder
 from slaterank.training.prepare import Sources, prepare
-from slaterank.training.processes import Team
+from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 from tests import tiny
 
@@ -31,7 +31,7 @@ def five_steps(team):
 def worker(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    torch.save(five_steps(Team(rank, 2, torch.device("cpu"))), f"{folder}/{rank}.pt")
+    torch.save(five_steps(ProcessGroup(rank, 2, torch.device("cpu"))), f"{folder}/{rank}.pt")
     try:
         sr.train(tiny.config(), tiny.log().head(0 if rank else 99), items=tiny.catalogue())
     except sr.SlaterankError as error:
@@ -43,7 +43,7 @@ def test_two_processes_equal_one_and_one_without_a_log_hangs_nobody(tmp_path):
     torch.multiprocessing.spawn(worker, (str(tmp_path),), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
-    assert_close(first, five_steps(Team(0, 1, torch.device("cpu"))), atol=2e-4, rtol=1e-4)
+    assert_close(first, five_steps(ProcessGroup(0, 1, torch.device("cpu"))), atol=2e-4, rtol=1e-4)
     assert "Process 1: the table has no rows" in torch.load(tmp_path / "error-0.pt")
 
 

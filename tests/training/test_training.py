@@ -6,7 +6,7 @@ import torch
 import slaterank as sr
 from slaterank.config import resolve
 from slaterank.training.prepare import Sources, prepare
-from slaterank.training.processes import Team
+from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 from slaterank.training.validation import Quality
 from tests import tiny
@@ -74,7 +74,7 @@ def test_time_order_scores_each_day_before_it_trains_on_every_one():
 
 def test_a_step_touches_only_the_rows_that_its_batch_used():
     data = prepare(resolve(tiny.config()), Sources(tiny.log(), None, tiny.catalogue()))
-    trainer = new_trainer(data, Team(0, 1, torch.device("cpu")))
+    trainer = new_trainer(data, ProcessGroup(0, 1, torch.device("cpu")))
     table, (first, second) = (
         trainer.network.embedder.tables[1].weight,
         trainer.batches.load([np.arange(30), np.arange(1)], 0),

@@ -9,13 +9,13 @@ from typer import Argument, Option
 
 from slaterank.cli import show
 from slaterank.config import Config
-from slaterank.data.files import list_files
-from slaterank.data.output import replacing, write_table
-from slaterank.data.shop.world import Preset
 from slaterank.errors import ConfigError
 from slaterank.evaluation.evaluate import evaluate_log
+from slaterank.io.files import list_files
+from slaterank.io.output import replacing, write_table
 from slaterank.model.folder import check_target
 from slaterank.model.model import load
+from slaterank.simulation.world import Preset
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def simulate(
     seed: Annotated[int, Option(min=0)] = 0,
 ) -> None:
     """Write the logs, candidates, catalogue and config of a simulated shop."""
-    from slaterank.data.shop.simulate import simulate
+    from slaterank.simulation.simulate import simulate
 
     simulate(out, pages, days, preset, seed)
     log.info(f"Wrote {out}. Next: slaterank train {out / 'config.yaml'} --out model")
@@ -79,7 +79,7 @@ def init(
     price: Role = None,
 ) -> None:
     """Look at a log, and write a config that trains on it."""
-    from slaterank.data.guess.draft import draft_config
+    from slaterank.logs.guess.draft import draft_config
 
     sources = {"train": source, "valid": valid, "items": items}
     roles = {"page": page, "item": item, "position": position, "user": user, "time": time, "price": price}
@@ -201,7 +201,7 @@ def serve(
     items: Items = None,
 ) -> None:
     """Answer POST /rank, and take up each new model that is written to the folder."""
-    from slaterank.server.run import Settings, serve
+    from slaterank.serving.run import Settings, serve
 
     serve(Settings(model, items, threads, beam, shortlist), host, port, workers)
 

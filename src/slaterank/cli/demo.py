@@ -8,9 +8,9 @@ import polars as pl
 
 from slaterank.cli import show
 from slaterank.config import Config
-from slaterank.data.shop.simulate import Truth, simulate
 from slaterank.evaluation.evaluate import evaluate_log
 from slaterank.evaluation.report import write_report
+from slaterank.simulation.simulate import Truth, simulate
 from slaterank.training.run import Sources, run
 
 log = logging.getLogger(__name__)

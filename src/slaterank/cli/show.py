@@ -18,9 +18,9 @@ from slaterank.evaluation.metrics import NDCG
 from slaterank.evaluation.sums import interval
 
 if TYPE_CHECKING:
-    from slaterank.data.guess.draft import Draft
     from slaterank.evaluation.abtest import ReadOut
     from slaterank.evaluation.evaluate import Evaluation
+    from slaterank.logs.guess.draft import Draft
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def draft(found: Draft) -> None:
     print(f"Roles: {', '.join(f'{role} = {name}' for role, name in found.roles.items())}")
     if lacking := [role for role in ("position", "user", "time", "price") if role not in found.roles]:
         print(f"Not found, and optional: {', '.join(f'--{role}' for role in lacking)}")
-    print(f"Labels (above 0 means that it happened): {', '.join(found.labels)}")
+    print(f"Labels (above 0 means that it is_positive): {', '.join(found.labels)}")
     for group, members in found.groups.items():
         print(f"Group {group}: {', '.join(f'{guess.name} ({guess.kind})' for guess in members)}")
     for name, reason in found.left_out.items():

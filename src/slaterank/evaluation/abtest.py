@@ -10,11 +10,11 @@ import polars as pl
 
 from slaterank import limits
 from slaterank.config import Csv
-from slaterank.data.cast import read_typed
-from slaterank.data.files import Source, describe
-from slaterank.data.schema import Column
-from slaterank.data.values import to_id
 from slaterank.errors import ConfigError, DataError, nearest
+from slaterank.io.cast import read_typed
+from slaterank.io.files import Source, describe
+from slaterank.io.schema import Column
+from slaterank.io.values import to_id
 
 _SAMPLE_RATIO_P, _AA_P = 0.001, 0.05
 

@@ -10,18 +10,18 @@ import polars as pl
 
 from slaterank import limits
 from slaterank.config import Config
-from slaterank.data.catalogue import fill_from, optional_where_listed
-from slaterank.data.files import Source
-from slaterank.data.outcomes import Audit, labels, marks, weights
-from slaterank.data.pages import Log, Pages
-from slaterank.data.schema import Column, outcome_columns, value_columns
+from slaterank.decoding.backend import score_shown
 from slaterank.errors import ConfigError, DataError
 from slaterank.evaluation.metrics import reranked_slots
 from slaterank.evaluation.scorecard import Chunk, Draws, Scorecard
 from slaterank.evaluation.sums import BUCKETS, Where, interval
+from slaterank.io.files import Source
+from slaterank.io.schema import Column, outcome_columns, value_columns
+from slaterank.logs.catalogue import fill_from, optional_where_listed
+from slaterank.logs.outcomes import Audit, labels, marks, weights
+from slaterank.logs.pages import Log, Pages
 from slaterank.model.model import Model
 from slaterank.model.tables import Gaps, encode_pages, order_by_id, report_gaps
-from slaterank.ranking.engine import score_shown
 
 NDCG_CAVEAT = "Unless the logged order was random, NDCG favours a model that copies the old ranker."
 _SAMPLE_ROWS = 30_000
@@ -125,29 +125,29 @@ def evaluate_pages(
 def _judge(model: Model, pages: Pages, chunk: Chunk, card: Scorecard) -> Gaps:
     encoder, config = model._encoder, model._encoder.config
     encoded, order = encode_pages(encoder, pages), order_by_id(pages, encoder.item.key)
-    chances = score_shown(model._engine, encoded.inputs, pages.lengths, config.model.funnel)
+    predicted = score_shown(model._backend, encoded.inputs, pages.lengths, config.model.funnel)
     for label, gains in chunk.gains.items():
         at = config.labels.index(label) if label in config.labels else None
         if at is not None:
-            card.add_shown(chunk, label, chances[:, at])
+            card.add_shown(chunk, label, predicted[:, at])
         elif label != "gmv":
             continue
         judged = np.add.reduceat(gains, chunk.starts) > 0  # the other pages have no NDCG, and are not rebuilt
         slots, rows = np.zeros(len(order), int), order[pages.spread(judged)]
         if judged.any():
             some = replace(encoded, lengths=pages.lengths[judged])
-            slots = reranked_slots(model._engine, some, rows, model._search(None), at)
+            slots = reranked_slots(model._backend, some, rows, model._search(None), at)
         card.add_reranked(chunk, label, slots)
     return encoded.gaps
 
 
 def _chunk(model: Model, pages: Pages, by: str | None, slices: dict[str, int]) -> Chunk:
     config, catalogue, frame = model._encoder.config, model._encoder.catalogue, pages.frame
-    roles, happened = config.columns, labels(pages, config)
-    gains = {label: happened[:, at].astype(float) for at, label in enumerate(config.labels)}
+    roles, is_positive = config.columns, labels(pages, config)
+    gains = {label: is_positive[:, at].astype(float) for at, label in enumerate(config.labels)}
     if roles.price:
         price = next(fill_from(catalogue, frame, f"number:{roles.price}")).fill_null(0).clip(0, 1e30)
-        gains["gmv"] = price.to_numpy() * happened[:, -1]
+        gains["gmv"] = price.to_numpy() * is_positive[:, -1]
     in_slice = np.zeros(len(frame), int)
     if by:
         values = next(fill_from(catalogue, frame, f"id:{by}")).fill_null("(missing)").replace("all", f"{by}=all")

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slaterank.data.outcomes import labels, weights
-from slaterank.data.pages import Pages
+from slaterank.decoding.backend import score_shown
 from slaterank.evaluation.metrics import auc, log_loss
 from slaterank.features.layout import Inputs, Layout
+from slaterank.logs.outcomes import labels, weights
+from slaterank.logs.pages import Pages
 from slaterank.model.model import Model
 from slaterank.model.tables import encode_pages
-from slaterank.ranking.engine import score_shown
 
 _BINS = 10
 
@@ -37,19 +37,19 @@ def look_closer(model: Model, sample: list[Pages]) -> Insight:
     encoder, config = model._encoder, model._encoder.config
     inputs = Inputs(*map(np.concatenate, zip(*(encode_pages(encoder, pages).inputs for pages in sample), strict=True)))
     lengths = np.concatenate([pages.lengths for pages in sample])
-    happened, weight = (np.concatenate([read(pages, config) for pages in sample]) for read in (labels, weights))
+    is_positive, weight = (np.concatenate([read(pages, config) for pages in sample]) for read in (labels, weights))
 
-    def quality(chances: np.ndarray) -> np.ndarray:
-        last = chances[:, -1], happened[:, -1]
+    def quality(predicted: np.ndarray) -> np.ndarray:
+        last = predicted[:, -1], is_positive[:, -1]
         return np.array([-auc(*last, weight), (log_loss(*last) * weight).sum() / weight.sum()])
 
-    chances = score_shown(model._engine, inputs, lengths, config.model.funnel)
+    predicted = score_shown(model._backend, inputs, lengths, config.model.funnel)
     contributions = []
     for group, width in encoder.layout.groups.items():
-        shuffled = score_shown(model._engine, _shuffled(inputs, encoder.layout, group), lengths, config.model.funnel)
+        shuffled = score_shown(model._backend, _shuffled(inputs, encoder.layout, group), lengths, config.model.funnel)
         energy = model._parts.record.energy.get(group)
-        contributions.append(Contribution(group, width, energy, *np.nan_to_num(quality(shuffled) - quality(chances))))
-    calibration = {label: _bins(chances[:, at], happened[:, at], weight) for at, label in enumerate(config.labels)}
+        contributions.append(Contribution(group, width, energy, *np.nan_to_num(quality(shuffled) - quality(predicted))))
+    calibration = {label: _bins(predicted[:, at], is_positive[:, at], weight) for at, label in enumerate(config.labels)}
     return Insight(len(weight), calibration, sorted(contributions, key=lambda found: -found.logloss))
 
 
@@ -67,8 +67,8 @@ def _shuffled(inputs: Inputs, layout: Layout, group: str) -> Inputs:
     return copy
 
 
-def _bins(chances: np.ndarray, happened: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    bins = [rows for rows in np.array_split(np.argsort(chances), _BINS) if weight[rows].sum() > 0]
+def _bins(predicted: np.ndarray, is_positive: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    bins = [rows for rows in np.array_split(np.argsort(predicted), _BINS) if weight[rows].sum() > 0]
     return np.array(
-        [[np.average(values[rows], weights=weight[rows]) for values in (chances, happened)] for rows in bins]
+        [[np.average(values[rows], weights=weight[rows]) for values in (predicted, is_positive)] for rows in bins]
     )

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from slaterank.decoding.backend import Backend
+from slaterank.decoding.search import Search, build_pages
 from slaterank.features.encoder import Encoded
-from slaterank.ranking.engine import Engine
-from slaterank.ranking.search import Search, build_pages
 
 TOP = 10
 NDCG = f"ndcg@{TOP}"
 
 
-def log_loss(chances: np.ndarray, happened: np.ndarray) -> np.ndarray:
-    return -np.log(np.where(happened, chances, 1 - chances).clip(1e-15))
+def log_loss(predicted: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
+    return -np.log(np.where(is_positive, predicted, 1 - predicted).clip(1e-15))
 
 
 def below(groups: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -30,15 +30,21 @@ def below(groups: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.nda
     return result
 
 
-def auc_per_page(chances: np.ndarray, happened: np.ndarray, weights: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def auc_per_page(
+    predicted: np.ndarray, is_positive: np.ndarray, weights: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
     """NaN for a page with no positive, or no negative."""
-    page, positive, negative = np.repeat(np.arange(len(lengths)), lengths), weights * happened, weights * ~happened
-    wins = np.bincount(page, positive * below(page, chances, negative[:, None])[:, 0])
+    page, positive, negative = (
+        np.repeat(np.arange(len(lengths)), lengths),
+        weights * is_positive,
+        weights * ~is_positive,
+    )
+    wins = np.bincount(page, positive * below(page, predicted, negative[:, None])[:, 0])
     return _divide(wins, np.bincount(page, positive) * np.bincount(page, negative))
 
 
-def auc(chances: np.ndarray, happened: np.ndarray, weights: np.ndarray) -> float:
-    return float(auc_per_page(chances, happened, weights, np.array([len(chances)]))[0])
+def auc(predicted: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> float:
+    return float(auc_per_page(predicted, is_positive, weights, np.array([len(predicted)]))[0])
 
 
 def ndcg_per_page(slots: np.ndarray, gains: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -50,18 +56,20 @@ def ndcg_per_page(slots: np.ndarray, gains: np.ndarray, lengths: np.ndarray) -> 
 
 
 def reranked_slots(
-    engine: Engine, encoded: Encoded, order: np.ndarray, search: Search, label: int | None
+    engine: Backend, encoded: Encoded, order: np.ndarray, search: Search, label: int | None
 ) -> np.ndarray:
     """The slot that each row gets when pages are rebuilt from their rows in `order`, which hides the logged one.
 
     Pages are built by one label's probability or, with None, by their own value.
     """
-    worth = encoded.worth[order]
+    value_weights = encoded.value_weights[order]
     if label is not None:
-        worth = np.broadcast_to(np.eye(worth.shape[1])[label], worth.shape)
-    hidden = replace(encoded, inputs=encoded.inputs.take(order), worth=worth, rule_keys=encoded.rule_keys[order])
+        value_weights = np.broadcast_to(np.eye(value_weights.shape[1])[label], value_weights.shape)
+    hidden = replace(
+        encoded, inputs=encoded.inputs.take(order), value_weights=value_weights, rule_keys=encoded.rule_keys[order]
+    )
     placed = build_pages(engine, hidden, replace(search, page_size=TOP))
-    slots = np.full(len(encoded.worth), TOP)
+    slots = np.full(len(encoded.value_weights), TOP)
     slots[order[placed.row]] = placed.slot
     return slots
 

@@ -10,12 +10,12 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from slaterank.data.output import replacing
 from slaterank.evaluation.comparison import verdict
 from slaterank.evaluation.evaluate import Evaluation
 from slaterank.evaluation.insight import look_closer
 from slaterank.evaluation.metrics import NDCG
 from slaterank.evaluation.sums import interval
+from slaterank.io.output import replacing
 from slaterank.model.model import Model
 from slaterank.model.parts import Record
 

@@ -34,16 +34,16 @@ class Scorecard:
         self._ratios: dict[tuple[str, str], Ratio] = defaultdict(Ratio)
         self._aucs: dict[tuple[str, str], PooledAuc] = defaultdict(PooledAuc)
 
-    def add_shown(self, chunk: Chunk, label: str, chances: np.ndarray) -> None:
-        happened, weights = chunk.gains[label] > 0, chunk.weights
-        self._aucs[label, "auc"].add(chunk.rows, chances, happened, weights)
-        any_chance = 1 - np.multiply.reduceat(1 - chances, chunk.starts)
-        any_happened = np.logical_or.reduceat(happened, chunk.starts)
+    def add_shown(self, chunk: Chunk, label: str, predicted: np.ndarray) -> None:
+        is_positive, weights = chunk.gains[label] > 0, chunk.weights
+        self._aucs[label, "auc"].add(chunk.rows, predicted, is_positive, weights)
+        any_chance = 1 - np.multiply.reduceat(1 - predicted, chunk.starts)
+        any_happened = np.logical_or.reduceat(is_positive, chunk.starts)
         self._aucs[label, "page_auc"].add(chunk.pages, any_chance, any_happened, chunk.page_weights)
-        within = auc_per_page(chances, happened, weights, chunk.lengths)
+        within = auc_per_page(predicted, is_positive, weights, chunk.lengths)
         self._ratios[label, "gauc"].add(chunk.pages, within * chunk.impressions, chunk.impressions)
-        self._ratios[label, "logloss"].add(chunk.rows, log_loss(chances, happened) * weights, weights)
-        self._ratios[label, "calibration"].add(chunk.rows, chances * weights, happened * weights)
+        self._ratios[label, "logloss"].add(chunk.rows, log_loss(predicted, is_positive) * weights, weights)
+        self._ratios[label, "calibration"].add(chunk.rows, predicted * weights, is_positive * weights)
 
     def add_reranked(self, chunk: Chunk, label: str, slots: np.ndarray) -> None:
         scores = ndcg_per_page(slots, chunk.gains[label], chunk.lengths)

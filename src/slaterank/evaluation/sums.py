@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from slaterank.data.spool import KEY, Spool
 from slaterank.evaluation.metrics import below
+from slaterank.io.spool import KEY, Spool
 
 BUCKETS, DRAWS = 2_048, 1_000
 ALL, NO_SLICE = 0, -1
@@ -50,10 +50,10 @@ class PooledAuc:
         self._tied: list[pl.DataFrame] = []  # the spool holds all rows of one score at once, so those are summed first
         self._totals = np.zeros((1, 2))  # per slice: the weight of negatives, and of positives
 
-    def add(self, where: Where, chances: np.ndarray, happened: np.ndarray, weights: np.ndarray) -> None:
-        key = (chances.astype(np.float64) + 0.0).view(np.int64)  # the bits of a positive float sort as it does
+    def add(self, where: Where, predicted: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> None:
+        key = (predicted.astype(np.float64) + 0.0).view(np.int64)  # the bits of a positive float sort as it does
         small = {name: values.astype(np.int16) for name, values in where._asdict().items()}
-        frame = pl.DataFrame({KEY: key, **small, "happened": happened, "weight": weights})
+        frame = pl.DataFrame({KEY: key, **small, "is_positive": is_positive, "weight": weights})
         if frame[KEY].n_unique() * _MANY_TIES > len(frame):
             self._spool.add(frame)
         elif sum(map(len, (tied := [*self._tied, frame])[1:])) > len(tied[0]):
@@ -61,7 +61,7 @@ class PooledAuc:
         else:
             self._tied = tied
         self._totals = np.pad(self._totals, ((0, max(0, where.slice.max() + 1 - len(self._totals))), (0, 0)))
-        sided = _sided(happened, weights)
+        sided = _sided(is_positive, weights)
         self._totals[ALL] += sided.sum(axis=0)
         np.add.at(self._totals, where.slice[where.slice > ALL], sided[where.slice > ALL])
 
@@ -75,7 +75,7 @@ class PooledAuc:
                 if not len(part):
                     continue
                 where = Where(part["bucket"].to_numpy(), part["slice"].to_numpy())
-                sided = _sided(part["happened"].to_numpy(), part["weight"].to_numpy())
+                sided = _sided(part["is_positive"].to_numpy(), part["weight"].to_numpy())
                 shares = (passed[where.slice] + below(where.slice, part[KEY].to_numpy(), sided)) / totals[where.slice]
                 positives.add(where, sided[:, 1] * shares[:, 0], sided[:, 1], whole)
                 negatives.add(where, sided[:, 0] * (1 - shares[:, 1]), sided[:, 0], whole)
@@ -92,8 +92,8 @@ def interval(draws: np.ndarray) -> tuple[float | None, float | None, float | Non
     return float(draws[0]), float(min(low, draws[0])), float(max(high, draws[0]))
 
 
-def _sided(happened: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.column_stack([weights * ~happened, weights * happened])
+def _sided(is_positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.column_stack([weights * ~is_positive, weights * is_positive])
 
 
 @cache

@@ -5,7 +5,7 @@ from zlib import crc32
 import numpy as np
 
 from slaterank.config import Feature
-from slaterank.data.block import Ids
+from slaterank.features.block import Ids
 from slaterank.features.vocabulary import Vocabulary
 
 ENTRY, KEY = 0, 1

@@ -7,15 +7,15 @@ import numpy as np
 import polars as pl
 
 from slaterank.config import Config
-from slaterank.data.block import Block, Ids, from_frame
-from slaterank.data.catalogue import item_columns
-from slaterank.data.schema import Column, feature_columns, merge, value_columns
+from slaterank.features.block import Block, Ids, from_frame
 from slaterank.features.coding import ENTRY, KEY, code_ids, code_number, code_vector
 from slaterank.features.layout import Inputs, Layout, Statistics
 from slaterank.features.matches import History
 from slaterank.features.rates import Entries, rate_inputs
 from slaterank.features.relative import page_ranks
 from slaterank.features.vocabulary import UNKNOWN, Vocabulary
+from slaterank.io.schema import Column, feature_columns, merge, value_columns
+from slaterank.logs.catalogue import item_columns
 
 _LARGEST_FACTOR = 1e30  # of a price or a boost, so that a page's value stays finite
 
@@ -26,7 +26,7 @@ class Encoded:
 
     inputs: Inputs
     lengths: np.ndarray
-    worth: np.ndarray  # [rows, labels]: a slot's value is this, dotted with the probabilities
+    value_weights: np.ndarray  # [rows, labels]: a slot's value is this, dotted with the probabilities
     rule_keys: np.ndarray  # [rows, rules]; 0 is missing
     gaps: Counter[tuple[str, str]]  # rows per (missing | unknown | unlisted | unpriced, column)
 
@@ -110,15 +110,15 @@ class Encoder:
 
     def _worth(self, block: Block, listed: np.ndarray, gaps: Counter[tuple[str, str]]) -> np.ndarray:
         roles, value = self.config.columns, self.config.value
-        worth = np.tile([value.get(label, 0.0) for label in self.config.labels], (block.rows, 1))
+        value_weights = np.tile([value.get(label, 0.0) for label in self.config.labels], (block.rows, 1))
         if roles.price and "gmv" in value:
             price = self._gather(block, listed, Column("number", roles.price), raw=True)
             gaps["unpriced", roles.price] = int((~(price >= 0)).sum())
-            worth[:, -1] += value["gmv"] * np.where(price >= 0, price, 0).clip(0, _LARGEST_FACTOR)
+            value_weights[:, -1] += value["gmv"] * np.where(price >= 0, price, 0).clip(0, _LARGEST_FACTOR)
         if roles.boost:
             boost = self._gather(block, listed, Column("number", roles.boost), raw=True)
-            worth *= np.where(np.isnan(boost), 1, boost).clip(-_LARGEST_FACTOR, _LARGEST_FACTOR)[:, None]
-        return worth
+            value_weights *= np.where(np.isnan(boost), 1, boost).clip(-_LARGEST_FACTOR, _LARGEST_FACTOR)[:, None]
+        return value_weights
 
     def _matches(self, history: History, coded: dict[str, np.ndarray]) -> list[np.ndarray]:
         columns, gaps = history.own(coded[self.layout.item][:, 0, KEY]), {}

@@ -8,16 +8,16 @@ import numpy as np
 import polars as pl
 
 from slaterank.config import Config, Feature
-from slaterank.data.block import from_frame, vectors
-from slaterank.data.catalogue import fill_from
-from slaterank.data.outcomes import Audit, labels, weights
-from slaterank.data.pages import Pages
-from slaterank.data.schema import Column, feature_columns, merge
 from slaterank.errors import DataError
+from slaterank.features.block import from_frame, vectors
 from slaterank.features.coding import fit_knots, fit_vector
 from slaterank.features.encoder import Encoder
 from slaterank.features.layout import Statistics, id_specs
 from slaterank.features.vocabulary import RESERVED, Counter, Vocabulary
+from slaterank.io.schema import Column, feature_columns, merge
+from slaterank.logs.catalogue import fill_from
+from slaterank.logs.outcomes import Audit, labels, weights
+from slaterank.logs.pages import Pages
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class Survey:
 
 
 def outcomes(pages: Pages, config: Config) -> np.ndarray:
-    """[rows, 1 + labels]: each row's weight, then that weight for each label that happened."""
+    """[rows, 1 + labels]: each row's weight, then that weight for each label that is_positive."""
     weight = weights(pages, config)[:, None]
     return np.hstack([weight, weight * labels(pages, config)]).astype(np.float32)
 

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from slaterank.config import Feature
-from slaterank.data.block import Ids
+from slaterank.features.block import Ids
 
 MISSING, UNKNOWN, RESERVED = 0, 1, 2
 

@@ -15,14 +15,14 @@ import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import Tensor, nn
 
+from slaterank.decoding.backend import Backend, probabilities
+from slaterank.decoding.onnx_backend import OnnxBackend
+from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.errors import ModelError
 from slaterank.features.layout import Inputs, Layout
 from slaterank.model.model import Model
 from slaterank.model.parts import Parts
 from slaterank.nn.network import Network
-from slaterank.ranking.engine import Engine, probabilities
-from slaterank.ranking.onnx_engine import OnnxEngine
-from slaterank.ranking.torch_engine import TorchEngine
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +44,13 @@ def export(model: Model, int8: bool = False) -> Model:
     parts, layout = model._parts, model._encoder.layout
     if sum(array.nbytes for array in parts.weights.values()) > _GRAPH_BYTES:
         raise ModelError("The weights are over ONNX's limit of 2 GB. Lower a feature's max_ids or dim.")
-    reference = model._engine
+    reference = model._backend
     with _quiet():
-        graphs = _trace(reference.network, layout) if isinstance(reference, TorchEngine) else parts.graphs
-        _check(reference, OnnxEngine(graphs, False), layout, int8=False)
+        graphs = _trace(reference.network, layout) if isinstance(reference, TorchBackend) else parts.graphs
+        _check(reference, OnnxBackend(graphs, False), layout, int8=False)
         if int8 and not parts.record.int8:
             graphs = {name: _quantise(graph) for name, graph in graphs.items()}
-            _check(reference, OnnxEngine(graphs, True), layout, int8=True)
+            _check(reference, OnnxBackend(graphs, True), layout, int8=True)
     record = parts.record.model_copy(update={"int8": int8 or parts.record.int8})
     return Model(Parts(parts.encoder, record, graphs=graphs), threads=model._threads)
 
@@ -122,8 +122,8 @@ def _probe(layout: Layout, rows: int) -> Inputs:
     return inputs
 
 
-def _check(reference: Engine, exported: Engine, layout: Layout, int8: bool) -> None:
-    def scores(engine: Engine) -> np.ndarray:
+def _check(reference: Backend, exported: Backend, layout: Layout, int8: bool) -> None:
+    def scores(engine: Backend) -> np.ndarray:
         logits = []
         for pages, items in ((1, 1), (3, 11), (1, 40)):
             states = engine.encode(_probe(layout, pages * items)).reshape(pages, items, -1)

@@ -8,15 +8,15 @@ from pathlib import Path
 import polars as pl
 
 from slaterank.config import Config
-from slaterank.data.catalogue import read_catalogue
-from slaterank.data.files import Source
+from slaterank.decoding.backend import Backend
+from slaterank.decoding.search import Search
 from slaterank.errors import ModelError
 from slaterank.features.encoder import Encoder
+from slaterank.io.files import Source
+from slaterank.logs.catalogue import read_catalogue
 from slaterank.model.folder import read_folder, write_folder
 from slaterank.model.parts import Parts, from_files, to_files
 from slaterank.model.tables import predict_frames, rank_frames
-from slaterank.ranking.engine import Engine
-from slaterank.ranking.search import Search
 
 
 class Model:
@@ -43,24 +43,24 @@ class Model:
         write_folder(Path(path), to_files(self._parts))
 
     @cached_property
-    def _engine(self) -> Engine:
+    def _backend(self) -> Backend:
         if self._parts.graphs:
-            from slaterank.ranking.onnx_engine import OnnxEngine
+            from slaterank.decoding.onnx_backend import OnnxBackend
 
-            return OnnxEngine(self._parts.graphs, self._parts.record.int8, self._threads)
-        from slaterank.ranking.torch_engine import TorchEngine
+            return OnnxBackend(self._parts.graphs, self._parts.record.int8, self._threads)
+        from slaterank.decoding.torch_backend import TorchBackend
 
-        return TorchEngine.from_weights(self._encoder.layout, self._parts.weights, self._threads)
+        return TorchBackend.from_weights(self._encoder.layout, self._parts.weights, self._threads)
 
     def _search(self, page_size: int | None, beam: int = 1, shortlist: int = 0) -> Search:
         config = self._encoder.config
         return Search(config.model.funnel, config.rank.rules, page_size, beam, shortlist)
 
     def _predict(self, log: Source) -> Iterator[pl.DataFrame]:
-        return predict_frames(self._encoder, self._engine, log)
+        return predict_frames(self._encoder, self._backend, log)
 
     def _rank(self, candidates: Source, page_size: int | None, beam: int, shortlist: int) -> Iterator[pl.DataFrame]:
-        return rank_frames(self._encoder, self._engine, candidates, self._search(page_size, beam, shortlist))
+        return rank_frames(self._encoder, self._backend, candidates, self._search(page_size, beam, shortlist))
 
 
 def load(path: str | Path, items: Source = None) -> Model:
@@ -81,7 +81,7 @@ def open_model(path: Path, items: Source = None, threads: int | None = None) -> 
         parts = replace(parts, encoder=Encoder(old.config, old.statistics, old.vocabularies, catalogue))
     model = Model(parts, version, threads)
     try:
-        _ = model._engine
+        _ = model._backend
     except ModuleNotFoundError as error:
         raise ModelError(f"{path} needs {error.name}. Install it, or use a folder from `slaterank export`.") from None
     except Exception as error:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from slaterank import limits
-from slaterank.data.request import Fields, convert, from_request
-from slaterank.data.values import Style, to_id
+from slaterank.decoding.search import build_pages
 from slaterank.errors import DataError, shown
+from slaterank.features.request import Fields, convert, from_request
+from slaterank.io.values import Style, to_id
 from slaterank.model.model import Model
 from slaterank.model.tables import Gaps
-from slaterank.ranking.search import build_pages
 
 _DIGITS = re.compile("[0-9]+")
 _KEYS = ("context", "items", "page_size", "prefix")
@@ -41,10 +41,10 @@ def rank_request(model: Model, body: Any, beam: int = 1, shortlist: int = 0) -> 
     style = Style(config.data.csv.decimal, config.data.csv.date_format)
     encoded = encoder.encode(from_request(context, {first[t]: items[first[t]] for t in ids}, encoder.columns, style))
     search = replace(model._search(page_size, beam, shortlist), prefix=[ids.index(text) for text in pinned])
-    placed = build_pages(model._engine, encoded, search)
-    for row, slot, value, chances, breaks in zip(*(array.tolist() for array in placed), strict=True):
+    placed = build_pages(model._backend, encoded, search)
+    for row, slot, value, predicted, breaks in zip(*(array.tolist() for array in placed), strict=True):
         entry = {name: items[first[ids[row]]][name], "rank": slot + 1, "value": value}
-        entry |= {f"p_{label}": chance for label, chance in zip(config.labels, chances, strict=True)}
+        entry |= {f"p_{label}": chance for label, chance in zip(config.labels, predicted, strict=True)}
         answer["items"].append(entry | {"breaks_rule": breaks} if search.rules else entry)
     encoded.gaps["candidates", ""] = len(ids)
     return answer, encoded.gaps

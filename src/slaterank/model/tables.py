@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import polars as pl
 
-from slaterank.data.block import from_frame
-from slaterank.data.catalogue import optional_where_listed
-from slaterank.data.files import Source
-from slaterank.data.pages import FIRST, ROW, Log, Pages
-from slaterank.data.schema import echo_columns
-from slaterank.data.spool import KEY, Spool
+from slaterank.decoding.backend import Backend, score_shown
+from slaterank.decoding.search import Search, build_pages
 from slaterank.errors import ConfigError
+from slaterank.features.block import from_frame
 from slaterank.features.encoder import Encoded, Encoder
-from slaterank.ranking.engine import Engine, score_shown
-from slaterank.ranking.search import Search, build_pages
+from slaterank.io.files import Source
+from slaterank.io.schema import echo_columns
+from slaterank.io.spool import KEY, Spool
+from slaterank.logs.catalogue import optional_where_listed
+from slaterank.logs.pages import FIRST, ROW, Log, Pages
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def order_by_id(pages: Pages, item: str) -> np.ndarray:
     return keys.select(pl.arg_sort_by(keys.columns, nulls_last=True)).to_series().to_numpy()
 
 
-def predict_frames(encoder: Encoder, engine: Engine, source: Source) -> Iterator[pl.DataFrame]:
+def predict_frames(encoder: Encoder, engine: Backend, source: Source) -> Iterator[pl.DataFrame]:
     config, gaps = encoder.config, Gaps()
     columns = optional_where_listed(list(encoder.features.values()), encoder.catalogue)
     pages_of = Log(source, config, [*echo_columns(config), *columns], by_item=encoder.statistics.order_leaks)
@@ -43,14 +43,14 @@ def predict_frames(encoder: Encoder, engine: Engine, source: Source) -> Iterator
     def score(pages: Pages) -> pl.DataFrame:
         encoded = encode_pages(encoder, pages)
         gaps.update({key: rows for key, rows in encoded.gaps.items() if key[0] != "unpriced"})
-        chances = score_shown(engine, encoded.inputs, pages.lengths, config.model.funnel)
-        return _result(encoder, pages.frame, pages.frame[ROW].to_numpy(), _named(encoder, chances))
+        predicted = score_shown(engine, encoded.inputs, pages.lengths, config.model.funnel)
+        return _result(encoder, pages.frame, pages.frame[ROW].to_numpy(), _named(encoder, predicted))
 
     yield from _in_order(map(score, pages_of))
     report_gaps(gaps, pages_of.origin, pages_of.rows)
 
 
-def rank_frames(encoder: Encoder, engine: Engine, source: Source, search: Search) -> Iterator[pl.DataFrame]:
+def rank_frames(encoder: Encoder, engine: Backend, source: Source, search: Search) -> Iterator[pl.DataFrame]:
     config, gaps = encoder.config, Gaps()
     columns = [*echo_columns(config), *optional_where_listed(encoder.columns, encoder.catalogue)]
     pages_of = Log(source, config, columns, shown=False)
@@ -88,8 +88,8 @@ def report_gaps(gaps: Gaps, origin: str, rows: int) -> None:
             log.warning(f"{origin}: {count:,} rows {notes[what]}.")
 
 
-def _named(encoder: Encoder, chances: np.ndarray) -> dict[str, np.ndarray]:
-    return {f"p_{label}": chances[:, at] for at, label in enumerate(encoder.config.labels)}
+def _named(encoder: Encoder, predicted: np.ndarray) -> dict[str, np.ndarray]:
+    return {f"p_{label}": predicted[:, at] for at, label in enumerate(encoder.config.labels)}
 
 
 def _result(encoder: Encoder, rows: pl.DataFrame, key: np.ndarray, values: dict[str, np.ndarray]) -> pl.DataFrame:

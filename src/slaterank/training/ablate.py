@@ -13,17 +13,17 @@ import numpy as np
 import torch
 
 from slaterank.config import Config, resolve
-from slaterank.data.output import replacing
+from slaterank.decoding.search import build_pages
 from slaterank.errors import DataError
 from slaterank.evaluation.comparison import Variant, compare
 from slaterank.evaluation.evaluate import evaluate_pages
 from slaterank.evaluation.report import write_report
 from slaterank.features.encoder import Encoder
 from slaterank.features.layout import Layout
+from slaterank.io.output import replacing
 from slaterank.model.model import Model, load
 from slaterank.model.tables import encode_pages
 from slaterank.nn.network import Network
-from slaterank.ranking.search import build_pages
 from slaterank.training.prepare import Prepared, Sources, prepare
 from slaterank.training.processes import team
 from slaterank.training.run import fit, run_name
@@ -149,6 +149,6 @@ def _latency(model: Model, data: Prepared) -> float:
     times = []
     for _, page in zip(range(_TIMED_PAGES), next(iter(data.held_out)).chunks(1), strict=False):
         encoded, start = encode_pages(model._encoder, page), time.perf_counter()
-        build_pages(model._engine, encoded, model._search(None))
+        build_pages(model._backend, encoded, model._search(None))
         times.append(time.perf_counter() - start)
     return 1000 * float(np.median(times))

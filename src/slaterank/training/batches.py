@@ -11,7 +11,7 @@ import torch
 
 from slaterank.training.loss import Tensors, to_tensors
 from slaterank.training.prepare import Prepared
-from slaterank.training.processes import Team
+from slaterank.training.processes import ProcessGroup
 
 _FEWEST_STEPS, _FEWEST_ROWS = 50, 64  # a small log gets smaller batches, or it would get too few steps
 _AHEAD = 4
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 class Batches:
     """A round is an epoch or, with `order: time`, a day."""
 
-    def __init__(self, data: Prepared, team: Team) -> None:
+    def __init__(self, data: Prepared, team: ProcessGroup) -> None:
         self._data, self._team, self._options = data, team, data.encoder.config.train
         self.size = min(self._options.batch_size, max(_FEWEST_ROWS, data.train.rows // _FEWEST_STEPS))
         self.per_pass = -(-data.train.rows // self.size)

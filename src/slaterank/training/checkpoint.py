@@ -11,8 +11,8 @@ import safetensors.torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from slaterank.data.output import replacing
 from slaterank.errors import TrainingError
+from slaterank.io.output import replacing
 from slaterank.model.folder import FORMAT
 from slaterank.model.parts import Record
 

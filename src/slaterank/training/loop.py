@@ -13,17 +13,17 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
+from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.errors import Interrupted, TrainingError
 from slaterank.evaluation.metrics import auc, log_loss
 from slaterank.model.parts import Record
 from slaterank.nn.network import Network
-from slaterank.ranking.torch_engine import TorchEngine
 from slaterank.training.batches import Batches, Step
 from slaterank.training.checkpoint import Progress, load_checkpoint, save_checkpoint, stop_requests
 from slaterank.training.loss import batch_loss
 from slaterank.training.optimiser import Optimiser
 from slaterank.training.prepare import Prepared
-from slaterank.training.processes import Team
+from slaterank.training.processes import ProcessGroup
 from slaterank.training.validation import Quality, measure
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _LONGEST_AVERAGE, _CURVE_STEPS = 1_000, 50
 
 
 class Trainer:
-    def __init__(self, network: Network, data: Prepared, team: Team, run: str, checkpoint: Path | None) -> None:
+    def __init__(self, network: Network, data: Prepared, team: ProcessGroup, run: str, checkpoint: Path | None) -> None:
         self.network, self.data, self.team, self.checkpoint = network, data, team, checkpoint
         self.config, self.batches = data.encoder.config, Batches(data, team)
         horizon = min(_LONGEST_AVERAGE, self.batches.per_pass)
@@ -101,23 +101,23 @@ class Trainer:
                 raise Interrupted(f"Stopped at step {progress.step:,}, with a checkpoint. Add --resume to continue.")
 
     def _extend_curve(self) -> None:
-        chances, happened, weights = torch.cat(self._recent).double().cpu().numpy().T
-        loss = (log_loss(chances, happened > 0) * weights).sum() / max(weights.sum(), 1e-30)
-        figures = Quality(float(loss), auc(chances, happened > 0, weights), np.zeros(0)).figures()
+        predicted, is_positive, weights = torch.cat(self._recent).double().cpu().numpy().T
+        loss = (log_loss(predicted, is_positive > 0) * weights).sum() / max(weights.sum(), 1e-30)
+        figures = Quality(float(loss), auc(predicted, is_positive > 0, weights), np.zeros(0)).figures()
         self.progress.record.steps.append(
             {"step": self.progress.step, "logloss": figures["logloss"], "auc": figures["auc"]}
         )
         self._recent = []
 
-    def _engine(self) -> TorchEngine:
+    def _backend(self) -> TorchBackend:
         """A second network over the averaged weights. It shares the tables."""
         twin = copy.deepcopy(self.network, {id(table): table for table in self.network.embedder.tables})
         twin.load_state_dict(self.optimiser.average, strict=False)
-        return TorchEngine(twin)
+        return TorchBackend(twin)
 
     def _measure_valid(self) -> Quality:
         assert self.data.valid
-        return measure(self._engine(), self.data.valid, np.arange(len(self.data.valid.lengths)), self.config)
+        return measure(self._backend(), self.data.valid, np.arange(len(self.data.valid.lengths)), self.config)
 
     def _validate(self) -> None:
         progress = self.progress
@@ -135,7 +135,7 @@ class Trainer:
     def _score_day(self) -> None:
         progress, day = self.progress, self.batches.days[self.progress.round]
         quality = measure(
-            self._engine(), self.data.train, self.batches.pages(progress.round), self.config, rerank=False
+            self._backend(), self.data.train, self.batches.pages(progress.round), self.config, rerank=False
         )
         progress.record.rounds.append({"day": day, "step": progress.step, **quality.figures()})
         name = date(1970, 1, 1) + timedelta(day) if day > 3_650 else day  # small numbers count days, and are no dates

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from slaterank.decoding.backend import stacks
 from slaterank.nn.network import Network
-from slaterank.ranking.engine import stacks
 from slaterank.training.store import Batch
 
 LISTWISE = 3.0
@@ -47,7 +47,7 @@ def to_tensors(batch: Batch, device: torch.device, order: np.ndarray | None = No
 def page_loss(logits: Tensor, labels: Tensor, weights: Tensor, priors: Tensor, funnel: bool) -> tuple[Tensor, Tensor]:
     """The summed loss of pages [P, S, L], and their probabilities. `priors` [L] are the labels' overall rates.
 
-    Pointwise: cross-entropy of each label; in a funnel, only where the label before it happened.
+    Pointwise: cross-entropy of each label; in a funnel, only where the label before it is_positive.
     Listwise: cross-entropy over the probabilities normalised within the page, which unlike a softmax over logits
     leaves them calibrated (arXiv 2211.01494). As in NDCG, a page counts the same however many positives it has.
     That weighting would pull all of a page's logits down, so their mean gets no gradient from this term.
@@ -59,11 +59,11 @@ def page_loss(logits: Tensor, labels: Tensor, weights: Tensor, priors: Tensor, f
     if funnel:
         asked, log_p = weights * F.pad(labels[..., :-1], (1, 0), value=1.0), log_p.cumsum(-1)
     pointwise = F.binary_cross_entropy_with_logits(logits, labels, asked.expand_as(labels), reduction="sum")
-    chances = log_p.exp()
-    mean = (weights * chances).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-12)
+    predicted = log_p.exp()
+    mean = (weights * predicted).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-12)
     usual, positives = (priors * real.sum(1, keepdim=True)).clamp(min=1), (labels * real).sum(1, keepdim=True)
     listwise = -(weights * labels * usual / positives.clamp(min=1) * (log_p - (mean + 1e-12).log())).sum()
-    return pointwise + LISTWISE * listwise, chances.detach()
+    return pointwise + LISTWISE * listwise, predicted.detach()
 
 
 def batch_loss(network: Network, priors: Tensor, batch: Tensors) -> tuple[Tensor, Tensor]:
@@ -76,7 +76,7 @@ def batch_loss(network: Network, priors: Tensor, batch: Tensors) -> tuple[Tensor
         states = network.encode(numbers, ids, dense, keys, batch.real)
         all_logits = [network.shown(F.embedding(stack.rows, states)) for stack in batch.stacks]
     for logits, (_, labels, weights) in zip(all_logits, batch.stacks, strict=True):
-        loss, chances = page_loss(logits.float(), labels, weights, priors, network.layout.config.model.funnel)
+        loss, predicted = page_loss(logits.float(), labels, weights, priors, network.layout.config.model.funnel)
         losses.append(loss)
-        outcomes.append(torch.stack([chances[..., -1], labels[..., -1], weights], -1).flatten(0, 1))
+        outcomes.append(torch.stack([predicted[..., -1], labels[..., -1], weights], -1).flatten(0, 1))
     return torch.stack(losses).sum(), torch.cat(outcomes)

@@ -8,19 +8,19 @@ import numpy as np
 import polars as pl
 
 from slaterank.config import Config
-from slaterank.data.block import Block, from_frame
-from slaterank.data.cast import vector_width
-from slaterank.data.catalogue import optional_where_listed, read_catalogue
-from slaterank.data.files import Source
-from slaterank.data.outcomes import labels, weights
-from slaterank.data.pages import TIME, Log, Pages
-from slaterank.data.schema import Column, feature_columns
 from slaterank.errors import ConfigError, DataError
 from slaterank.evaluation.evaluate import judged_columns
+from slaterank.features.block import Block, from_frame
 from slaterank.features.encoder import Encoder
 from slaterank.features.fit import outcomes, survey
 from slaterank.features.rates import FOLDS, EarlierDays, OtherFolds
 from slaterank.features.vocabulary import Vocabulary
+from slaterank.io.cast import vector_width
+from slaterank.io.files import Source
+from slaterank.io.schema import Column, feature_columns
+from slaterank.logs.catalogue import optional_where_listed, read_catalogue
+from slaterank.logs.outcomes import labels, weights
+from slaterank.logs.pages import TIME, Log, Pages
 from slaterank.model.parts import Parts, Seen
 from slaterank.training.split import Selection
 from slaterank.training.store import Batch, Store

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Team:
+class ProcessGroup:
     rank: int
     size: int
     device: torch.device
@@ -83,7 +83,7 @@ def _sum_by_row(at: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @contextmanager
-def team() -> Iterator[Team]:
+def team() -> Iterator[ProcessGroup]:
     gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpu else torch.device("cpu")
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
@@ -94,7 +94,11 @@ def team() -> Iterator[Team]:
             "nccl" if gpu else "gloo", timeout=timedelta(hours=6)
         )  # they wait for the slowest reader
     try:
-        yield Team(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Team(0, 1, device)
+        yield (
+            ProcessGroup(dist.get_rank(), dist.get_world_size(), device)
+            if dist.is_initialized()
+            else ProcessGroup(0, 1, device)
+        )
     finally:
         if ours:
             dist.destroy_process_group()

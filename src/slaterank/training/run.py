@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from slaterank.config import Config, resolve
+from slaterank.decoding.backend import score_shown
+from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.errors import ModelError, TrainingError
 from slaterank.model.folder import check_target, is_model
 from slaterank.model.model import Model, load
 from slaterank.model.parts import Parts, Record
 from slaterank.nn.network import Network
-from slaterank.ranking.engine import score_shown
-from slaterank.ranking.torch_engine import TorchEngine
 from slaterank.training.checkpoint import checkpoint_path
 from slaterank.training.loop import Trainer
 from slaterank.training.prepare import Prepared, Sources, prepare
-from slaterank.training.processes import Team, team
+from slaterank.training.processes import ProcessGroup, team
 from slaterank.training.warm import carry_over
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def run(
 
 def fit(
     data: Prepared,
-    processes: Team,
+    processes: ProcessGroup,
     name: str = "",
     start: Model | None = None,
     checkpoint: Path | None = None,
@@ -87,7 +87,7 @@ def fit(
 
 
 def new_trainer(
-    data: Prepared, processes: Team, name: str = "", start: Model | None = None, checkpoint: Path | None = None
+    data: Prepared, processes: ProcessGroup, name: str = "", start: Model | None = None, checkpoint: Path | None = None
 ) -> Trainer:
     layout, store = data.encoder.layout, data.train
     torch.manual_seed(layout.config.train.seed)
@@ -138,6 +138,6 @@ def _describe(network: Network, data: Prepared, record: Record) -> Record:
 
         block.norm.register_forward_hook(note)
     batch = data.train.read(np.arange(len(data.train.lengths))[-64:])
-    score_shown(TorchEngine(network), batch.inputs, batch.lengths, funnel=False)
+    score_shown(TorchBackend(network), batch.inputs, batch.lengths, funnel=False)
     record.gates = {name: float(np.mean(values)) for name, values in openings.items()}
     return record

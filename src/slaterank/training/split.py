@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.data.outcomes import marks
-from slaterank.data.pages import HASH, TIME, Log, Pages
+from slaterank.logs.outcomes import marks
+from slaterank.logs.pages import HASH, TIME, Log, Pages
 from slaterank.model.parts import Seen
 
 _HELD_OUT_SHARE, _HELD_OUT_PAGES = 0.1, 20_000

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from slaterank.config import Config
+from slaterank.decoding.backend import Backend, score_shown
+from slaterank.decoding.search import Search
 from slaterank.evaluation.metrics import NDCG, auc, log_loss, ndcg_per_page, reranked_slots
 from slaterank.features.encoder import Encoded
 from slaterank.model.tables import Gaps
-from slaterank.ranking.engine import Engine, score_shown
-from slaterank.ranking.search import Search
 from slaterank.training.store import Store
 
 _ROWS, _RERANKED_ROWS, _PAGES_AT_ONCE = 100_000, 30_000, 256
@@ -39,7 +39,7 @@ class Quality:
         return {name: None if np.isnan(value) else float(value) for name, value in figures.items()}
 
 
-def measure(engine: Engine, store: Store, pages: np.ndarray, config: Config, rerank: bool = True) -> Quality:
+def measure(engine: Backend, store: Store, pages: np.ndarray, config: Config, rerank: bool = True) -> Quality:
     """On a fixed sample of `pages`, which keeps the cost of validation bounded."""
     rng, funnel = np.random.default_rng(0), config.model.funnel
     pages = rng.permutation(pages)
@@ -56,6 +56,6 @@ def measure(engine: Engine, store: Store, pages: np.ndarray, config: Config, rer
             slots = reranked_slots(engine, encoded, order, Search(funnel), labels.shape[1] - 1)
             ndcgs.append(ndcg_per_page(slots, labels[:, -1].astype(float), lengths)[judged])
             room -= len(order)
-    chances, happened, weights = map(np.concatenate, zip(*shown, strict=True))
-    loss = (log_loss(chances, happened) * weights).sum() / max(weights.sum(), 1e-30)
-    return Quality(float(loss), auc(chances, happened, weights), np.concatenate(ndcgs))
+    predicted, is_positive, weights = map(np.concatenate, zip(*shown, strict=True))
+    loss = (log_loss(predicted, is_positive) * weights).sum() / max(weights.sum(), 1e-30)
+    return Quality(float(loss), auc(predicted, is_positive, weights), np.concatenate(ndcgs))

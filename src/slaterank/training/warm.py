@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.model.model import Model
 from slaterank.nn.network import Network, part_of
 from slaterank.nn.relations import MEMORIES, PAIR_UNITS
-from slaterank.ranking.torch_engine import TorchEngine
 from slaterank.training.optimiser import Optimiser
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ class Piece(NamedTuple):
 
 
 def carry_over(start: Model, optimiser: Optimiser) -> None:
-    network, engine = optimiser.network, start._engine
-    assert isinstance(engine, TorchEngine)
+    network, engine = optimiser.network, start._backend
+    assert isinstance(engine, TorchBackend)
     old = {piece[:2]: piece for piece in _pieces(engine.network)}
     sources = {**engine.network.state_dict(), **{n: torch.from_numpy(a) for n, a in start._parts.optimiser.items()}}
     targets = {**network.state_dict(), **optimiser.state}

@@ -1,0 +1,1 @@
+"""Tables to validated, ordered pages."""

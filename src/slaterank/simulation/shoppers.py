@@ -1,0 +1,106 @@
+"""How simulated shoppers click and order: the truth that models are graded against."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from slaterank.simulation.world import World
+
+
+@dataclass
+class Visits:
+    """Requests [pages] and the offers in them [pages, candidates]."""
+
+    user: np.ndarray
+    day: np.ndarray
+    item: np.ndarray
+    price: np.ndarray
+    relevance: np.ndarray
+
+
+class Shoppers:
+    """A shopper looks at lower slots less often, and judges an offer against those above it in four ways.
+
+    - A category that was just seen is less interesting.
+    - So is a seller that was.
+    - Dearer items above make an offer look like a bargain.
+    - An offer is beaten when one above is of its category, cheaper and better rated. No single column shows this.
+    """
+
+    def __init__(self, world: World, visits: Visits) -> None:
+        w, item, user = world, visits.item, visits.user[:, None]
+        self.price, self._log_price = visits.price, np.log(visits.price)
+        self._category, self._shop, self._rating = w.category[item], w.shop[item], w.rating[item]
+        self.taste = (w.style[item] * w.taste[user]).sum(-1)
+        remembered = np.arange(w.history.shape[1]) < w.history_length[user][..., None]
+        revisit = ((w.history[user] == item[..., None]) & remembered).any(-1)
+        trend = np.sin(2 * np.pi * visits.day[:, None] / 120 + w.category_phase[self._category])
+        discount = 1 - visits.price / w.list_price[item]
+        stretch = self._log_price - w.budget[user]
+        self.interest = (
+            -1.5
+            + w.country_clicks[w.country[user]]
+            + 0.45 * w.quality[item]
+            + 1.6 * (visits.relevance - 0.6)
+            + 0.7 * self.taste
+            + 1.2 * discount
+            + 0.8 * revisit
+            + 0.12 * trend
+            - 0.15 * stretch**2
+        )
+        self.intent = (
+            -0.9
+            + w.country_orders[w.country[user]]
+            + 0.3 * w.quality[item]
+            + 0.25 * w.shop_service[self._shop]
+            + 0.3 * w.free_shipping[item]
+            - 0.35 * stretch
+        )
+
+    def rates(self, offers: np.ndarray, above: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """P(click) and P(order) of `offers` [pages, n] in the slot below `above` [pages, slot]. Both are indices."""
+        pages, slot = np.arange(len(offers))[:, None], above.shape[1]
+        interest, intent = self.interest[pages, offers], self.intent[pages, offers]
+        if slot:
+
+            def gap(trait: np.ndarray) -> np.ndarray:
+                return trait[pages, above][:, None, :] - trait[pages, offers][:, :, None]
+
+            memory = 0.7 ** np.arange(slot)[::-1]
+            alike, dearer = gap(self._category) == 0, gap(self._log_price)
+            beaten = (alike & (dearer < 0) & (gap(self._rating) > 0)).any(-1)
+            interest = interest - 0.55 * (alike @ memory) - 0.3 * ((gap(self._shop) == 0) @ memory)
+            intent = intent + 0.25 * np.tanh(dearer.mean(-1)) - 0.35 * beaten
+        click = (1 + 0.15 * slot) ** -0.8 * _sigmoid(interest)
+        return click, click * _sigmoid(intent)
+
+    def shown(self, page: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """P(click) and P(order) of every slot of `page` [pages, slots]."""
+        slots = [self.rates(page[:, [slot]], page[:, :slot]) for slot in range(page.shape[1])]
+        return np.hstack([click for click, _ in slots]), np.hstack([order for _, order in slots])
+
+    def expected(self, page: np.ndarray) -> dict[str, np.ndarray]:
+        """True expected clicks, orders and GMV per page."""
+        click, order = self.shown(page)
+        gmv = order * np.take_along_axis(self.price, page, 1)
+        return {"clicks": click.sum(1), "orders": order.sum(1), "gmv": gmv.sum(1)}
+
+    def sorted_page(self, size: int) -> np.ndarray:
+        """The page by true stand-alone GMV: the best that a ranker blind to context can aim at."""
+        return np.argsort(-self._gmv(np.zeros((len(self.price), 0), int)), axis=1, kind="stable")[:, :size]
+
+    def greedy_page(self, size: int) -> np.ndarray:
+        """The page that takes, slot by slot, the offer with the highest true GMV given those above."""
+        page = np.zeros((len(self.price), 0), int)
+        for _ in range(size):
+            gmv = self._gmv(page)
+            np.put_along_axis(gmv, page, -1, 1)
+            page = np.column_stack([page, gmv.argmax(1)])
+        return page
+
+    def _gmv(self, above: np.ndarray) -> np.ndarray:
+        return self.price * self.rates(np.broadcast_to(np.arange(self.price.shape[1]), self.price.shape), above)[1]
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))

@@ -1,0 +1,38 @@
+import polars as pl
+import pytest
+
+import slaterank as sr
+from slaterank.simulation.simulate import Truth, simulate
+from slaterank.training.prepare import Sources, prepare
+
+FROZEN = {"shop": (23.8342, 25.5452), "reference": (38.6651, 42.3263)}
+
+
+@pytest.mark.parametrize("preset", FROZEN)
+def test_the_shop_is_frozen_and_context_is_worth_five_to_ten_percent(tmp_path, preset):
+    simulate(tmp_path, 3_000, 3, preset)
+    truth = Truth(tmp_path, pl.read_parquet(tmp_path / "candidates.parquet"))
+    shoppers = truth.shoppers
+    sort, search = (
+        shoppers.expected(page(truth.page_size))["gmv"].mean() for page in (shoppers.sorted_page, shoppers.greedy_page)
+    )
+    assert (sort, search) == pytest.approx(FROZEN[preset], rel=1e-4)
+    assert 1.05 < search / sort < 1.10
+    log = pl.read_parquet(tmp_path / "train")
+    expected = Truth(tmp_path, log).expected(log, "position")
+    assert log["click"].sum() == pytest.approx(expected["clicks"].sum(), rel=0.04)
+    assert log["order"].sum() == pytest.approx(expected["orders"].sum(), rel=0.08)
+    assert log["country"].n_unique() == 6
+
+
+def test_the_reference_preset_has_1187_inputs_in_ten_groups(tmp_path):
+    simulate(tmp_path, 60, 3, "reference")
+    config = sr.Config.load(tmp_path / "config.yaml")
+    widths = prepare(config, Sources.of(config)).encoder.layout.groups
+    assert (len(config.groups), sum(widths[group] for group in config.groups), config.model.width) == (10, 1_187, 256)
+
+
+def test_simulate_spares_a_folder_that_is_not_its_own(tmp_path):
+    (tmp_path / "train").mkdir()
+    with pytest.raises(sr.SlaterankError, match="not empty"):
+        simulate(tmp_path, 60, 3)
