@@ -1,14 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+ONE_THREAD := OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1
+PYTEST := pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test lint bench-setup
+.PHONY: demo test test-lowest lint bench-setup
 
 demo: .venv/.base
 	$(BIN)/slaterank demo
 
 test: lint
-	OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	$(ONE_THREAD) $(BIN)/$(PYTEST)
+
+# In an environment of its own, with each lower bound in pyproject.toml made exact.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' | grep -v setuptools > .venv-lowest/lowest.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt -e ".[dev]"
+	$(ONE_THREAD) .venv-lowest/bin/$(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,7 +28,7 @@ lint: .venv/.dev
 bench-setup: .venv/.base
 	$(INSTALL) -e ".[bench]"
 
-.venv/.base: pyproject.toml constraints.txt
+.venv/.base: pyproject.toml constraints.txt src/slaterank/decoding/native_decoder.c
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e .
 	touch $@

@@ -7,19 +7,26 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_serializer, model_validator
 
 from slaterank import limits
+from slaterank.config_yaml import apply_override, read_yaml
 from slaterank.errors import ConfigError, nearest, shown
 
-Kind = Literal["number", "category", "tags", "history", "vector"]
+S3_PREFIX = "s3://"
+DERIVED_GROUPS = ("@matches", "@rates", "@relative")
+
+Kind = Literal["number", "category", "tags", "history", "vector", "text"]  # each names a module of features/kinds
 Gate = Literal["x", "q", "k", "out"]
 Derived = Literal["matches", "rates", "relative", "above"]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+PathOrUrl = Annotated[str | Path, AfterValidator(lambda text: text if str(text).startswith(S3_PREFIX) else Path(text))]
+RuleValues = Annotated[list[bool | int | float | str | None], Field(min_length=1, max_length=limits.RULE_VALUES)]
 
 
 class Section(BaseModel):
+    """A mapping that refuses unknown keys. A null value stands for the default."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -39,9 +46,9 @@ class Csv(Section):
 
 
 class Data(Section):
-    train: Path | None = None
-    valid: Path | None = None
-    items: Path | None = None
+    train: PathOrUrl | None = None
+    valid: PathOrUrl | None = None
+    items: PathOrUrl | None = None
     csv: Csv = Csv()
 
 
@@ -54,6 +61,8 @@ class Columns(Section):
     price: str | None = None
     weight: str | None = None
     boost: str | None = None
+    upstream_rank: str | None = None
+    shuffled: str | None = None
 
 
 class Feature(Section):
@@ -65,11 +74,18 @@ class Feature(Section):
     max_length: Annotated[int, Field(ge=1, le=limits.USED_LIST_LENGTH)] = 50
     min_count: Count = 5
     max_ids: Count = 1_000_000
+    model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _kind_alone(cls, raw: Any) -> Any:
         return {"kind": raw} if isinstance(raw, str) else raw
+
+    @model_validator(mode="after")
+    def _model_embeds_text(self) -> Self:
+        if self.model and self.kind != "text":
+            raise ValueError(f"`model` embeds text, and this feature is a {self.kind}. Set kind: text")
+        return self
 
 
 class Architecture(Section):
@@ -84,6 +100,8 @@ class Architecture(Section):
     gates: list[Gate] = ["x", "q", "k"]
     tokens: dict[str, Annotated[int, Field(ge=1, le=16)]] = {}
     derived: list[Derived] = ["matches", "rates", "relative", "above"]
+    residual: bool = True
+    position_bias: Annotated[list[Annotated[float, Field(gt=0)]], Field(max_length=limits.PAGE_ITEMS)] | None = None
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -106,15 +124,63 @@ class Train(Section):
     patience: Count = 2
 
 
+# Each form of rule, with the keys that it needs besides `column`. `at_most` may also have `values`.
+_RULE_KEYS = {
+    "exclude": {"exclude"},
+    "slots": {"slots", "values"},
+    "at_least": {"at_least", "top", "values"},
+    "at_most": {"at_most", "within"},
+}
+
+
 class Rule(Section):
-    column: str
-    at_most: Count
-    within: Count
+    column: Annotated[str, Field(min_length=1)]
+    at_most: Count | None = None
+    within: Count | None = None
+    exclude: RuleValues | None = None
+    values: RuleValues | None = None
+    at_least: Count | None = None
+    top: Count | None = None
+    slots: Annotated[list[Count], Field(min_length=1, max_length=limits.PAGE_ITEMS)] | None = None
+
+    @property
+    def form(self) -> str:
+        return next((form for form in _RULE_KEYS if getattr(self, form) is not None), "at_most")
+
+    @property
+    def name(self) -> str:
+        """How answers and reports refer to it, such as `brand: at_most 2 within 5`."""
+        details = {
+            "exclude": "exclude",
+            "slots": f"slots {shown(self.slots)[1:].rstrip(']')}",
+            "at_least": f"at_least {self.at_least} in top {self.top}",
+            "at_most": f"at_most {self.at_most} within {self.within}",
+        }
+        return f"{self.column}: {details[self.form]}"
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        given = {key for key, value in self if value is not None} - {"column"}
+        if self.form == "at_most":
+            given.discard("values")
+        if given != _RULE_KEYS[self.form]:
+            raise ValueError(
+                "a rule has `exclude`; or `at_most` and `within`; or `values`, `at_least` and `top`;"
+                f" or `values` and `slots`. This one has: {', '.join(sorted(given)) or 'none of them'}"
+            )
+        if self.at_least and self.top and self.at_least > self.top:
+            raise ValueError(f"at_least {self.at_least} items cannot stand in the top {self.top}. Raise `top`")
+        return self
+
+    @model_serializer
+    def _keys_in_use(self) -> dict[str, Any]:
+        return {key: value for key, value in self if value is not None}
 
 
 class Rank(Section):
     value: dict[str, float] = {}
     rules: list[Rule] = []
+    depth: Count = 100
 
 
 class Config(Section):
@@ -123,10 +189,17 @@ class Config(Section):
     data: Data = Data()
     columns: Columns
     labels: Annotated[list[str], Field(min_length=1, max_length=16)]
+    gains: dict[str, dict[float, Annotated[float, Field(ge=0)]]] = {}
     groups: Annotated[dict[str, dict[str, Feature]], Field(min_length=1)]
     model: Architecture = Architecture()
     train: Train = Train()
     rank: Rank = Rank()
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise ConfigError(describe_problems(error)) from None
 
     @classmethod
     def load(cls, path: str | Path, overrides: Iterable[str] = ()) -> Config:
@@ -139,24 +212,9 @@ class Config(Section):
             raise ConfigError(f"{path}: {error.strerror}. `slaterank init` writes a config.") from None
         except UnicodeDecodeError:
             raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-        config = cls._parse(text, str(path), overrides)
-        for key in ("train", "valid", "items"):
-            if source := getattr(config.data, key):
-                setattr(config.data, key, path.absolute().parent / source.expanduser())
+        config = parse_config(text, str(path), overrides)
+        _anchor_paths(config, path.absolute().parent)
         return config
-
-    @classmethod
-    def _parse(cls, text: str, origin: str, overrides: Iterable[str] = ()) -> Config:
-        raw = _read_yaml(text, origin)
-        if not isinstance(raw, dict):
-            raise ConfigError(f"{origin} must be a mapping with the keys data, columns, labels and groups.")
-        for override in overrides:
-            _override(raw, override)
-            origin += f" --set {override}"
-        try:
-            return cls.model_validate(raw)
-        except ValidationError as error:
-            raise ConfigError(f"{origin}: " + "\n".join(map(_describe, error.errors()[:10]))) from None
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -168,54 +226,122 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        self._check_groups()
-        if len(set(self.labels)) < len(self.labels):
-            raise ValueError("labels: a label is listed twice")
-        if "gmv" in self.labels and self.columns.price:
-            raise ValueError("labels: 'gmv' is reserved for price × the last label. Rename that column")
-        if self.columns.page == self.columns.item:
-            raise ValueError("columns: page and item must be different columns")
-        terms = [*self.labels, *(["gmv"] if self.columns.price else [])]
-        for term in self.rank.value:
-            if term not in terms:
-                fix = "Set columns.price." if term == "gmv" else nearest(term, terms)
-                raise ValueError(f"rank.value: '{term}' is not available. {fix}")
-        for rule in self.rank.rules:
-            if (feature := self.features.get(rule.column)) and feature.kind not in ("category", "number"):
-                raise ValueError(f"rank.rules: '{rule.column}' is {feature.kind}; a rule needs one value per item")
-        if self.train.order == "time" and not self.columns.time:
-            raise ValueError("train.order: time needs columns.time")
+        _check_roles(self)
+        _check_groups(self)
+        _check_gains(self)
+        check_value(self, self.rank.value, "rank.value")
+        check_rules(self, self.rank.rules, "rank.rules")
         return self
 
-    def _check_groups(self) -> None:
-        seen: set[str] = set()
-        for group, features in self.groups.items():
-            if group.startswith("@"):
-                raise ValueError(f"groups: '{group}' starts with @, which marks derived groups. Rename it")
-            if not features:
-                raise ValueError(f"groups.{group} is empty. Give it a feature or remove it")
-            for name, feature in features.items():
-                if name in seen:
-                    raise ValueError(f"groups.{group}: '{name}' is in two groups. Keep it in one")
-                if name in self.labels or name == self.columns.position:
-                    raise ValueError(f"groups.{group}: '{name}' is not known before a page is shown. Remove it")
-                if name == self.columns.item and feature.kind != "category":
-                    raise ValueError(f"groups.{group}: the item column '{name}' must be a category")
-                seen.add(name)
-        names = [*self.groups, "@matches", "@rates", "@relative"]
-        for group in self.model.tokens:
-            if group not in names:
-                raise ValueError(f"model.tokens: there is no group '{group}'. {nearest(group, names)}")
+
+def parse_config(text: str, origin: str, overrides: Iterable[str] = ()) -> Config:
+    raw = read_yaml(text, origin)
+    if not isinstance(raw, dict):
+        raise ConfigError(f"{origin} must be a mapping with the keys data, columns, labels and groups.")
+    for override in overrides:
+        apply_override(raw, override)
+        origin += f" --set {override}"
+    try:
+        return Config(**{str(key): value for key, value in raw.items()})
+    except ConfigError as error:
+        raise ConfigError(f"{origin}: {error}") from None
 
 
 def resolve(config: Config) -> Config:
     """A checked copy with every default written out, so that later defaults cannot change a stored model."""
     raw = config.model_dump(mode="json")
-    raw["model"]["ffn"], raw["rank"]["value"] = config.model.hidden, config.value
-    try:
-        return Config.model_validate(raw)
-    except ValidationError as error:
-        raise ConfigError(_describe(error.errors()[0])) from None
+    raw["model"]["ffn"] = config.model.hidden
+    raw["rank"]["value"] = config.value
+    return Config(**raw)
+
+
+def changed(config: Config, **sections: dict[str, Any]) -> Config:
+    """A resolved copy with some keys of some sections replaced."""
+    update = {name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
+    return resolve(config.model_copy(update=update))
+
+
+def check_value(config: Config, value: Iterable[str], where: str) -> None:
+    terms = [*config.labels, *(["gmv"] if config.columns.price else [])]
+    for term in value:
+        if term not in terms:
+            fix = "Set columns.price." if term == "gmv" else nearest(term, terms)
+            raise ConfigError(f"{where}: {shown(term)} is not available. {fix}")
+
+
+def check_rules(config: Config, rules: Iterable[Rule], where: str) -> None:
+    for rule in rules:
+        feature = config.features.get(rule.column)
+        if feature and feature.kind in ("history", "vector"):
+            raise ConfigError(f"{where}: '{rule.column}' is a {feature.kind}. Name a category, a number or tags")
+
+
+def describe_problems(error: ValidationError) -> str:
+    return "\n".join(map(_describe, error.errors()[:10]))
+
+
+def _anchor_paths(config: Config, folder: Path) -> None:
+    for key in ("train", "valid", "items"):
+        source = getattr(config.data, key)
+        if isinstance(source, Path):
+            setattr(config.data, key, folder / source.expanduser())
+    for feature in config.features.values():
+        if feature.model and (folder / Path(feature.model).expanduser()).is_dir():
+            feature.model = str(folder / Path(feature.model).expanduser())
+
+
+def _check_roles(config: Config) -> None:
+    roles = config.columns
+    if len(set(config.labels)) < len(config.labels):
+        raise ValueError("labels: a label is listed twice")
+    if "gmv" in config.labels and roles.price:
+        raise ValueError("labels: 'gmv' is reserved for price × the last label. Rename that column")
+    if roles.page == roles.item:
+        raise ValueError("columns: page and item must be different columns")
+    if config.train.order == "time" and not roles.time:
+        raise ValueError("train.order: time needs columns.time")
+    if roles.shuffled and roles.upstream_rank and roles.upstream_rank == roles.position:
+        raise ValueError(
+            f"columns: '{roles.position}' cannot be both the position and the upstream rank in a log with shuffled"
+            " rows, since shuffling moves an item away from its rank. Log the upstream rank in a column of its own"
+        )
+
+
+def _check_groups(config: Config) -> None:
+    seen: set[str] = set()
+    for group, features in config.groups.items():
+        if group.startswith("@"):
+            raise ValueError(f"groups: '{group}' starts with @, which marks derived groups. Rename it")
+        if not features:
+            raise ValueError(f"groups.{group} is empty. Give it a feature or remove it")
+        for name, feature in features.items():
+            if name in seen:
+                raise ValueError(f"groups.{group}: '{name}' is in two groups. Keep it in one")
+            _check_feature(config, group, name, feature)
+            seen.add(name)
+    names = [*config.groups, *DERIVED_GROUPS]
+    for group in config.model.tokens:
+        if group not in names:
+            raise ValueError(f"model.tokens: there is no group '{group}'. {nearest(group, names)}")
+
+
+def _check_feature(config: Config, group: str, name: str, feature: Feature) -> None:
+    roles = config.columns
+    if name in (*config.labels, roles.position, roles.shuffled) and name != roles.upstream_rank:
+        raise ValueError(f"groups.{group}: '{name}' is not known before a page is shown. Remove it")
+    if name == roles.item and feature.kind != "category":
+        raise ValueError(f"groups.{group}: the item column '{name}' must be a category")
+
+
+def _check_gains(config: Config) -> None:
+    for label, gains in config.gains.items():
+        if label not in config.labels:
+            raise ValueError(f"gains: '{label}' is not a label. {nearest(label, config.labels)}")
+        by_grade = [gains[grade] for grade in sorted(gains)]
+        if not any(by_grade) or by_grade != sorted(by_grade):
+            raise ValueError(f"gains.{label}: gains must not fall as the grade rises, and one must be above 0")
+        if len(gains) > limits.GRADES:
+            raise ValueError(f"gains.{label}: is over the limit of {limits.GRADES} grades. List fewer thresholds")
 
 
 def _describe(problem: Any) -> str:
@@ -227,61 +353,3 @@ def _describe(problem: Any) -> str:
     elif problem["type"] not in ("value_error", "missing"):
         text += f", not {shown(problem['input'])}"
     return f"{where}: {text}" if where else text
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for Pydantic to type, so that a column named `no` or `2026` stays a name."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1}: the key '{key.value}' appears twice")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _read_yaml(text: str, origin: str) -> Any:
-    if len(text) > limits.CONFIG_BYTES:
-        raise ConfigError(f"{origin} is over the limit of {limits.CONFIG_BYTES:,} bytes. Is it a config?")
-    try:
-        _check_size(text)
-        return yaml.load(text, _TextLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"{origin} cannot be read as YAML: {error}") from None
-
-
-def _check_size(text: str) -> None:
-    """Measure nesting and size, aliases expanded, before anything is built."""
-    values = 0
-    opened: list[tuple[str | None, int]] = []
-    sizes: dict[str | None, int] = {}
-    for event in yaml.parse(text, _TextLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = values - before
-        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > limits.CONFIG_DEPTH or values > limits.CONFIG_VALUES:
-            raise yaml.YAMLError(f"over the limit of {limits.CONFIG_DEPTH} levels or {limits.CONFIG_VALUES:,} values")
-
-
-def _override(raw: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise ConfigError(f"--set {override}: write KEY=VALUE, such as model.width=64.")
-    node, key = raw, key.strip()
-    while "." in key and key not in node:
-        head = next((name for name in map(str, node) if key.startswith(f"{name}.")), key.partition(".")[0])
-        child = node.get(head) or {}
-        if not isinstance(child, dict | str):
-            raise ConfigError(f"--set {override}: '{head}' is a list. Set the whole of it.")
-        node[head] = {"kind": child} if isinstance(child, str) else dict(child)
-        node, key = node[head], key[len(head) + 1 :]
-    node[key] = _read_yaml(text, f"--set {override}")

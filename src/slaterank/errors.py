@@ -28,6 +28,10 @@ class Interrupted(TrainingError):
     """A run that was asked to stop, and left a checkpoint."""
 
 
+class BadValue(Exception):
+    """Says what is wrong with one value and how to mend it. Its catcher adds where the value stands."""
+
+
 def nearest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the valid name closest to `name`, or else lists some."""
     names = {known.casefold(): known for known in valid}

@@ -1,17 +1,24 @@
-"""The stated limits on input. docs/your-log.md and docs/serving.md list them for users."""
+"""The stated limits on input. docs/your-log.md, docs/rules.md and docs/serving.md list them for users."""
 
 PAGE_ITEMS = 2_000
 LIST_LENGTH = 100_000
 USED_LIST_LENGTH = 1_000
 VECTOR_WIDTH = 8_192
+TEXT_CHARACTERS = 2_000  # that are read of one text; the rest is ignored
 CSV_CELL_BYTES = 16 << 20
 CONFIG_BYTES = 1 << 20
 CONFIG_DEPTH = 16
 CONFIG_VALUES = 100_000
+GRADES = 32
 BEAM = 1_024
 SLICES = 200
+RULE_VALUES = 10_000
 
 BODY_BYTES = 16 << 20
 REQUEST_ITEMS = 1_000
 REQUEST_PAGE_SIZE = 1_000
+REQUEST_RULES = 16
 QUEUE = 32
+CONNECTIONS = 512  # per worker; half of the usual limit on file descriptors
+UPLOAD_BYTES = 64 << 20  # of unfinished bodies that one worker holds at a time
+SILENT_SECONDS = 10

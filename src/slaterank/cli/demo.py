@@ -8,45 +8,66 @@ import polars as pl
 
 from slaterank.cli import show
 from slaterank.config import Config
-from slaterank.evaluation.evaluate import evaluate_log
+from slaterank.evaluation.evaluate import Evaluation, Question, evaluate_log
 from slaterank.evaluation.report import write_report
+from slaterank.evaluation.scorecard import LIFT
+from slaterank.evaluation.sums import interval
+from slaterank.model.model import Model
 from slaterank.simulation.simulate import Truth, simulate
-from slaterank.training.run import Sources, run
+from slaterank.training.run import Options, run
 
 log = logging.getLogger(__name__)
 
-_PAGES, _DAYS, _EPOCHS = 12_000, 14, 3
+PAGES, DAYS, SHUFFLED, _EPOCHS = 12_000, 14, 0.2, 3
+
+# LightGBM is no dependency of ours. So the best trees' pages are stored, and graded here like the others.
+TREE_PAGES = Path(__file__).with_name("demo_tree_pages.parquet")  # from `python -m benchmarks.demo_trees`
 
 
 def run_demo(out: Path) -> None:
-    log.info(f"Simulating {_PAGES:,} pages of a shop in {out}.")
-    simulate(out, _PAGES, _DAYS)
+    log.info(f"Simulating {PAGES:,} pages of a shop in {out}, {SHUFFLED:.0%} of them shuffled.")
+    simulate(out, PAGES, DAYS, shuffled=SHUFFLED)
     config = Config.load(out / "config.yaml", [f"train.epochs={_EPOCHS}"])
-    model = run(config, Sources.of(config), out=out / "model")
-    judged = evaluate_log(model, out / "test.parquet", by="country")
+    ranker = run(config, None, Options(out=out / "model"))
+    judged = evaluate_log(ranker, out / "test.parquet", Question(by="country"))
     show.evaluation(replace(judged, model={key: draws for key, draws in judged.model.items() if key[2] == "all"}))
-    write_report(out / "report.html", model, judged)
+    write_report(out / "report.html", ranker, str(out / "model"), judged)
+    _show_lift(out, Model(ranker), judged)
+    _show_new_requests(out, Model(ranker))
+    print(f"\nThe report is {out / 'report.html'}, and the model is {out / 'model'}.")
 
+
+def _show_lift(out: Path, model: Model, judged: Evaluation) -> None:
+    shown = pl.read_parquet(out / "test.parquet").filter(~pl.col("shuffled").any().over("page_id"))
+    truth = Truth(out, shown)
+    before, after = truth.expected(shown, "position"), truth.expected(model.rank(shown))
+    lines = []
+    for label, measure in {"click": "clicks", "order": "orders", "gmv": "gmv"}.items():
+        estimate = "{:+.1%} ({:+.1%} to {:+.1%})".format(*interval(judged.model[label, LIFT, "all"]))
+        lines.append((label, estimate, f"{after[measure].sum() / before[measure].sum() - 1:+.1%}"))
+    print("\nThe lift from reordering the shown items, which only a simulation can check:")
+    show.table(["", "estimated from the log (95%)", "true"], lines)
+
+
+def _show_new_requests(out: Path, model: Model) -> None:
     candidates = pl.read_parquet(out / "candidates.parquet")
     truth = Truth(out, candidates)
-    upstream = candidates.rename({"upstream_rank": "rank"}).filter(pl.col("rank") <= truth.page_size)
-    pages = {"upstream order": upstream, "slaterank": model.rank(candidates, truth.page_size)}
-    offers = candidates.filter(pl.col("page_id") == candidates["page_id"][0]).join(
-        pl.read_parquet(out / "items.parquet"), "item_id"
-    )
-    one = [page.join(offers, ["page_id", "item_id"]).sort("rank").rows(named=True) for page in pages.values()]
-    print("\nOne page, before and after:")
-    cells = [[f"{row['category']:14} {row['shop_id']:9} {row['price']:7.2f}" for row in page] for page in one]
-    show.table(["slot", *pages], [(slot, *pair) for slot, pair in enumerate(zip(*cells, strict=True), 1)])
+    live = candidates.rename({"upstream_rank": "rank"}).filter(pl.col("rank") <= truth.page_size)
+    trees = pl.read_parquet(TREE_PAGES)
+    pages = {"live order": live, "best trees": trees, "slaterank": model.rank(candidates, truth.page_size)}
 
-    earned = {
-        name: {what: values.mean() for what, values in truth.expected(page).items()} for name, page in pages.items()
-    }
-    base = earned["upstream order"]["gmv"]
-    print(f"\nTrue expected results per page, on {candidates['page_id'].n_unique():,} new requests (simulated):")
+    first = candidates.filter(pl.col("page_id") == candidates["page_id"][0])
+    offers = first.join(pl.read_parquet(out / "items.parquet"), "item_id")
+    rows = [page.join(offers, ["page_id", "item_id"]).sort("rank").rows(named=True) for page in pages.values()]
+    cells = [[f"{row['category']:14} {row['shop_id']:9} {row['price']:7.2f}" for row in page] for page in rows]
+    print("\nOne page, by each ranker:")
+    show.table(["slot", *pages], [(slot, *own) for slot, own in enumerate(zip(*cells, strict=True), 1)])
+
+    earned = {name: {what: own.mean() for what, own in truth.expected(page).items()} for name, page in pages.items()}
+    base = earned["best trees"]["gmv"]
     lines = [
-        (name, f"{e['clicks']:.2f}", f"{e['orders']:.3f}", f"{e['gmv']:.2f}", f"{e['gmv'] / base - 1:+.1%}")
-        for name, e in earned.items()
+        (name, f"{own['clicks']:.2f}", f"{own['orders']:.3f}", f"{own['gmv']:.2f}", f"{own['gmv'] / base - 1:+.1%}")
+        for name, own in earned.items()
     ]
-    show.table(["", "clicks", "orders", "GMV", "GMV lift"], lines)
-    print(f"\nThe report is {out / 'report.html'}, and the model is {out / 'model'}.")
+    print(f"\nTrue expected results per page, on {candidates['page_id'].n_unique():,} new requests (simulated):")
+    show.table(["", "clicks", "orders", "GMV", "against the trees"], lines)

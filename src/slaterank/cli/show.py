@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -13,13 +13,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from slaterank.evaluation import verdicts
 from slaterank.evaluation.comparison import verdict
 from slaterank.evaluation.metrics import NDCG
+from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
 
 if TYPE_CHECKING:
     from slaterank.evaluation.abtest import ReadOut
     from slaterank.evaluation.evaluate import Evaluation
+    from slaterank.evaluation.tradeoffs import RuleCost
     from slaterank.logs.guess.draft import Draft
 
 log = logging.getLogger(__name__)
@@ -39,41 +42,70 @@ def draft(found: Draft) -> None:
     print(f"Roles: {', '.join(f'{role} = {name}' for role, name in found.roles.items())}")
     if lacking := [role for role in ("position", "user", "time", "price") if role not in found.roles]:
         print(f"Not found, and optional: {', '.join(f'--{role}' for role in lacking)}")
-    print(f"Labels (above 0 means that it is_positive): {', '.join(found.labels)}")
+    print(f"Labels (above 0 is positive): {', '.join(found.labels)}")
+    for label, gains in found.gains.items():
+        print(f"Gains of {label}: {', '.join(f'{grade:g} → {gain:g}' for grade, gain in gains.items())}")
     for group, members in found.groups.items():
         print(f"Group {group}: {', '.join(f'{guess.name} ({guess.kind})' for guess in members)}")
     for name, reason in found.left_out.items():
         print(f"Left out {name}: {reason}.")
-    for name, problem in found.problems.items():
-        log.warning(f"Training will stop at the column '{name}': {problem}.")
+    if found.upstream_advice:
+        print(found.upstream_advice)
+    for warning in found.warnings:
+        log.warning(warning)
 
 
-def evaluation(found: Evaluation, as_json: bool = False) -> None:
+def evaluation(found: Evaluation, rule_costs: Sequence[RuleCost] = (), as_json: bool = False) -> None:
+    notes = "\n".join([*verdicts.notes(found), *verdicts.lift_notes(found), verdicts.page_verdict(found).sentence])
     if as_json:
-        print(json.dumps({"metrics": found.rows()}))
-        log.info("\n".join(found.notes))
+        rules = {"rules": [vars(cost) for cost in rule_costs]} if rule_costs else {}
+        print(json.dumps({"metrics": found.rows(), **rules}))
+        log.info(notes)
         return
-    sliced, compared = any(key[2] != "all" for key in found.model), found.baseline is not None
-    for title, reference in (("as shown", "position alone"), ("re-ranked", "shown order")):
-        lines = [
-            [
-                *[row["slice"]] * sliced,
-                *(row["label"], row["metric"], _number(row["value"]), _range(row["low"], row["high"], "{:.4f}")),
-                _number(interval(found.reference[key])[0]),
-                *([points(row), verdict(row)] if compared else []),
-            ]
-            for key, row in zip(found.model, found.rows(), strict=True)
-            if (row["metric"] == NDCG) == (title == "re-ranked")
-        ]
-        against = ["points against baseline", ""] if compared else []
-        table([*["slice"] * sliced, "label", title, "value", "95% interval", reference, *against], lines)
+    _metrics(found, "as shown", "position alone", lambda metric: metric not in (NDCG, LIFT))
+    _metrics(found, "re-ranked", verdicts.order_name(found), lambda metric: metric == NDCG)
+    _lifts(found)
+    if rule_costs:
+        lines = [(own.rule, f"{own.binds:.0%}", f"{own.gives_way:.0%}", f"{own.cost:.2%}") for own in rule_costs]
+        table(["rule", "binds on pages", "gives way on pages", "cost in value"], lines)
         print()
-    print("\n".join(found.notes))
+    print(notes)
+
+
+def _metrics(found: Evaluation, title: str, reference: str, is_shown: Callable[[str], bool]) -> None:
+    is_sliced, is_compared = any(key[2] != "all" for key in found.model), found.baseline is not None
+    lines = [
+        [
+            *[row["slice"]] * is_sliced,
+            *(row["label"], row["metric"], _number(row["value"]), _range(row["low"], row["high"], "{:.4f}")),
+            _number(interval(found.reference[key])[0]),
+            *([points(row), verdict(row)] if is_compared else []),
+        ]
+        for key, row in zip(found.model, found.rows(), strict=True)
+        if is_shown(row["metric"])
+    ]
+    against = ["points against baseline", ""] if is_compared else []
+    table([*["slice"] * is_sliced, "label", title, "value", "95% interval", reference, *against], lines)
+    print()
+
+
+def _lifts(found: Evaluation) -> None:
+    is_compared = found.baseline is not None
+    lines = [
+        [
+            *(row["label"], _number(row["value"], "{:+.1%}"), _range(row["low"], row["high"], "{:+.1%}")),
+            *([points(row), verdict(row)] if is_compared else []),
+        ]
+        for row in found.rows()
+        if row["metric"] == LIFT
+    ]
+    if lines:
+        against = ["points against baseline", ""] if is_compared else []
+        table(["label", "lift over the live order", "95% interval", *against], lines)
+        print()
 
 
 def ablation(rows: list[dict[str, Any]], label: str) -> None:
-    from slaterank.evaluation.evaluate import NDCG_CAVEAT
-
     for metric in ("auc", NDCG):
         lines = [
             (
@@ -90,7 +122,7 @@ def ablation(rows: list[dict[str, Any]], label: str) -> None:
         ]
         table(["variant", metric, "against", "points (95%)", "", "parameters", "ms a page"], lines)
         print()
-    print(f"These figures are of '{label}' on the validation pages. {NDCG_CAVEAT}")
+    print(f"These figures are of '{label}' on the validation pages. {verdicts.NDCG_CAVEAT}")
 
 
 def read_out(found: ReadOut, as_json: bool) -> None:
@@ -125,6 +157,6 @@ def _range(low: float | None, high: float | None, form: str) -> str:
 
 
 def points(row: dict[str, Any]) -> str:
-    if row["diff"] is None:
+    if None in (row["diff"], row["diff_low"], row["diff_high"]):
         return ""
     return f"{100 * row['diff']:+.2f} ({_range(100 * row['diff_low'], 100 * row['diff_high'], '{:+.2f}')})"

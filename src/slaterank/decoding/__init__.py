@@ -1,1 +1,1 @@
-"""Scoring and building pages, in NumPy, over an engine."""
+"""Filling a page slot by slot, over any backend."""

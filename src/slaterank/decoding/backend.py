@@ -1,57 +1,103 @@
-"""What page building asks of a network, and how pages are stacked for it."""
+"""What page building asks of a network. The named arrays mirror those of `nn/network.py`."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from slaterank.features.layout import Inputs
+from slaterank.features.layout import Inputs, Layout
+from slaterank.logs.pages import page_starts
 
-_PAIRS, _ROWS = 200_000, 2_048  # of one stack; they bound the memory of attention and of activations
+STACK_ROWS = 2_048  # of one call; it bounds the memory of activations
+_PAIRS_PER_ROW = 100  # and this, that of attention and relations
+
+
+class ItemStates(NamedTuple):
+    """What is known of items before they have a slot, [rows, ·]."""
+
+    vector: np.ndarray
+    query: np.ndarray
+    key: np.ndarray
+    value: np.ndarray
+    out_gate: np.ndarray
+    pair_features: np.ndarray
+    pointwise: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "ItemStates":
+        return ItemStates(*(array[rows] for array in self))
+
+
+class KVCache(NamedTuple):
+    """Of placed items, [paths, slots, ·]. A path is one partial page."""
+
+    keys: np.ndarray
+    values: np.ndarray
+    pair_features: np.ndarray
+
+    @classmethod
+    def allocate(cls, paths: int, slots: int, widths: tuple[int, ...]) -> "KVCache":
+        return cls(*(np.empty((paths, slots, width), np.float32) for width in widths))
+
+    def take(self, *index: np.ndarray | slice) -> "KVCache":
+        return KVCache(*(array[index] for array in self))
+
+    def write(self, slot: int, entries: "KVCache") -> None:
+        for array, entry in zip(self, entries, strict=True):
+            array[:, slot] = entry
 
 
 class Backend(Protocol):
-    cache_width: int
-    alone: bool  # one page per call, because the rows of a call affect each other's rounding
+    """Its logits are of relevance, without position bias."""
 
-    def encode(self, inputs: Inputs) -> np.ndarray:
-        """[rows, ·] -> states [rows, state]"""
+    name: str
+    cache_widths: tuple[int, ...]
+    one_page_per_call: bool  # because the rows of a call affect each other's rounding
 
-    def shown(self, states: np.ndarray) -> np.ndarray:
-        """[pages, slots, state] -> logits [pages, slots, labels]"""
+    def encode(self, inputs: Inputs) -> ItemStates: ...
 
-    def step(self, states: np.ndarray, cache: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """[pages, candidates, state] below [pages, placed, cache_width] -> logits, and each one's cache entry"""
+    def shown(self, states: ItemStates, rows: np.ndarray) -> np.ndarray:
+        """Pages of `rows` [pages, slots] -> logits [pages, slots, targets]"""
+
+    def step(self, states: ItemStates, rows: np.ndarray, cache: KVCache) -> tuple[np.ndarray, KVCache]:
+        """Candidates `rows` [paths, n] below the cache -> logits [paths, n, targets], and their cache entries"""
 
 
-def stacks(lengths: np.ndarray, alone: bool = False, copies: int = 1) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Pages of similar length, as rows [pages, longest] and which of those are real. Padding repeats the last row."""
-    starts, order, at = lengths.cumsum() - lengths, np.argsort(-lengths, kind="stable"), 0
+class Stack(NamedTuple):
+    """Pages of similar length, side by side. Padding repeats a page's last row."""
+
+    pages: np.ndarray  # [pages]
+    rows: np.ndarray  # [pages, longest]
+    real: np.ndarray  # [pages, longest]
+
+    @property
+    def packed_rows(self) -> np.ndarray:
+        """[pages, longest]: each cell's index among the real ones."""
+        return self.real.cumsum().reshape(self.real.shape) - 1
+
+
+def stacks(lengths: np.ndarray, max_rows: int = STACK_ROWS) -> Iterator[Stack]:
+    starts, order, at = page_starts(lengths), np.argsort(-lengths, kind="stable"), 0
     while at < len(order):
         longest = int(lengths[order[at]])
-        room = 1 if alone else max(1, min(_PAIRS // longest**2, _ROWS // longest) // copies)
+        room = max(1, max_rows // longest * _PAIRS_PER_ROW // max(longest, _PAIRS_PER_ROW))
         pages = order[at : at + room]
-        pages = pages[2 * lengths[pages] >= longest]
+        pages = pages[2 * lengths[pages] >= longest]  # so that at most half of a stack is padding
         at += len(pages)
         slots, ends = np.arange(longest), lengths[pages, None]
-        yield starts[pages, None] + np.minimum(slots, ends - 1), slots < ends
+        yield Stack(pages, starts[pages, None] + np.minimum(slots, ends - 1), slots < ends)
 
 
-def encode_stack(engine: Backend, inputs: Inputs, rows: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """[pages, longest, state], with each real row encoded once."""
-    states = engine.encode(inputs.take(rows[real]))
-    return states.reshape(*rows.shape, -1) if real.all() else states[real.cumsum().reshape(rows.shape) - 1]
+def cache_widths(layout: Layout) -> tuple[int, ...]:
+    model = layout.config.model
+    pair_features = len(layout.above_keys) + sum(field.size for field in (*layout.above_numbers, *layout.above_vectors))
+    return max(1, model.layers * model.width), max(1, model.layers * model.width), max(1, pair_features)
 
 
-def probabilities(logits: np.ndarray, funnel: bool) -> np.ndarray:
-    each = 1 / (1 + np.exp(-logits.astype(np.float64).clip(-30, 30)))
-    return each.cumprod(axis=-1) if funnel else each
-
-
-def score_shown(engine: Backend, inputs: Inputs, lengths: np.ndarray, funnel: bool) -> np.ndarray:
-    """[rows, labels]: probabilities for pages in the order given."""
-    parts, placed = [], []
-    for rows, real in stacks(lengths, engine.alone):
-        parts.append(engine.shown(encode_stack(engine, inputs, rows, real))[real])
-        placed.append(rows[real])
-    return probabilities(np.concatenate(parts)[np.argsort(np.concatenate(placed))], funnel)
+def shown_by_steps(backend: Backend, states: ItemStates, rows: np.ndarray) -> np.ndarray:
+    """`shown`, one slot at a time. Its memory grows with the page's length, and not with the square of it."""
+    cache, logits = KVCache.allocate(rows.shape[0], rows.shape[1], backend.cache_widths), []
+    for slot in range(rows.shape[1]):
+        own, entries = backend.step(states, rows[:, slot : slot + 1], cache.take(np.s_[:], np.s_[:slot]))
+        cache.write(slot, KVCache(*(entry[:, 0] for entry in entries)))
+        logits.append(own)
+    return np.concatenate(logits, axis=1)

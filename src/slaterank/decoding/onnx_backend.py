@@ -1,32 +1,50 @@
-"""Exported graphs behind the engine's three calls."""
+"""Exported graphs as a backend, on ONNX Runtime."""
+
+import os
+from collections.abc import Mapping
 
 import numpy as np
+
+from slaterank.decoding.backend import ItemStates, KVCache, cache_widths
+from slaterank.features.layout import Inputs, Layout
+from slaterank.io.arrays import Buffer
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read when ONNX Runtime is first imported
+
 import onnxruntime as ort
 
-from slaterank.features.layout import Inputs
-
-GRAPHS = ("encode", "shown", "step")
+CACHE_PORTS = [f"cached_{name}" for name in KVCache._fields]
 
 
-class OnnxBackend:
-    def __init__(self, graphs: dict[str, bytes], int8: bool, threads: int | None = None) -> None:
+class Graph:
+    """One session, which takes the inputs that it has and ignores the others."""
+
+    def __init__(self, graph: Buffer, threads: int | None) -> None:
+        ort.disable_telemetry_events()
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or 0, 3
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen, and shapes vary
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # three sessions share the cores
-        self._encode, self._shown, self._step = (
-            ort.InferenceSession(graphs[name], options, providers=["CPUExecutionProvider"]) for name in GRAPHS
-        )
-        self.alone = int8  # activations are scaled per call
-        self.cache_width = self._step.get_outputs()[1].shape[2]
-        self._read = [port.name for port in self._encode.get_inputs()]
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # several sessions share the cores
+        self.session = ort.InferenceSession(bytes(graph), options, providers=["CPUExecutionProvider"])
+        self._ports = [port.name for port in self.session.get_inputs()]
 
-    def encode(self, inputs: Inputs) -> np.ndarray:
-        return self._encode.run(None, {name: getattr(inputs, name) for name in self._read})[0]
+    def __call__(self, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        return self.session.run(None, {name: np.ascontiguousarray(arrays[name]) for name in self._ports})
 
-    def shown(self, states: np.ndarray) -> np.ndarray:
-        return self._shown.run(None, {"states": states})[0]
 
-    def step(self, states: np.ndarray, cache: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        logits, entries = self._step.run(None, {"states": states, "cache": np.ascontiguousarray(cache)})
-        return logits, entries
+class OnnxBackend:
+    def __init__(self, layout: Layout, graphs: Mapping[str, Buffer], int8: bool, threads: int | None = None) -> None:
+        self.name = "onnx-int8" if int8 else "onnx"
+        self.one_page_per_call = int8  # activations are scaled per call
+        self.cache_widths = cache_widths(layout)
+        self._encode, self._shown, self._step = (Graph(graphs[name], threads) for name in ("encode", "shown", "step"))
+
+    def encode(self, inputs: Inputs) -> ItemStates:
+        return ItemStates(*self._encode(inputs._asdict()))
+
+    def shown(self, states: ItemStates, rows: np.ndarray) -> np.ndarray:
+        return self._shown(states.take(rows)._asdict())[0]
+
+    def step(self, states: ItemStates, rows: np.ndarray, cache: KVCache) -> tuple[np.ndarray, KVCache]:
+        logits, *entries = self._step(states.take(rows)._asdict() | dict(zip(CACHE_PORTS, cache, strict=True)))
+        return logits, KVCache(*entries)

@@ -1,171 +1,104 @@
-"""Building pages slot by slot over the KV cache: greedy, with a beam, or with a shortlist."""
+"""Building pages from candidates, under their rules."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from slaterank import limits
-from slaterank.config import Rule
-from slaterank.decoding.backend import Backend, encode_stack, probabilities, stacks
-from slaterank.decoding.rules import LookAhead, blocked
-from slaterank.errors import ConfigError
+from slaterank.config import Config
+from slaterank.decoding.backend import Stack, stacks
+from slaterank.decoding.decode import Decoder, Filled, Search, StackCandidates
+from slaterank.decoding.rules.constraints import Constraints, StackRules
+from slaterank.decoding.rules.look_ahead import LookAhead
+from slaterank.decoding.scorer import Scorer, check_finite
 from slaterank.features.encoder import Encoded
+from slaterank.features.layout import Inputs
+from slaterank.logs.labels import Targets
+from slaterank.logs.pages import page_of_rows
 
-_LASTING, _FADING = 0.3, 0.7  # of a candidate's change in score, the share that stays; and of the rest, per slot
-_TIE = 1e-6  # relative; closer values than this differ by rounding alone
 
+@dataclass
+class Candidates:
+    """Whole pages. Ties go to the earlier row, so give each page's rows in the order of their ids."""
 
-@dataclass(frozen=True)
-class Search:
-    funnel: bool
-    rules: Sequence[Rule] = ()
-    page_size: int | None = None
-    beam: int = 1
-    shortlist: int = 0
-    prefix: Sequence[int] = ()  # candidates that take the first slots
+    inputs: Inputs
+    lengths: np.ndarray
+    value_weights: np.ndarray  # [rows, targets]
+    constraints: Constraints
+    first_slots: np.ndarray | None = None  # [pages]
 
-    def __post_init__(self) -> None:
-        if self.page_size is not None and self.page_size < 1:
-            raise ConfigError(f"The page size must be 1 or more, not {self.page_size}.")
-        if not 1 <= self.beam <= limits.BEAM:
-            raise ConfigError(f"The beam must be from 1 to {limits.BEAM:,}, not {self.beam}.")
-        if self.shortlist < 0:
-            raise ConfigError(f"The shortlist must be 0 (exact) or more, not {self.shortlist}.")
+    def take(self, rows: np.ndarray, lengths: np.ndarray) -> "Candidates":
+        return Candidates(self.inputs.take(rows), lengths, self.value_weights[rows], self.constraints.take(rows))
 
 
 class Placed(NamedTuple):
     """One entry per filled slot, page after page."""
 
     row: np.ndarray
-    slot: np.ndarray
-    value: np.ndarray
+    slot: np.ndarray  # from 0
+    logits: np.ndarray  # of relevance, given the items above
     probabilities: np.ndarray
+    value: np.ndarray
+    rule: np.ndarray  # the name of the rule that gave way here or placed the item, or None
     breaks_rule: np.ndarray
 
 
-class _Stack(NamedTuple):
-    """Candidates [pages, candidates, ·]."""
-
-    states: np.ndarray
-    value_weights: np.ndarray
-    keys: np.ndarray
-    real: np.ndarray
-
-
-def build_pages(engine: Backend, encoded: Encoded, search: Search) -> Placed:
-    """Ties go to the earlier row, so give each page's candidates in the order of their ids."""
-    parts = []
-    for rows, real in stacks(encoded.lengths, engine.alone, search.beam):
-        states = encode_stack(engine, encoded.inputs, rows, real)
-        stack = _Stack(states, encoded.value_weights[rows], encoded.rule_keys[rows], real)
-        chosen, predicted, breaks = _fill(engine, stack, search)
-        filled = real[:, : chosen.shape[1]]
-        for page in np.flatnonzero((breaks & filled)[:, len(search.prefix) :].any(axis=1)):
-            alone = _Stack(*(array[page : page + 1, : real[page].sum()] for array in stack))
-            size = int(filled[page].sum())
-            if (guide := LookAhead(search.rules, alone.keys[0], search.prefix, size)).plan:
-                again = _fill(engine, alone, replace(search, beam=1, shortlist=0), guide)
-                chosen[page, :size], predicted[page, :size], breaks[page, :size] = (array[0] for array in again)
-        pages, slots = filled.nonzero()
-        parts.append((rows[pages, 0], rows[pages, chosen[filled]], slots, predicted[filled], breaks[filled]))
-    first, row, slot, predicted, breaks = map(np.concatenate, zip(*parts, strict=True))
-    order = np.argsort(first, kind="stable")
-    return Placed(
-        *(a[order] for a in (row, slot, (encoded.value_weights[row] * predicted).sum(axis=1), predicted, breaks))
-    )
+def value_weights(config: Config, encoded: Encoded, value: dict[str, float]) -> np.ndarray:
+    """[rows, targets]: the weights that make a slot's value of its probabilities."""
+    targets = Targets(config)
+    weights = np.tile(targets.gains @ [value.get(label, 0.0) for label in config.labels], (len(encoded.prices), 1))
+    if config.columns.price:
+        weights[:, targets.last] += value.get("gmv", 0.0) * encoded.prices
+    return weights * encoded.boosts[:, None]
 
 
-class _Paths(NamedTuple):
-    """Partial pages [paths, ·]. A page's paths stand together, and its first is always the greedy one."""
-
-    page: np.ndarray
-    free: np.ndarray
-    usual: np.ndarray  # for a shortlist: each candidate's logits, but for the items just above
-    swings: np.ndarray  # and how far from those it was when last scored
-    cache: np.ndarray
-    chosen: np.ndarray
-    predicted: np.ndarray
-    breaks: np.ndarray
-
-    @classmethod
-    def empty(cls, stack: _Stack, size: int, cache_width: int) -> "_Paths":
-        slots = (len(stack.real), size)
-        usual, swings = np.zeros((2, *stack.value_weights.shape), np.float32)
-        cache = np.empty((*slots, cache_width), np.float32)
-        filled = np.zeros(slots, int), np.zeros((*slots, stack.value_weights.shape[2])), np.zeros(slots, bool)
-        return cls(np.arange(len(stack.real)), stack.real.copy(), usual, swings, cache, *filled)
+def build_pages(scorer: Scorer, candidates: Candidates, search: Search) -> Placed:
+    page_of_row = page_of_rows(candidates.lengths)
+    first_slots = np.zeros_like(candidates.lengths) if candidates.first_slots is None else candidates.first_slots
+    eligible = np.flatnonzero(~candidates.constraints.excluded)
+    pages, lengths = np.unique(page_of_row[eligible], return_counts=True)
+    nothing = np.zeros(0, int)
+    parts = [(nothing, nothing, candidates.value_weights[:0], nothing.astype(object), nothing.astype(bool))]
+    for stack in stacks(lengths, max(1, scorer.stack_rows // search.beam)):
+        stack = Stack(pages[stack.pages], eligible[stack.rows], stack.real)
+        parts.append(_build_stack(scorer, candidates, stack, first_slots[stack.pages], search))
+    row, slot, logits, rule, breaks = map(np.concatenate, zip(*parts, strict=True))
+    check_finite(logits)
+    probabilities = scorer.probabilities(logits, slot + first_slots[page_of_row[row]])
+    value = (probabilities * candidates.value_weights[row]).sum(axis=1)
+    order = np.argsort(page_of_row[row], kind="stable")
+    return Placed(*(array[order] for array in (row, slot, logits, probabilities, value, rule, breaks)))
 
 
-def _fill(
-    engine: Backend, stack: _Stack, search: Search, guide: LookAhead | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Candidates [pages, size], their probabilities, and whether each breaks a rule."""
-    (pages, count), lengths = stack.real.shape, stack.real.sum(axis=1)
-    size = min(search.page_size or count, count)
-    penalty = 1 + 4 * size * np.abs(stack.value_weights).sum(axis=2).max(axis=1)  # a broken rule outweighs any value
-    paths, total = _Paths.empty(stack, size, engine.cache_width), np.zeros(pages)
-    for slot in range(size):
-        each, page = np.arange(len(paths.page))[:, None], paths.page[:, None]
-        cost = np.where(paths.free, 0, np.inf)
-        if search.rules:
-            above = stack.keys[page, paths.chosen[:, :slot]]
-            cost += blocked(search.rules, stack.keys[paths.page], above) * penalty[page]
-        tried, logits, entries = _score(engine, stack, search, paths, slot, cost)
-        predicted, cost = probabilities(logits, search.funnel), cost[each, tried]
-        value = (predicted * stack.value_weights[page, tried]).sum(axis=2)
-        gain = value - cost
-        if guide and slot >= len(search.prefix):
-            allowed = np.argsort(-gain[0], kind="stable")[: np.count_nonzero(cost == 0)]
-            pick = np.flatnonzero(tried[0] == guide.choose(slot, tried[0, allowed]))
-        else:
-            best = gain.argmax(axis=1)[:, None]
-            pick = (gain >= gain[each, best] - _TIE * np.abs(value[each, best])).argmax(axis=1)
-        parent = each[:, 0]
-        if search.beam > 1:
-            gain[lengths[paths.page] <= slot] = np.where(np.arange(gain.shape[1]), -np.inf, 0)  # a full page waits
-            parent, pick, total = _widen(total[:, None] + gain, pick, pages, search.beam)
-            paths = _Paths(*(array[parent] for array in paths))
-        paths.chosen[:, slot], paths.cache[:, slot] = tried[parent, pick], entries[parent, pick]
-        paths.predicted[:, slot], paths.breaks[:, slot] = predicted[parent, pick], cost[parent, pick] > 0
-        paths.free[np.arange(len(parent)), paths.chosen[:, slot]] = False
-    winners = np.arange(pages) * (len(total) // pages) + total.reshape(pages, -1).argmax(axis=1)
-    return paths.chosen[winners], paths.predicted[winners], paths.breaks[winners]
+def _build_stack(
+    scorer: Scorer, candidates: Candidates, stack: Stack, first_slots: np.ndarray, search: Search
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    real_rows = stack.rows[stack.real]
+    is_everything = len(real_rows) == len(candidates.value_weights) and len(stack.pages) == 1
+    inputs = candidates.inputs if is_everything else candidates.inputs.take(real_rows)
+    states = scorer.backend.encode(inputs)
+    categories = scorer.pair_effects.categories(inputs, scorer.layout)[stack.packed_rows]
+    own = StackCandidates(stack.packed_rows, stack.real, candidates.value_weights[stack.rows], categories, first_slots)
+    sizes = np.minimum(stack.real.sum(axis=1), search.page_size or stack.real.shape[1])
+    rules = StackRules(candidates.constraints, stack.rows, stack.real, sizes)
+    filled = Decoder(scorer, states, own, rules, search).run()
+    is_filled = np.arange(filled.placed.shape[1]) < sizes[:, None]
+
+    # Masking alone can run into a dead end. Those few pages are built again, with a look-ahead.
+    for at in np.flatnonzero(((filled.severity > 0) & is_filled).any(axis=1)).tolist():
+        page = own.page(at)
+        page_rules = StackRules(candidates.constraints, stack.rows[[at], : page.real.size], page.real, sizes[[at]])
+        if (guide := LookAhead(page_rules)).kept and _breaks_any(guide, page_rules, filled.take(np.array([at]))):
+            again = Decoder(scorer, states, page, page_rules, replace(search, beam=1), guide).run()
+            for array, rebuilt in zip(filled, again, strict=True):
+                array[at, : sizes[at]] = rebuilt[0]
+    names, breaks = rules.names(filled.placed, filled.severity)
+    page_at, slots = is_filled.nonzero()
+    rows = stack.rows[page_at, filled.placed[is_filled]]
+    return rows, slots, filled.logits[is_filled], names[is_filled], breaks[is_filled]
 
 
-def _score(
-    engine: Backend, stack: _Stack, search: Search, paths: _Paths, slot: int, cost: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The candidates [paths, n] that are tried for this slot, their logits and their cache entries."""
-    each, left = np.arange(len(paths.page))[:, None], stack.real.shape[1] - slot
-    shortened = 0 < search.shortlist < left and slot > len(search.prefix)
-    if slot < len(search.prefix):
-        tried = np.full((len(each), 1), search.prefix[slot])
-    elif shortened:
-        paths.swings[:] *= _FADING
-        promise = (probabilities(paths.usual + paths.swings, search.funnel) * stack.value_weights[paths.page]).sum(
-            axis=2
-        ) - cost
-        tried = np.sort(np.argsort(-promise, axis=1, kind="stable")[:, : search.shortlist], axis=1)
-    else:
-        tried = np.argsort(~paths.free, axis=1, kind="stable")[:, :left]
-    logits, entries = engine.step(stack.states[paths.page[:, None], tried], paths.cache[:, :slot])
-    if shortened:  # what the last slot did to the shortlist's median, it probably did to the rest
-        paths.usual[:] += np.sort(logits - paths.usual[each, tried], axis=1)[:, search.shortlist // 2, None]
-        swing = logits - paths.usual[each, tried]
-        paths.usual[each, tried] += _LASTING * swing
-        paths.swings[each, tried] = (1 - _LASTING) * swing
-    else:
-        paths.usual[each, tried] = logits
-    return tried, logits, entries
-
-
-def _widen(totals: np.ndarray, greedy: np.ndarray, pages: int, beam: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each page's best extensions, as parent path, pick and total. The greedy one stays, so a beam never does worse."""
-    paths = len(totals) // pages
-    merit = totals.reshape(pages, -1).copy()
-    merit[np.arange(pages), greedy[::paths]] = np.inf
-    parent, pick = np.divmod(np.argsort(-merit, axis=1, kind="stable")[:, :beam], totals.shape[1])
-    parent = (parent + np.arange(pages)[:, None] * paths).ravel()
-    return parent, pick.ravel(), totals[parent, pick.ravel()]
+def _breaks_any(guide: LookAhead, rules: StackRules, page: Filled) -> bool:
+    """Whether the page breaks a rule that the look-ahead could keep. A severity has one binary digit per rule."""
+    severity = page.severity[0, : rules.grid.sizes[0]]
+    return any((severity // 0.5**at % 2).any() for at, form in enumerate(rules.forms) if form in guide.kept)

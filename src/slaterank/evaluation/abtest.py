@@ -1,9 +1,10 @@
-"""The read-out of an A/B test, over tea-tasting."""
+"""The read-out of an A/B test, over tea-tasting. DuckDB sums the log per unit, so it need not fit in memory."""
 
 import math
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, combinations_with_replacement
 from typing import Any
 
 import polars as pl
@@ -11,12 +12,16 @@ import polars as pl
 from slaterank import limits
 from slaterank.config import Csv
 from slaterank.errors import ConfigError, DataError, nearest
-from slaterank.io.cast import read_typed
-from slaterank.io.files import Source, describe
-from slaterank.io.schema import Column
-from slaterank.io.values import to_id
+from slaterank.evaluation.slices import MISSING_SLICE, slice_key
+from slaterank.io.cast import id_column, number_column
+from slaterank.io.cells import to_id
+from slaterank.io.database import Database, open_database
+from slaterank.io.formats.raw import find_name, fold
+from slaterank.io.reading import Source, column_names, describe
+from slaterank.io.typed import TypedReader
 
 _SAMPLE_RATIO_P, _AA_P = 0.001, 0.05
+_AA_BUCKETS = 10
 
 
 @dataclass
@@ -25,9 +30,10 @@ class Design:
     bucket: str
     control: Sequence[str]
     treatment: Sequence[str]
-    metrics: Sequence[str]
+    metrics: Sequence[str]  # a column, or a ratio such as order/click
     before: dict[str, str] = field(default_factory=dict)  # metric: the column with its value before the test
     by: str | None = None
+    shares: tuple[float, float] | None = None  # of the traffic, for control and treatment
 
 
 @dataclass
@@ -37,114 +43,174 @@ class ReadOut:
 
 
 def abtest(source: Source, design: Design) -> ReadOut:
-    """Rows may be per unit or per unit and day. A unit's metrics are summed, and an empty one is 0."""
-    tt = _tea_tasting()
-    table = _read(source, design)
-    units = _per_unit(table, design)
-    parts = {"all": units}
-    if design.by:
-        parts |= {
-            name: _per_unit(part, design) for (name,), part in sorted(table.partition_by("slice", as_dict=True).items())
-        }
-    rows = [
-        {"metric": metric, "slice": name, **_compare(tt, part, at, "treated", False, True)}
-        for name, part in parts.items()
-        for at, metric in enumerate(design.metrics)
-    ]
-    ratio = tt.SampleRatio(len(design.treatment) / len(design.control)).analyze(units, False, True, "treated")
-    fair = ratio.pvalue >= _SAMPLE_RATIO_P
-    counts = f"{ratio.control:,} units in control and {ratio.treatment:,} in treatment, p = {ratio.pvalue:.2g}"
-    verdict = (
-        "as equal buckets would give" if fair else "a sample ratio mismatch. Find its cause before trusting any lift"
-    )
-    return ReadOut(rows, [(fair, f"Sample ratio: {counts}: {verdict}."), *_aa_checks(tt, units, design)])
-
-
-def _tea_tasting() -> Any:
-    try:
-        import tea_tasting
-    except ImportError:
-        raise ConfigError('abtest needs an extra package. Run: pip install "tea-tasting>=1.14,<2"') from None
-    return tea_tasting
-
-
-def _read(source: Source, design: Design) -> pl.DataFrame:
-    control, treatment = ([to_id(bucket) for bucket in arm] for arm in (design.control, design.treatment))
-    if len({*control, *treatment}) < len(control) + len(treatment):
-        raise ConfigError("--control and --treatment name a bucket twice. Give each to one arm, once.")
-    for metric in design.before:
-        if metric not in design.metrics:
-            raise ConfigError(f"--before {metric}=...: that is not a --metric. {nearest(metric, design.metrics)}")
-    columns = {"unit": Column("id", design.unit, filled=True), "bucket": Column("id", design.bucket)}
-    columns |= {"slice": Column("id", design.by)} if design.by else {}
-    for at, metric in enumerate(design.metrics):
-        columns[f"metric {at}"] = Column("number", metric)
-        columns |= {f"before {at}": Column("number", design.before[metric])} if metric in design.before else {}
-    frames = read_typed(source, list(columns.values()), Csv())
-    table = pl.concat(pl.DataFrame({name: frame[column.key] for name, column in columns.items()}) for frame in frames)
-    known = table["bucket"].drop_nulls().unique().sort().to_list()
-    for bucket in (*control, *treatment):
-        if bucket not in known:
-            raise DataError(
-                f"{describe(source)}, column '{design.bucket}': no row is in bucket '{bucket}'."
-                f" {nearest(str(bucket), known)}"
-            )
-    table = table.filter(pl.col("bucket").is_in([*control, *treatment])).with_columns(
-        treated=pl.col("bucket").is_in(treatment)
-    )
-    both = table.filter(pl.col("treated").n_unique().over("unit") > 1)["unit"]
-    if len(both):
-        raise DataError(
-            f"{describe(source)}, column '{design.unit}': '{both[0]}' is in both arms"
-            f" ({both.n_unique():,} units are). Mend the assignment, or remove them."
-        )
-    if design.by:
-        table = table.with_columns(pl.col("slice").fill_null("(missing)").replace("all", f"{design.by}=all"))
-        if table["slice"].n_unique() > limits.SLICES:
-            raise DataError(f"--by {design.by}: over the limit of {limits.SLICES} values. Slice by a coarser column.")
-    return table
-
-
-def _per_unit(table: pl.DataFrame, design: Design) -> pl.DataFrame:
-    """A value from before the test is repeated on each of a unit's rows. Where it is missing, the mean stands in."""
-    metrics, before = pl.col(r"^metric \d+$"), pl.col(r"^before \d+$")
-    units = table.group_by("unit", maintain_order=True).agg(
-        pl.col("bucket", "treated").first(), metrics.sum(), before.mean()
-    )
-    return units.with_columns(before.fill_null(strategy="mean").fill_null(0)) if design.before else units
-
-
-def _compare(
-    tt: Any, units: pl.DataFrame, at: int, variant: str, control: Any, treatment: Any
-) -> dict[str, float | None]:
-    metric, before = f"metric {at}", f"before {at}"
-    arms = [units.filter(pl.col(variant) == arm)[metric] for arm in (control, treatment)]
-    figures: list[Any] = [arms[0].mean(), arms[1].mean(), None, None, None, None]
-    if min(map(len, arms)) >= 2:
-        found = tt.Mean(metric, before if before in units else None).analyze(units, control, treatment, variant)
-        interval = (found.rel_effect_size_ci_lower, found.rel_effect_size_ci_upper)
-        figures = [found.control, found.treatment, found.rel_effect_size, *interval, found.pvalue]
-    finite = (float(figure) if figure is not None and math.isfinite(figure) else None for figure in figures)
-    return dict(zip(("control", "treatment", "lift", "low", "high", "p"), finite, strict=True))
-
-
-def _aa_checks(tt: Any, units: pl.DataFrame, design: Design) -> list[tuple[bool, str]]:
-    """Buckets of one arm should not differ. Many pairs are tried, so the smallest p is corrected (Bonferroni)."""
-    checks = []
-    for arm, buckets in (("control", design.control), ("treatment", design.treatment)):
-        tried = [
-            (p, metric, pair)
-            for pair in combinations(map(to_id, buckets[:10]), 2)
-            for at, metric in enumerate(design.metrics)
-            if (p := _compare(tt, units.filter(pl.col("bucket").is_in(pair)), at, "bucket", *pair)["p"]) is not None
+    """Rows may be per unit, per unit and day, or per shown item. A unit's values are summed, and an empty one is 0."""
+    with open_database() as database:
+        test = _Test(database, source, design)
+        rows = [
+            {"metric": metric, "slice": name, **test.compare(metric, arms.get(False), arms.get(True))}
+            for name, arms in (
+                test.moments("treated") | (test.moments("treated", sliced=True) if design.by else {})
+            ).items()
+            for metric in design.metrics
         ]
-        if tried:
-            p, metric, (one, other) = min(tried)
-            p = min(1, p * len(tried))
-            found = (
-                "its buckets agree"
-                if p >= _AA_P
-                else f"buckets {one} and {other} differ in {metric}, though treated alike"
+        return ReadOut(rows, [test.sample_ratio(), *test.aa_checks()])
+
+
+class _Test:
+    def __init__(self, database: Database, source: Source, design: Design) -> None:
+        try:
+            import tea_tasting
+        except ImportError:
+            raise ConfigError('abtest needs an extra package. Run: pip install "tea-tasting>=1.14,<2"') from None
+        self._tt, self._database, self._design, self._origin = tea_tasting, database, design, describe(source)
+        self._arms = {"control": list(map(to_id, design.control)), "treatment": list(map(to_id, design.treatment))}
+        self._check_design()
+        names = column_names(source, lambda header: {fold(design.unit), fold(design.bucket)} <= header)
+        self._parts = {
+            metric: [metric] if find_name(metric, names) else metric.split("/", 1) for metric in design.metrics
+        }
+        summed = dict.fromkeys(name for parts in self._parts.values() for name in parts)
+        self._summed = {name: f"sum_{at}" for at, name in enumerate(summed)}
+        self._before = {metric: f"before_{at}" for at, metric in enumerate(design.before)}
+        self._slice_names: dict[str, str] = {}
+        self._anonymous_rows = 0
+        database.load("rows", self._frames(source))
+        self._check_buckets()
+
+    def moments(self, variant: str, sliced: bool = False) -> dict[str, dict[Any, Any]]:
+        """Per slice and variant, the means and covariances over units. A missing value from before is the mean."""
+        columns = [*self._summed.values(), *self._before.values()]
+        per_unit = [f"coalesce(sum({c}), 0) AS {c}" for c in self._summed.values()] + [
+            f"avg({c}) AS {c}" for c in self._before.values()
+        ]
+        filled = [
+            f"coalesce({c}, avg({c}) OVER (PARTITION BY slice), 0) AS {c}" if c in self._before.values() else c
+            for c in columns
+        ]
+        pairs = list(combinations_with_replacement(columns, 2))
+        statistics = [f"avg({c})" for c in columns] + [f"covar_samp({a}, {b})" for a, b in pairs]
+        rows = self._database.rows(
+            f"""WITH units AS (SELECT {"slice" if sliced else "''"} AS slice, unit, min({variant}) AS variant,
+                                      {", ".join(per_unit)}
+                               FROM rows WHERE treated IS NOT NULL GROUP BY ALL)
+                SELECT slice, variant, count(*), {", ".join(statistics)}
+                FROM (SELECT slice, variant, {", ".join(filled)} FROM units) GROUP BY ALL ORDER BY 1"""
+        )
+        found: dict[str, dict[Any, Any]] = {}
+        for key, own_variant, count, *values in rows:
+            covariances = {
+                tuple(sorted(pair)): value or 0.0 for pair, value in zip(pairs, values[len(columns) :], strict=True)
+            }
+            means, variances = dict(zip(columns, values, strict=False)), {c: covariances[c, c] for c in columns}
+            name = self._slice_names[key] if sliced else "all"
+            found.setdefault(name, {})[own_variant] = self._tt.aggr.Aggregates(count, means, variances, covariances)
+        return found
+
+    def compare(self, metric: str, control: Any, treatment: Any) -> dict[str, float | None]:
+        numerator, denominator = (*(self._summed[name] for name in self._parts[metric]), None)[:2]
+
+        def level(arm: Any) -> float | None:
+            return arm and arm.mean(numerator) / (arm.mean(denominator) or math.nan)
+
+        figures = [level(control), level(treatment), None, None, None, None]
+        if all(arm and arm.count() >= 2 and arm.mean(denominator) for arm in (control, treatment)):
+            test = self._tt.RatioOfMeans(numerator, denominator, self._before.get(metric))
+            found = test.analyze({False: control, True: treatment}, False, True)
+            interval = (found.rel_effect_size_ci_lower, found.rel_effect_size_ci_upper)
+            figures = [found.control, found.treatment, found.rel_effect_size, *interval, found.pvalue]
+        finite = (float(figure) if figure is not None and math.isfinite(figure) else None for figure in figures)
+        return dict(zip(("control", "treatment", "lift", "low", "high", "p"), finite, strict=True))
+
+    def sample_ratio(self) -> tuple[bool, str]:
+        control, treatment = self._design.shares or map(len, self._arms.values())
+        ratio = self._tt.SampleRatio(treatment / control).analyze(self.moments("treated")["all"], False, True)
+        is_fair = ratio.pvalue >= _SAMPLE_RATIO_P
+        counts = f"{ratio.control:,} units in control and {ratio.treatment:,} in treatment, p = {ratio.pvalue:.2g}"
+        verdict = f"as {'those shares' if self._design.shares else 'equal buckets'} would give"
+        if not is_fair:
+            verdict = (
+                "a sample ratio mismatch. If the arms are meant to be unequal, give --shares."
+                " Else find its cause before trusting any lift"
             )
-            checks.append((p >= _AA_P, f"A/A check in {arm}: {found}, p = {p:.2g}."))
-    return checks
+        left_out = f" {self._anonymous_rows:,} rows have no '{self._design.unit}', and are left out." * bool(
+            self._anonymous_rows
+        )
+        return is_fair and not left_out, f"Sample ratio: {counts}: {verdict}.{left_out}"
+
+    def aa_checks(self) -> Iterator[tuple[bool, str]]:
+        """Buckets of one arm should not differ. Many pairs are tried, so the smallest p is corrected (Bonferroni)."""
+        by_bucket = self.moments("bucket")["all"] if max(map(len, self._arms.values())) > 1 else {}
+        for arm, buckets in self._arms.items():
+            tried = [
+                (p, metric, pair)
+                for pair in combinations(buckets[:_AA_BUCKETS], 2)
+                for metric in self._design.metrics
+                if (p := self.compare(metric, *map(by_bucket.get, pair))["p"]) is not None
+            ]
+            if tried:
+                p, metric, (one, other) = min(tried)
+                p = min(1, p * len(tried))
+                found = (
+                    "its buckets agree"
+                    if p >= _AA_P
+                    else f"buckets {one} and {other} differ in {metric}, though treated alike"
+                )
+                yield p >= _AA_P, f"A/A check in {arm}: {found}, p = {p:.2g}."
+
+    def _check_design(self) -> None:
+        design, buckets = self._design, [*self._arms["control"], *self._arms["treatment"]]
+        if len(set(buckets)) < len(buckets):
+            raise ConfigError("--control and --treatment name a bucket twice. Give each to one arm, once.")
+        for metric in design.before:
+            if metric not in design.metrics:
+                raise ConfigError(f"--before {metric}=...: that is not a --metric. {nearest(metric, design.metrics)}")
+
+    def _frames(self, source: Source) -> Iterator[pl.DataFrame]:
+        design = self._design
+        columns = {"unit": id_column(design.unit), "bucket": id_column(design.bucket)}
+        columns |= {"slice": id_column(design.by)} if design.by else {}
+        columns |= {alias: number_column(name) for name, alias in self._summed.items()}
+        columns |= {alias: number_column(design.before[metric]) for metric, alias in self._before.items()}
+        bucket = pl.col("bucket")
+        treated = pl.when(bucket.is_in([*self._arms["control"], *self._arms["treatment"]])).then(
+            bucket.is_in(self._arms["treatment"])
+        )
+        for typed in TypedReader(source, columns.values(), Csv()):
+            frame = pl.DataFrame({name: typed[column.key] for name, column in columns.items()}).with_columns(
+                treated=treated
+            )
+            self._anonymous_rows += frame["unit"].null_count()
+            yield (frame.with_columns(self._slice_keys(frame["slice"])) if design.by else frame).drop_nulls("unit")
+
+    def _slice_keys(self, values: pl.Series) -> pl.Series:
+        values = values.fill_null(MISSING_SLICE).replace("all", f"{self._design.by}=all")
+        keys = {name: slice_key(name) for name in values.value_counts(sort=True).to_series(0)}
+        for name, key in keys.items():
+            self._slice_names.setdefault(key, unicodedata.normalize("NFC", name))
+        if len(self._slice_names) > limits.SLICES:
+            raise DataError(
+                f"--by {self._design.by}: over the limit of {limits.SLICES} values. Slice by a coarser column."
+            )
+        return values.replace_strict(keys)
+
+    def _check_buckets(self) -> None:
+        known = [
+            name
+            for (name,) in self._database.rows(
+                "SELECT DISTINCT bucket FROM rows WHERE bucket IS NOT NULL ORDER BY 1 LIMIT 100000"
+            )
+        ]
+        for bucket in (*self._arms["control"], *self._arms["treatment"]):
+            if bucket not in known:
+                raise DataError(
+                    f"{self._origin}, column '{self._design.bucket}': no row is in bucket '{bucket}'."
+                    f" {nearest(str(bucket), known)}"
+                )
+        ((unit, count),) = self._database.rows(
+            "SELECT min(unit), count(*) FROM (SELECT unit FROM rows GROUP BY unit HAVING min(treated) < max(treated))"
+        )
+        if count:
+            raise DataError(
+                f"{self._origin}, column '{self._design.unit}': '{unit}' is in both arms ({count:,} units are)."
+                " Mend the assignment, or remove them."
+            )

@@ -44,7 +44,7 @@ def compare(variants: list[Variant]) -> list[dict[str, Any]]:
 
 
 def verdict(row: dict[str, Any]) -> str:
-    if row.get("diff") is None or row["metric"] == "calibration":
+    if row.get("diff") is None or row["diff_low"] is None or row["metric"] == "calibration":
         return ""
     if row["diff_low"] <= 0 <= row["diff_high"]:
         return "within noise"

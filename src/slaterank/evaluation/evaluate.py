@@ -1,158 +1,259 @@
-"""Judging a model on a log, in two views that are never mixed: as shown, and re-ranked."""
+"""Judging a model on a log: as shown, re-ranked, and by the lift. The views are never mixed."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import tee
 from typing import Any
 
 import numpy as np
-import polars as pl
 
-from slaterank import limits
-from slaterank.config import Config
-from slaterank.decoding.backend import score_shown
-from slaterank.errors import ConfigError, DataError
-from slaterank.evaluation.metrics import reranked_slots
-from slaterank.evaluation.scorecard import Chunk, Draws, Scorecard
-from slaterank.evaluation.sums import BUCKETS, Where, interval
-from slaterank.io.files import Source
-from slaterank.io.schema import Column, outcome_columns, value_columns
-from slaterank.logs.catalogue import fill_from, optional_where_listed
-from slaterank.logs.outcomes import Audit, labels, marks, weights
-from slaterank.logs.pages import Log, Pages
-from slaterank.model.model import Model
-from slaterank.model.tables import Gaps, encode_pages, order_by_id, report_gaps
+from slaterank.config import Config, changed
+from slaterank.errors import ConfigError
+from slaterank.evaluation.drift import Drift
+from slaterank.evaluation.judging import Judgement, JudgingJob, judge_pages
+from slaterank.evaluation.lift import Examination, LiftSums, estimate_examination
+from slaterank.evaluation.scorecard import LIFT, Draws, Outcomes, Scorecard
+from slaterank.evaluation.slices import Slices, slice_column
+from slaterank.evaluation.sums import ALL, BUCKETS, Ratio, Where, interval
+from slaterank.features.encoder import DataIssues
+from slaterank.io.cast import number_column, time_column
+from slaterank.io.columns import Column
+from slaterank.io.progress import track
+from slaterank.io.reading import Source
+from slaterank.logs.audit import Audit
+from slaterank.logs.labels import Targets, page_fingerprints, row_weights
+from slaterank.logs.pages import CHUNK_ROWS, Log, Pages, shown_order
+from slaterank.logs.positions import shuffled_rows
+from slaterank.logs.roles import item_column, outcome_columns
+from slaterank.model.batch import ranking_columns, report_issues, shown_slots
+from slaterank.model.ranker import Ranker
+from slaterank.model.storing import PortableRanker
+from slaterank.workers import Workers
 
-NDCG_CAVEAT = "Unless the logged order was random, NDCG favours a model that copies the old ranker."
+log = logging.getLogger(__name__)
+
 _SAMPLE_ROWS = 30_000
 
 
 @dataclass
+class Question:
+    baseline: Ranker | None = None
+    baseline_score: str | None = None
+    by: str | None = None
+    shuffled: str | None = None
+
+
+@dataclass
 class Evaluation:
-    model: Draws
-    reference: Draws  # position alone for the as-shown metrics, and the shown order for NDCG
-    baseline: Draws | None
-    counts: Counter[str]
-    notes: list[str]
-    sample: list[Pages]  # the first pages in hash order, for the report to look at more closely
+    config: Config
+    origin: str
+    model: Draws = field(default_factory=dict)
+    reference: Draws = field(default_factory=dict)  # position alone as shown, and the logged order otherwise
+    baseline: Draws | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+    sample: list[Pages] = field(default_factory=list)  # the first pages in hash order, for a closer look
+    times: tuple[float, float] = (np.inf, -np.inf)  # the first and last, in days
+    examination: Examination | None = None
+    units_needed: float | None = None  # per arm of an A/B test, to show the lift of `goal`
+    context_slope: np.ndarray | None = None  # observed over predicted context effects, on shuffled rows
+    drift: list[str] = field(default_factory=list)
+
+    @property
+    def goal(self) -> str:
+        """What the verdict and the gate judge."""
+        return "gmv" if self.config.value.get("gmv") else self.config.labels[-1]
+
+    def difference(self, key: tuple[str, str, str]) -> tuple[float | None, float | None, float | None]:
+        assert self.baseline is not None
+        return interval(self.model[key] - self.baseline.get(key, np.nan))
 
     def rows(self) -> list[dict[str, Any]]:
         rows = []
         for key, draws in self.model.items():
             row = dict(zip(("label", "metric", "slice", "value", "low", "high"), (*key, *interval(draws)), strict=True))
             if self.baseline is not None:
-                difference = interval(draws - self.baseline.get(key, np.nan))
-                row |= dict(zip(("diff", "diff_low", "diff_high"), difference, strict=True))
+                row |= dict(zip(("diff", "diff_low", "diff_high"), self.difference(key), strict=True))
             rows.append(row)
         return rows
 
 
-def evaluate(model: Model, log: Source, baseline: Model | None = None, by: str | None = None) -> pl.DataFrame:
-    """One row per label, metric and slice, with a 95% interval. `baseline` adds paired differences from that model."""
-    rows = evaluate_log(model, log, baseline, by).rows()
-    return pl.DataFrame(rows, {name: pl.String if at < 3 else pl.Float64 for at, name in enumerate(rows[0])})
-
-
-def evaluate_log(model: Model, source: Source, baseline: Model | None = None, by: str | None = None) -> Evaluation:
-    config, catalogue = model._encoder.config, model._encoder.catalogue
-    columns = [*judged_columns(config, catalogue), *optional_where_listed([Column("id", by)] if by else [], catalogue)]
-    for encoder in (one._encoder for one in (model, baseline) if one):
-        if encoder.config.columns.item != config.columns.item or not set(encoder.config.labels) & set(config.labels):
-            raise ConfigError("The baseline must have the model's item column, and share a label with it.")
-        for name, width in encoder.statistics.widths.items():
-            if model._encoder.statistics.widths.get(name, width) != width:
-                raise ConfigError(f"The two models' vectors '{name}' differ in length, so no log suits both.")
-        features = optional_where_listed(list(encoder.features.values()), encoder.catalogue)
-        columns += [*features, *judged_columns(encoder.config, encoder.catalogue, outcomes=False)]
-    log = Log(source, config, columns, by_item=model._encoder.statistics.order_leaks)
-    return evaluate_pages(model, log, log.origin, baseline, by)
-
-
-def judged_columns(config: Config, catalogue: pl.DataFrame | None, outcomes: bool = True) -> list[Column]:
-    """What judging needs besides the features. A log of the past may well lack today's boosts."""
-    roles = config.columns
-    user = [Column("id", roles.user, optional=True)] if roles.user else []
-    price = [Column("number", roles.price)] if roles.price else []
-    values = optional_where_listed([*value_columns(config), *price], catalogue)
-    values = [replace(column, optional=True) if column.name == roles.boost else column for column in values]
-    return [*(outcome_columns(config) if outcomes else []), *user, *values]
+def evaluate_log(
+    ranker: Ranker, source: Source, question: Question | None = None, workers: Workers | None = None
+) -> Evaluation:
+    question, config = question or Question(), ranker.config
+    if question.baseline and question.baseline_score:
+        raise ConfigError("Give --baseline or --baseline-score, and not both.")
+    if question.shuffled:
+        config = changed(config, columns={"shuffled": question.shuffled})
+    pages = Log(
+        source, config, _columns(ranker, config, question), shown_order(config, ranker.encoder.statistics.order_leaks)
+    )
+    chunks = -(-pages.rows // CHUNK_ROWS)
+    return evaluate_pages(ranker, pages, pages.origin, question, workers, config, chunks)
 
 
 def evaluate_pages(
-    model: Model,
-    log: Iterable[Pages],
+    ranker: Ranker,
+    pages: Iterable[Pages],
     origin: str,
-    baseline: Model | None = None,
-    by: str | None = None,
-    quiet: bool = False,
+    question: Question | None = None,
+    workers: Workers | None = None,
+    config: Config | None = None,
+    chunks: int = 0,
 ) -> Evaluation:
-    config, slot_rates = model._encoder.config, np.array(model._encoder.statistics.slot_rates)
-    own, reference, other = Scorecard(), Scorecard(), Scorecard()
-    slices, audit, gaps, sample = {"all": 0}, Audit(config), Gaps(), []
-    counts: Counter[str] = Counter()
-    for pages in log:
-        audit.add(pages)
-        chunk = _chunk(model, pages, by, slices)
-        gaps += _judge(model, pages, chunk, own)
-        if baseline:
-            _judge(baseline, pages, chunk, other)
-        for at, label in enumerate(config.labels):
-            reference.add_shown(chunk, label, slot_rates[pages.slots.clip(max=len(slot_rates) - 1), at])
-            positives = np.add.reduceat(chunk.gains[label], chunk.starts)
-            counts[f"no {label}"] += int((positives == 0).sum())
-            counts[f"only {label}"] += int((positives == pages.lengths).sum())
-        for label in chunk.gains:
-            reference.add_reranked(chunk, label, pages.slots)
-        sample += [pages] if counts["rows"] < _SAMPLE_ROWS else []
-        counts.update(
-            rows=len(pages.frame), pages=len(pages), seen=int(model._parts.seen.holds(marks(pages, config)).sum())
+    """`pages` is iterated several times. Without a count of its `chunks`, there is no progress and no warning."""
+    question, config = question or Question(), config or ranker.config
+    examination = None
+    if (config.columns.shuffled or config.model.position_bias) and not ranker.encoder.statistics.order_leaks:
+        examination = estimate_examination(pages, config, _position_base(ranker, pages))
+    slices = Slices(question.by, item_column(config).key, ranker.encoder.catalogue, pages)
+    tally = _Tally(ranker, Evaluation(config, origin, examination=examination), question)
+    baseline = PortableRanker(question.baseline) if question.baseline else None
+    job = JudgingJob(
+        config, PortableRanker(ranker), baseline, question.baseline_score, examination.scope if examination else None
+    )
+    to_judge, to_count = tee(pages)
+    judgements = track((workers or Workers()).map(judge_pages, job, to_judge), "evaluating", chunks, chunks > 0)
+    for (own, other), chunk in zip(judgements, to_count, strict=True):
+        tally.add(chunk, slices.of(chunk), own, other)
+    return tally.finish(slices.names, warns=chunks > 0)
+
+
+def _columns(ranker: Ranker, config: Config, question: Question) -> list[Column]:
+    """A log of the past may well lack today's boosts and rule columns."""
+    columns = outcome_columns(config)
+    columns += [time_column(config.columns.time, optional=True)] if config.columns.time else []
+    columns += [number_column(name) for name in (question.baseline_score, question.shuffled) if name]
+    columns += [slice_column(question.by, ranker.encoder.catalogue)] if question.by else []
+    for one in filter(None, (ranker, question.baseline)):
+        if one.config.columns.item != config.columns.item or not set(one.config.labels) & set(config.labels):
+            raise ConfigError("The baseline must have the model's item column, and share a label with it.")
+        for column in ranking_columns(one):
+            if column.type == "vector" and any(other == column and other.size != column.size for other in columns):
+                raise ConfigError(f"The two models' vectors '{column.name}' differ in length, so no log suits both.")
+            is_extra = column.type == "rule" or (
+                column.name == one.config.columns.boost and column.name not in one.config.features
+            )
+            columns.append(replace(column, optional=column.optional or is_extra))
+    return columns
+
+
+def _position_base(ranker: Ranker, pages: Iterable[Pages]) -> int | None:
+    if not ranker.config.columns.position:
+        return None
+    lowest = min(np.nanmin(chunk.numbers(ranker.config.columns.position), initial=np.inf) for chunk in pages)
+    return int(lowest) if lowest in (0, 1) else ranker.encoder.statistics.position_base
+
+
+class _Tally:
+    """Adds up the chunks' judgements."""
+
+    def __init__(self, ranker: Ranker, result: Evaluation, question: Question) -> None:
+        self._ranker, self._result, self._config, self._question = ranker, result, result.config, question
+        self._own, self._reference, self._other = Scorecard(), Scorecard(), Scorecard()
+        self._lifts = [LiftSums(result.examination) for _ in range(2)] if result.examination else []
+        self._audit, self._issues, self._drift, self._context = (
+            Audit(self._config),
+            DataIssues(),
+            Drift(ranker),
+            Ratio(),
         )
-    if not quiet:
-        audit.report(origin)
-        report_gaps(gaps, origin, counts["rows"])
-    notes = [
-        f"{label}: {counts[f'no {label}']:,} pages with no positive are left out of GAUC and NDCG,"
-        f" and {counts[f'only {label}']:,} with only positives out of GAUC."
-        for label in config.labels
-    ]
-    if counts["seen"]:
-        notes.append(f"The model was trained on {counts['seen']:,} of these pages, which flatters it.")
-    names = list(slices)
-    compared = other.draws(names) if baseline else None
-    return Evaluation(own.draws(names), reference.draws(names), compared, counts, [*notes, NDCG_CAVEAT], sample)
 
+    def add(self, pages: Pages, slices: np.ndarray, own: Judgement, other: Judgement | None) -> None:
+        outcomes = self._outcomes(pages, slices, own)
+        self._audit.add(pages)
+        self._drift.add(pages)
+        self._issues.update(own.issues)
+        self._count(pages, outcomes)
+        self._add_reference(pages, outcomes)
+        for at, (card, judgement) in enumerate(((self._own, own), (self._other, other))):
+            if judgement:
+                self._add_judgement(
+                    card, outcomes, judgement, are_probabilities=not (at and self._question.baseline_score)
+                )
+                if judgement.reordering:
+                    self._lifts[at].add(pages, self._config, outcomes, judgement.reordering)
+        if own.context:
+            self._add_context(pages, outcomes, *own.context)
 
-def _judge(model: Model, pages: Pages, chunk: Chunk, card: Scorecard) -> Gaps:
-    encoder, config = model._encoder, model._encoder.config
-    encoded, order = encode_pages(encoder, pages), order_by_id(pages, encoder.item.key)
-    predicted = score_shown(model._backend, encoded.inputs, pages.lengths, config.model.funnel)
-    for label, gains in chunk.gains.items():
-        at = config.labels.index(label) if label in config.labels else None
-        if at is not None:
-            card.add_shown(chunk, label, predicted[:, at])
-        elif label != "gmv":
-            continue
-        judged = np.add.reduceat(gains, chunk.starts) > 0  # the other pages have no NDCG, and are not rebuilt
-        slots, rows = np.zeros(len(order), int), order[pages.spread(judged)]
-        if judged.any():
-            some = replace(encoded, lengths=pages.lengths[judged])
-            slots = reranked_slots(model._backend, some, rows, model._search(None), at)
-        card.add_reranked(chunk, label, slots)
-    return encoded.gaps
+    def finish(self, slices: list[str], warns: bool) -> Evaluation:
+        result, rows = self._result, self._result.counts["rows"]
+        result.model, result.reference = self._own.draws(slices), self._reference.draws(slices)
+        if self._question.baseline or self._question.baseline_score:
+            result.baseline = self._other.draws(slices) | (self._lifts[1].draws() if self._lifts else {})
+        if self._lifts:
+            lifts = {key: draws for key, draws in self._lifts[0].draws().items() if not np.isnan(draws[0])}
+            result.model |= lifts
+            result.reference |= dict.fromkeys(lifts, np.zeros(1))
+            result.counts.update(lift_rows=self._lifts[0].rows, fixed_rows=self._lifts[0].fixed_rows)
+            if (draws := lifts.get((result.goal, LIFT, "all"))) is not None:
+                result.units_needed = self._lifts[0].units_needed(result.goal, draws[0])
+            result.context_slope = self._context.draws().get(ALL)
+        result.drift = self._drift.findings(self._issues, rows)
+        if warns:
+            self._audit.report(result.origin)
+            report_issues(self._issues, result.origin, rows)
+            for finding in result.drift:
+                log.warning(f"{result.origin}: {finding}")
+        return result
 
+    def _outcomes(self, pages: Pages, slices: np.ndarray, own: Judgement) -> Outcomes:
+        config, targets = self._config, Targets(self._config)
+        positives = targets.positives(pages)
+        gains = dict(zip(config.labels, (positives @ targets.gains).T, strict=True))
+        if config.columns.price and own.prices is not None:
+            gains["gmv"] = own.prices * positives[:, targets.last]
+        return Outcomes(pages.lengths, row_weights(pages, config), Where(pages.units(config) % BUCKETS, slices), gains)
 
-def _chunk(model: Model, pages: Pages, by: str | None, slices: dict[str, int]) -> Chunk:
-    config, catalogue, frame = model._encoder.config, model._encoder.catalogue, pages.frame
-    roles, is_positive = config.columns, labels(pages, config)
-    gains = {label: is_positive[:, at].astype(float) for at, label in enumerate(config.labels)}
-    if roles.price:
-        price = next(fill_from(catalogue, frame, f"number:{roles.price}")).fill_null(0).clip(0, 1e30)
-        gains["gmv"] = price.to_numpy() * is_positive[:, -1]
-    in_slice = np.zeros(len(frame), int)
-    if by:
-        values = next(fill_from(catalogue, frame, f"id:{by}")).fill_null("(missing)").replace("all", f"{by}=all")
-        names, index = np.unique(values.to_numpy(), return_inverse=True)
-        in_slice = np.array([slices.setdefault(name, len(slices)) for name in names])[index]
-        if len(slices) > limits.SLICES + 1:
-            raise DataError(f"--by {by}: over the limit of {limits.SLICES} values. Slice by a coarser column.")
-    return Chunk(pages.lengths, weights(pages, config), Where(pages.units(config) % BUCKETS, in_slice), gains)
+    def _count(self, pages: Pages, outcomes: Outcomes) -> None:
+        result, training = self._result, self._ranker.training
+        for label in self._config.labels:
+            positives = np.add.reduceat(outcomes.gains[label] > 0, outcomes.starts, dtype=int)
+            result.counts[f"no {label}"] += int((positives == 0).sum())
+            result.counts[f"only {label}"] += int((positives == pages.lengths).sum())
+        if result.counts["rows"] < _SAMPLE_ROWS:
+            result.sample.append(pages)
+        seen = training.seen.holds(page_fingerprints(pages, self._config)).sum() if training else 0
+        result.counts.update(rows=len(pages.frame), pages=len(pages), seen=int(seen))
+        if (times := pages.frame.get_column(f"time:{self._config.columns.time}", default=None)) is not None:
+            known = times.drop_nulls().to_numpy()
+            result.times = known.min(initial=result.times[0]), known.max(initial=result.times[1])
+
+    def _add_reference(self, pages: Pages, outcomes: Outcomes) -> None:
+        slot_rates, targets = np.array(self._ranker.encoder.statistics.slot_rates), Targets(self._config)
+        by_slot = slot_rates.take(shown_slots(self._ranker, pages), axis=0, mode="clip")
+        for label, at in zip(targets.labels, targets.first, strict=True):
+            self._reference.add_probabilities(outcomes, label, by_slot[:, at])
+        for name in outcomes.gains:
+            self._reference.add_reranked(outcomes, name, pages.slots)
+
+    @staticmethod
+    def _add_judgement(card: Scorecard, outcomes: Outcomes, judgement: Judgement, are_probabilities: bool) -> None:
+        for name, slots in judgement.reranked.items():
+            if (scores := judgement.scores.get(name)) is not None and are_probabilities:
+                card.add_probabilities(outcomes, name, scores)
+            elif scores is not None:
+                card.add_scores(outcomes, name, scores, np.maximum.reduceat(scores, outcomes.starts))
+            card.add_reranked(outcomes, name, slots, judgement.ties[name])
+
+    def _add_context(self, pages: Pages, outcomes: Outcomes, alone: np.ndarray, in_context: np.ndarray) -> None:
+        """On shuffled rows the items above are random.
+
+        So the slope of the surprise on the predicted effect is causal.
+        """
+        examination = self._result.examination
+        assert examination
+        rows = shuffled_rows(pages, self._config)
+        slots = examination.scope.slots(pages, self._config)[rows]
+        theta = examination.rates[0].take(slots, mode="clip")
+        effect, surprise = (
+            theta * (in_context - alone),
+            (outcomes.gains[self._config.labels[0]][rows] > 0) - theta * alone,
+        )
+        effect -= (np.bincount(slots, effect) / np.maximum(np.bincount(slots), 1))[slots]  # the rest is position bias
+        weights = outcomes.weights[rows] * examination.scope.covers(slots)
+        self._context.add(
+            Where(outcomes.rows.bucket[rows], slots * 0), weights * effect * surprise, weights * effect**2
+        )

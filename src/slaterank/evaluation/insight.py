@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 
-from slaterank.decoding.backend import score_shown
 from slaterank.evaluation.metrics import auc, log_loss
+from slaterank.evaluation.tradeoffs import Rebuilder
 from slaterank.features.layout import Inputs, Layout
-from slaterank.logs.outcomes import labels, weights
+from slaterank.logs.labels import row_weights
 from slaterank.logs.pages import Pages
-from slaterank.model.model import Model
-from slaterank.model.tables import encode_pages
+from slaterank.model.batch import shown_slots
+from slaterank.model.ranker import Ranker
 
 _BINS = 10
+_REBUILT_ROWS = 6_000
 
 
 @dataclass
@@ -33,42 +35,42 @@ class Insight:
     contributions: list[Contribution]
 
 
-def look_closer(model: Model, sample: list[Pages]) -> Insight:
-    encoder, config = model._encoder, model._encoder.config
-    inputs = Inputs(*map(np.concatenate, zip(*(encode_pages(encoder, pages).inputs for pages in sample), strict=True)))
-    lengths = np.concatenate([pages.lengths for pages in sample])
-    is_positive, weight = (np.concatenate([read(pages, config) for pages in sample]) for read in (labels, weights))
+def rebuilder(ranker: Ranker, sample: list[Pages]) -> Rebuilder:
+    return Rebuilder(ranker, next(sample[0].chunks(_REBUILT_ROWS)))
 
-    def quality(predicted: np.ndarray) -> np.ndarray:
-        last = predicted[:, -1], is_positive[:, -1]
-        return np.array([-auc(*last, weight), (log_loss(*last) * weight).sum() / weight.sum()])
 
-    predicted = score_shown(model._backend, inputs, lengths, config.model.funnel)
-    contributions = []
-    for group, width in encoder.layout.groups.items():
-        shuffled = score_shown(model._backend, _shuffled(inputs, encoder.layout, group), lengths, config.model.funnel)
-        energy = model._parts.record.energy.get(group)
-        contributions.append(Contribution(group, width, energy, *np.nan_to_num(quality(shuffled) - quality(predicted))))
-    calibration = {label: _bins(predicted[:, at], is_positive[:, at], weight) for at, label in enumerate(config.labels)}
-    return Insight(len(weight), calibration, sorted(contributions, key=lambda found: -found.logloss))
+def look_closer(ranker: Ranker, sample: list[Pages]) -> Insight:
+    layout, pages = ranker.encoder.layout, Pages(pl.concat(chunk.frame for chunk in sample))
+    inputs, slots = ranker.encoder.encode_pages(pages).inputs, shown_slots(ranker, pages)
+    positives, weights, targets = layout.targets.positives(pages), row_weights(pages, ranker.config), layout.targets
+
+    def predict(rows: Inputs) -> np.ndarray:
+        return ranker.scorer.probabilities(ranker.scorer.shown_logits(rows, pages.lengths), slots)
+
+    def losses(probabilities: np.ndarray) -> np.ndarray:
+        last = probabilities[:, targets.last], positives[:, targets.last]
+        return np.array([-auc(*last, weights), (log_loss(*last) * weights).sum() / weights.sum()])
+
+    probabilities, contributions = predict(inputs), []
+    for group, width in layout.groups.items():
+        added = np.nan_to_num(losses(predict(_shuffled(inputs, layout, group))) - losses(probabilities))
+        contributions.append(Contribution(group, width, ranker.record.energy.get(group), *added))
+    calibration = {
+        label: _bins(probabilities[:, at], positives[:, at], weights)
+        for label, at in zip(targets.labels, targets.first, strict=True)
+    }
+    return Insight(len(weights), calibration, sorted(contributions, key=lambda found: -found.logloss))
 
 
 def _shuffled(inputs: Inputs, layout: Layout, group: str) -> Inputs:
     order, copy = np.random.default_rng(0).permutation(len(inputs.ids)), Inputs(*(array.copy() for array in inputs))
-    for field in layout.fields:
-        if field.group != group:
-            continue
-        getattr(copy, field.array)[:, field.columns] = getattr(inputs, field.array)[order, field.columns]
-        if field.form == "category" and field.name == layout.item:
-            copy.ids[:, 0] = inputs.ids[order, 0]
-        elif field.form == "category" and field.name in layout.above_keys:
-            at = layout.above_keys.index(field.name)
-            copy.keys[:, at] = inputs.keys[order, at]
+    for array, columns in layout.columns_of(field for field in layout.fields if field.group == group).items():
+        getattr(copy, array)[:, columns] = getattr(inputs, array)[:, columns][order]
     return copy
 
 
-def _bins(predicted: np.ndarray, is_positive: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    bins = [rows for rows in np.array_split(np.argsort(predicted), _BINS) if weight[rows].sum() > 0]
+def _bins(probabilities: np.ndarray, positives: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    bins = [rows for rows in np.array_split(np.argsort(probabilities), _BINS) if weights[rows].sum() > 0]
     return np.array(
-        [[np.average(values[rows], weights=weight[rows]) for values in (predicted, is_positive)] for rows in bins]
+        [[np.average(values[rows], weights=weights[rows]) for values in (probabilities, positives)] for rows in bins]
     )

@@ -4,19 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from slaterank.decoding.backend import Backend
-from slaterank.decoding.search import Search, build_pages
-from slaterank.features.encoder import Encoded
+from slaterank.decoding.decode import Search
+from slaterank.decoding.scorer import Scorer
+from slaterank.decoding.search import Candidates, build_pages
+from slaterank.features.layout import Inputs, Layout
+from slaterank.logs.pages import page_of_rows, page_starts, slots_of_rows
 
 TOP = 10
 NDCG = f"ndcg@{TOP}"
 
 
-def log_loss(predicted: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
-    return -np.log(np.where(is_positive, predicted, 1 - predicted).clip(1e-15))
+def log_loss(probabilities: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    return -np.log(np.where(positives, probabilities, 1 - probabilities).clip(1e-15))
 
 
-def below(groups: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def weight_below(groups: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each row, the `weights` [rows, n] of its group's rows with a lower score, plus half of those tied with it."""
     order = np.lexsort((scores, groups))
     groups, scores = groups[order], scores[order]
@@ -30,53 +32,65 @@ def below(groups: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.nda
     return result
 
 
-def auc_per_page(
-    predicted: np.ndarray, is_positive: np.ndarray, weights: np.ndarray, lengths: np.ndarray
-) -> np.ndarray:
+def auc_per_page(scores: np.ndarray, positives: np.ndarray, weights: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """NaN for a page with no positive, or no negative."""
-    page, positive, negative = (
-        np.repeat(np.arange(len(lengths)), lengths),
-        weights * is_positive,
-        weights * ~is_positive,
-    )
-    wins = np.bincount(page, positive * below(page, predicted, negative[:, None])[:, 0])
+    page, positive, negative = page_of_rows(lengths), weights * positives, weights * ~positives
+    wins = np.bincount(page, positive * weight_below(page, scores, negative[:, None])[:, 0])
     return _divide(wins, np.bincount(page, positive) * np.bincount(page, negative))
 
 
-def auc(predicted: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> float:
-    return float(auc_per_page(predicted, is_positive, weights, np.array([len(predicted)]))[0])
+def auc(scores: np.ndarray, positives: np.ndarray, weights: np.ndarray) -> float:
+    return float(auc_per_page(scores, positives, weights, np.array([len(scores)]))[0])
 
 
-def ndcg_per_page(slots: np.ndarray, gains: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`slots` says where each row was placed. NaN for a page with no gain."""
-    page = np.repeat(np.arange(len(lengths)), lengths)
-    best_slots = np.arange(len(page)) - (lengths.cumsum() - lengths)[page]
-    ideal = np.bincount(page, gains[np.lexsort((-gains, page))] * _discount(best_slots))
-    return _divide(np.bincount(page, gains * _discount(slots)), ideal)
+def ndcg_per_page(
+    slots: np.ndarray, gains: np.ndarray, lengths: np.ndarray, ties: np.ndarray | None = None
+) -> np.ndarray:
+    """`slots` says where each row was placed. NaN for a page with no gain.
+
+    Rows of one page with equal `ties` cannot be told apart by the ranker. They count as the mean over their orders.
+    """
+    page, discounts = page_of_rows(lengths), _discount(slots)
+    if ties is not None:
+        order = np.lexsort((ties, page))
+        group = np.empty(len(page), int)
+        group[order] = np.append(True, (np.diff(ties[order]) != 0) | (np.diff(page) != 0)).cumsum() - 1
+        discounts = (np.bincount(group, discounts) / np.bincount(group))[group]
+    ideal = np.bincount(page, gains[np.lexsort((-gains, page))] * _discount(slots_of_rows(lengths)))
+    return _divide(np.bincount(page, gains * discounts), ideal)
+
+
+def slots_by_score(scores: np.ndarray, lengths: np.ndarray, tie_break: np.ndarray) -> np.ndarray:
+    slots = np.empty(len(scores), int)
+    slots[np.lexsort((tie_break, -scores, page_of_rows(lengths)))] = slots_of_rows(lengths)
+    return slots
 
 
 def reranked_slots(
-    engine: Backend, encoded: Encoded, order: np.ndarray, search: Search, label: int | None
+    scorer: Scorer, candidates: Candidates, order: np.ndarray, gains: np.ndarray, search: Search
 ) -> np.ndarray:
     """The slot that each row gets when pages are rebuilt from their rows in `order`, which hides the logged one.
 
-    Pages are built by one label's probability or, with None, by their own value.
+    Pages without a gain have no NDCG, and are not rebuilt. A row that is not among the first `TOP` gets the slot `TOP`.
     """
-    value_weights = encoded.value_weights[order]
-    if label is not None:
-        value_weights = np.broadcast_to(np.eye(value_weights.shape[1])[label], value_weights.shape)
-    hidden = replace(
-        encoded, inputs=encoded.inputs.take(order), value_weights=value_weights, rule_keys=encoded.rule_keys[order]
-    )
-    placed = build_pages(engine, hidden, replace(search, page_size=TOP))
-    slots = np.full(len(encoded.value_weights), TOP)
-    slots[order[placed.row]] = placed.slot
+    has_gain = np.add.reduceat(gains, page_starts(candidates.lengths)) > 0
+    rows = order[has_gain.repeat(candidates.lengths)]
+    placed = build_pages(scorer, candidates.take(rows, candidates.lengths[has_gain]), replace(search, page_size=TOP))
+    slots = np.full(len(gains), TOP)
+    slots[rows[placed.row]] = placed.slot
     return slots
+
+
+def input_digests(inputs: Inputs, layout: Layout) -> np.ndarray:
+    """Equal for rows that look the same to the network. It reads the first id only if the item has an embedding."""
+    arrays = (inputs.numbers, inputs.ids[:, layout.item not in layout.tables :], inputs.dense, inputs.keys)
+    bits = np.hstack([array.view(np.int32) for array in arrays])
+    return np.einsum("ij,j->i", bits, np.random.default_rng(0).integers(2**62, size=bits.shape[1]) | 1)
 
 
 def _discount(slots: np.ndarray) -> np.ndarray:
     return (slots < TOP) / np.log2(slots + 2)
 
 
-def _divide(above: np.ndarray, under: np.ndarray) -> np.ndarray:
-    return above / np.where(under > 0, under, np.nan)
+def _divide(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
+    return numerators / np.where(denominators > 0, denominators, np.nan)

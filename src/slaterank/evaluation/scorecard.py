@@ -7,14 +7,16 @@ import numpy as np
 
 from slaterank.evaluation.metrics import NDCG, auc_per_page, log_loss, ndcg_per_page
 from slaterank.evaluation.sums import NO_SLICE, PooledAuc, Ratio, Where
+from slaterank.logs.pages import page_starts
 
+LIFT = "lift"
 METRICS = ("auc", "gauc", "page_auc", "logloss", "calibration", NDCG)
 Draws = dict[tuple[str, str, str], np.ndarray]  # (label, metric, slice): the value, then its resampled values
 
 
 @dataclass
-class Chunk:
-    """What is known of some pages before any ranker has spoken."""
+class Outcomes:
+    """Labels, weights and slices of a chunk of pages."""
 
     lengths: np.ndarray
     weights: np.ndarray
@@ -22,7 +24,7 @@ class Chunk:
     gains: dict[str, np.ndarray]  # per label, and for gmv
 
     def __post_init__(self) -> None:
-        self.starts = self.lengths.cumsum() - self.lengths
+        self.starts = page_starts(self.lengths)
         low, high = (end.reduceat(self.rows.slice, self.starts) for end in (np.minimum, np.maximum))
         self.pages = Where(self.rows.bucket[self.starts], np.where(low == high, low, NO_SLICE))
         self.impressions = np.add.reduceat(self.weights, self.starts)
@@ -34,20 +36,23 @@ class Scorecard:
         self._ratios: dict[tuple[str, str], Ratio] = defaultdict(Ratio)
         self._aucs: dict[tuple[str, str], PooledAuc] = defaultdict(PooledAuc)
 
-    def add_shown(self, chunk: Chunk, label: str, predicted: np.ndarray) -> None:
-        is_positive, weights = chunk.gains[label] > 0, chunk.weights
-        self._aucs[label, "auc"].add(chunk.rows, predicted, is_positive, weights)
-        any_chance = 1 - np.multiply.reduceat(1 - predicted, chunk.starts)
-        any_happened = np.logical_or.reduceat(is_positive, chunk.starts)
-        self._aucs[label, "page_auc"].add(chunk.pages, any_chance, any_happened, chunk.page_weights)
-        within = auc_per_page(predicted, is_positive, weights, chunk.lengths)
-        self._ratios[label, "gauc"].add(chunk.pages, within * chunk.impressions, chunk.impressions)
-        self._ratios[label, "logloss"].add(chunk.rows, log_loss(predicted, is_positive) * weights, weights)
-        self._ratios[label, "calibration"].add(chunk.rows, predicted * weights, is_positive * weights)
+    def add_probabilities(self, outcomes: Outcomes, label: str, probabilities: np.ndarray) -> None:
+        positives, weights = outcomes.gains[label] > 0, outcomes.weights
+        self.add_scores(outcomes, label, probabilities, 1 - np.multiply.reduceat(1 - probabilities, outcomes.starts))
+        self._ratios[label, "logloss"].add(outcomes.rows, log_loss(probabilities, positives) * weights, weights)
+        self._ratios[label, "calibration"].add(outcomes.rows, probabilities * weights, positives * weights)
 
-    def add_reranked(self, chunk: Chunk, label: str, slots: np.ndarray) -> None:
-        scores = ndcg_per_page(slots, chunk.gains[label], chunk.lengths)
-        self._ratios[label, NDCG].add(chunk.pages, scores * chunk.page_weights, chunk.page_weights)
+    def add_scores(self, outcomes: Outcomes, label: str, scores: np.ndarray, page_scores: np.ndarray) -> None:
+        positives, weights = outcomes.gains[label] > 0, outcomes.weights
+        self._aucs[label, "auc"].add(outcomes.rows, scores, positives, weights)
+        any_positive = np.logical_or.reduceat(positives, outcomes.starts)
+        self._aucs[label, "page_auc"].add(outcomes.pages, page_scores, any_positive, outcomes.page_weights)
+        within = auc_per_page(scores, positives, weights, outcomes.lengths)
+        self._ratios[label, "gauc"].add(outcomes.pages, within * outcomes.impressions, outcomes.impressions)
+
+    def add_reranked(self, outcomes: Outcomes, label: str, slots: np.ndarray, ties: np.ndarray | None = None) -> None:
+        scores = ndcg_per_page(slots, outcomes.gains[label], outcomes.lengths, ties)
+        self._ratios[label, NDCG].add(outcomes.pages, scores * outcomes.page_weights, outcomes.page_weights)
 
     def draws(self, slices: list[str]) -> Draws:
         found = {key: ratio.draws() for key, ratio in self._ratios.items()}
@@ -55,7 +60,7 @@ class Scorecard:
         labels = dict.fromkeys(label for label, _ in found)
         return {
             (label, metric, slices[at]): found[label, metric].get(at, np.array([np.nan]))
-            for at in sorted(range(len(slices)), key=lambda at: (at > 0, slices[at]))
+            for at in range(len(slices))
             for label in labels
             for metric in METRICS
             if (label, metric) in found

@@ -1,77 +1,149 @@
 """Typed columns as plain NumPy: the one form that the encoder takes, from a file or from a request."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from slaterank.io.cast import vector_width
-from slaterank.io.schema import Column
+from slaterank.errors import BadValue, DataError, shown
+from slaterank.io.columns import Column
+from slaterank.io.notation import Notation
+
+Fields = dict[str, Any]
 
 
 @dataclass
 class Ids:
-    """Ids or lists. `codes` [rows, length] counts from 1 into `values`; 0 is no id. Histories are newest first."""
+    """Ids, lists of ids or texts. `codes` [rows, length] counts from 1 into `values`; 0 is none."""
 
     values: list[str]
     codes: np.ndarray
     given: np.ndarray  # [rows]: not null, although a list may be empty
 
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @classmethod
+    def of_lists(cls, cells: Sequence[Sequence[str] | None]) -> "Ids":
+        index: dict[str, int] = {}
+        width = max(1, *(len(cell or ()) for cell in cells))
+        coded = [[index.setdefault(text, len(index) + 1) for text in cell or ()] for cell in cells]
+        codes = np.array([row + [0] * (width - len(row)) for row in coded], np.int32)
+        return cls(list(index), codes, np.array([cell is not None for cell in cells]))
+
+    @classmethod
+    def of_strings(cls, cells: Sequence[str | None]) -> "Ids":
+        index: dict[str, int] = {}
+        codes = np.array([0 if text is None else index.setdefault(text, len(index) + 1) for text in cells], np.int32)
+        return cls(list(index), codes[:, None], codes > 0)
+
+    @classmethod
+    def of_string_array(cls, strings: pa.Array) -> "Ids":
+        coded = strings.dictionary_encode()
+        codes = coded.indices.fill_null(-1).to_numpy() + 1
+        return cls(coded.dictionary.to_pylist(), codes[:, None], codes > 0)
+
+    @classmethod
+    def of_list_array(cls, lists: pa.Array, longest: int | None = None, from_end: bool = False) -> "Ids":
+        flat = cls.of_string_array(lists.flatten())
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)[:, None]
+        ends = lengths.cumsum()[:, None]
+        steps = np.arange(np.clip(lengths.max(), 1, longest))
+        at = ends - 1 - steps if from_end else ends - lengths + steps
+        codes = np.append(flat.codes, np.int32(0))[np.where(steps < lengths, at, -1)]
+        return cls(flat.values, codes, lists.is_valid().to_numpy(zero_copy_only=False))
+
+    def lists(self) -> list[list[str]]:
+        return [[self.values[code - 1] for code in row if code] for row in self.codes.tolist()]
+
+
+Values = Ids | np.ndarray  # an array is [rows] for a number and [rows, width] for a vector, with NaN for missing
+
+
+class ColumnParser(Protocol):
+    """Turns one column of a file, or one field of a request, into `Values`."""
+
+    @property
+    def column(self) -> Column: ...
+
+    def from_array(self, array: pa.Array) -> Values:
+        """From the column as `column.cast` typed it."""
+
+    def parse(self, value: Any, notation: Notation) -> Any:
+        """One value of a request, or None. Raises `BadValue`."""
+
+    def from_cells(self, cells: list[Any]) -> Values:
+        """From what `parse` returned for each row."""
+
 
 @dataclass
 class Block:
-    """Whole pages. Columns go by `Column.key`; one that is left out is missing in every row. NaN is missing too."""
+    """Whole pages, with columns by `Column.key`.
+
+    A column that is left out is missing in every row. A column of one row holds for all rows, as a request's context.
+    """
 
     lengths: np.ndarray
-    ids: dict[str, Ids]
-    floats: dict[str, np.ndarray]  # [rows] for a number, [rows, width] for a vector
+    columns: dict[str, Values]
 
     @property
     def rows(self) -> int:
         return int(self.lengths.sum())
 
 
-def from_frame(frame: pl.DataFrame, lengths: np.ndarray, columns: Sequence[Column]) -> Block:
-    block = Block(lengths, {}, {})
-    for column in columns:
-        series = frame.get_column(column.key, default=None)
-        if series is None or series.null_count() == len(series):
-            continue
-        series = series.rechunk()
-        match column.type:
-            case "id":
-                values, codes = _factorize(series.to_arrow())
-                block.ids[column.key] = Ids(values, codes[:, None], codes > 0)
-            case "tags" | "history":
-                block.ids[column.key] = _lists(series, column)
-            case "number":
-                block.floats[column.key] = series.to_numpy()
-            case "vector":
-                block.floats[column.key] = vectors(series)
+def is_given(values: Values) -> np.ndarray:
+    if isinstance(values, Ids):
+        return values.given
+    return ~np.isnan(values) if values.ndim == 1 else np.asarray(~np.isnan(values).all(axis=1))
+
+
+def block_of_frame(frame: pl.DataFrame, lengths: np.ndarray, parsers: Iterable[ColumnParser]) -> Block:
+    block = Block(lengths, {})
+    for parser in parsers:
+        series = frame.get_column(parser.column.key, default=None)
+        if series is not None and series.null_count() < len(series):
+            block.columns[parser.column.key] = parser.from_array(series.rechunk().to_arrow())
     return block
 
 
-def vectors(series: pl.Series) -> np.ndarray:
-    matrix = np.full((len(series), vector_width(series)), np.nan, np.float32)
-    if matrix.size:
-        flat = series.rechunk().to_arrow().flatten().to_numpy(zero_copy_only=False)
-        matrix[series.is_not_null().to_numpy()] = flat.reshape(-1, matrix.shape[1])
-    return matrix
+def block_of_request(
+    context: Fields, items: dict[int, Fields], parsers: Iterable[ColumnParser], notation: Notation
+) -> Block:
+    """`items` go by their index in the request. An item's own value wins over the context's."""
+    block = Block(np.array([len(items)]), {})
+    item_fields = set().union(*items.values())
+    for parser in parsers:
+        name = parser.column.name
+        if name in item_fields:
+            block.columns[parser.column.key] = _item_values(parser, context, items, notation)
+        elif context.get(name) is not None:
+            cell = parse_field(context[name], f"context.{name}", parser.parse, notation)
+            block.columns[parser.column.key] = parser.from_cells([cell])
+    return block
 
 
-def _factorize(texts: pa.Array) -> tuple[list[str], np.ndarray]:
-    coded = texts.dictionary_encode()
-    return coded.dictionary.to_pylist(), coded.indices.fill_null(-1).to_numpy() + 1
+def parse_field(value: Any, where: str, parse: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return parse(value, *arguments)
+    except BadValue as error:
+        raise DataError(f"{where}: {shown(value)} {error}.") from None
 
 
-def _lists(series: pl.Series, column: Column) -> Ids:
-    assert column.size
-    values, flat = _factorize(series.to_arrow().flatten())
-    lengths = series.list.len().fill_null(0).to_numpy().astype(np.int64)[:, None]
-    ends = lengths.cumsum()[:, None]
-    steps = np.arange(np.clip(lengths.max(), 1, column.size))
-    at = ends - 1 - steps if column.type == "history" else ends - lengths + steps
-    codes = np.append(flat, 0)[np.where(steps < lengths, at, -1)]
-    return Ids(values, codes, series.is_not_null().to_numpy())
+def _item_values(parser: ColumnParser, context: Fields, items: dict[int, Fields], notation: Notation) -> Values:
+    name = parser.column.name
+    given = [item.get(name) for item in items.values()]
+    if parser.column.type == "number" and set(map(type, given)) <= {float, int, bool}:
+        try:
+            return parser.from_cells(given)  # most of a large request, so it is not parsed value by value
+        except OverflowError:
+            pass
+    shared = parse_field(context.get(name), f"context.{name}", parser.parse, notation)
+    cells = [
+        shared if value is None else parse_field(value, f"items[{at}].{name}", parser.parse, notation)
+        for at, value in zip(items, given, strict=True)
+    ]
+    return parser.from_cells(cells)

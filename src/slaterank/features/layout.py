@@ -1,123 +1,94 @@
 """Where each input stands in the encoded arrays. The encoder and the network both follow it."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import BaseModel
 
-from slaterank.config import Config, Feature
+from slaterank.config import Config
+from slaterank.features.derived.family import DerivedField
+from slaterank.features.kinds import FeatureSet
+from slaterank.features.kinds.protocol import InputArray, InputShape
+from slaterank.features.statistics import Statistics
+from slaterank.logs.labels import Targets
 
-Form = Literal["piecewise", "linear", "bucket", "category", "tags", "history", "vector", "derived"]
-OWN_MATCHES = ("length", "whether", "count", "recency")
-MATCHES = {
-    "category": ("any", "share"),
-    "tags": ("any", "share"),
-    "vector": ("mean", "max", "last"),
-    "number": ("gap",),
-}
+MISSING_NUMBER = -1
 
 
 class Inputs(NamedTuple):
     """What the network reads, one row per item."""
 
-    numbers: np.ndarray  # float32: from 0 to 1 between a number's knots; -1 is missing
-    ids: np.ndarray  # int32: embedding rows; 0 is missing or padding
-    dense: np.ndarray  # float32: vectors and derived inputs
-    keys: np.ndarray  # float32: equal where raw categories are equal; 0 is missing
+    numbers: np.ndarray  # float32: from 0 to 1 between a number's knots, or MISSING_NUMBER
+    ids: np.ndarray  # int32: embedding rows. The first column is always the item's, which attends over the histories
+    dense: np.ndarray  # float32: vectors, then derived inputs
+    keys: np.ndarray  # float32: equal where the raw categories are equal; 0 is missing
 
     def take(self, rows: np.ndarray | slice) -> "Inputs":
         return Inputs(*(array[rows] for array in self))
 
-
-class Statistics(BaseModel):
-    """What training learned about the columns, vocabularies aside."""
-
-    knots: dict[str, list[float]] = {}
-    centres: dict[str, list[float]] = {}
-    scales: dict[str, float] = {}
-    varying: list[str] = []  # features that differ within a page
-    listed: list[str] = []  # features that the catalogue supplies
-    priors: list[float] = []  # each label's rate
-    slot_rates: list[list[float]] = []  # [slots, labels]
-    order_leaks: bool = False  # the row order gave the label away, so it is ignored in scoring too
-    half_life: float = 0  # days
-    last_day: int | None = None  # that the rates have counted
-
-    @property
-    def widths(self) -> dict[str, int]:
-        return {name: len(centre) for name, centre in self.centres.items()}
+    @classmethod
+    def concatenate(cls, parts: Iterable["Inputs"]) -> "Inputs":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)
 class Field:
-    """One feature, or the inputs derived from one. It reads `size` columns from `start`, and yields `width`."""
+    """One feature, or some derived inputs.
+
+    It has `size` columns of `array` from `start`, and is embedded to `width`.
+    """
 
     group: str
     name: str
-    form: Form
+    form: str
+    array: InputArray
     start: int
     size: int
     width: int
     table: str | None = None
 
     @property
-    def array(self) -> str:
-        return _array(self.form)
-
-    @property
     def columns(self) -> slice:
         return slice(self.start, self.start + self.size)
 
-
-def _array(form: Form) -> str:
-    if form in ("piecewise", "linear", "bucket"):
-        return "numbers"
-    return "dense" if form in ("vector", "derived") else "ids"
-
-
-def id_specs(config: Config) -> dict[str, Feature]:
-    """The columns that have a vocabulary. Histories share the item's."""
-    features = config.features
-    histories = [spec for spec in features.values() if spec.kind == "history"]
-    item = histories[0] if histories else Feature(kind="category")
-    return {config.columns.item: item} | {n: s for n, s in features.items() if s.kind in ("category", "tags")}
+    @property
+    def is_derived(self) -> bool:
+        return self.form == "derived"
 
 
 class Layout:
-    def __init__(self, config: Config, statistics: Statistics, table_sizes: dict[str, int]) -> None:
-        self.config, self.slots, self.item = config, len(statistics.slot_rates), config.columns.item
+    def __init__(
+        self, config: Config, statistics: Statistics, features: FeatureSet, derived: Iterable[DerivedField] = ()
+    ) -> None:
+        self.config, self.item, self.targets = config, config.columns.item, Targets(config)
+        self.slots = len(statistics.slot_rates)
         self.fields: list[Field] = []
-        self.sizes = Counter({"ids": 1})  # the first id is always the item's, which attends over the histories
-        features, derived, specs = config.features, config.model.derived, id_specs(config)
-        self.histories = [name for name, spec in features.items() if spec.kind == "history"]
-        varying = [name for name in features if name in statistics.varying]
-        for group, members in config.groups.items():
-            for name, spec in members.items():
-                self._add_feature(group, name, spec, statistics.widths.get(name, 0), specs[self.item].dim)
-        self.tables = {
-            field.table: (table_sizes[field.table], specs[field.table].dim) for field in self.fields if field.table
-        }
+        self.sizes: Counter[str] = Counter({"ids": 1})
+        self.tables: dict[str, tuple[int, int]] = {}
+        for name, feature in features.declared.items():
+            self._add(features.group_of[name], name, feature.shape)
+        self.declared = {field.name: field for field in self.fields}
+        rank = self.declared.get(config.columns.upstream_rank or "")
+        self.upstream_rank = rank if rank and rank.array == "numbers" else None
         self.first_derived = self.sizes["dense"]
+        for field in derived:
+            self._add(field.group, field.name, InputShape("derived", "dense", field.size, field.size))
 
-        self.matched = [name for name in features if name in statistics.listed]
-        for history in self.histories if "matches" in derived else []:
-            self._add("@matches", history, "derived", len(OWN_MATCHES))
-            for name in self.matched:
-                self._add("@matches", f"{history}: {name}", "derived", len(MATCHES[features[name].kind]))
-        self.rated = [name for name, spec in specs.items() if spec.kind != "tags" and "rates" in derived]
-        for name in self.rated:
-            self._add("@rates", name, "derived", 1 + len(config.labels))
-        self.relative = [name for name in varying if features[name].kind == "number" and "relative" in derived]
-        for name in self.relative:
-            self._add("@relative", name, "derived", 1)
+        # In search, rates remember which items earlier queries were about. That misleads if new ones are about others.
+        rates = [field for field in self.fields if field.group == "@rates" and statistics.queries]
+        self.optional_rates = slice(rates[0].start, rates[-1].columns.stop) if rates else None
 
-        compared = varying if "above" in derived and config.model.layers else []
-        declared = [field for field in self.fields if field.name in compared and field.form != "derived"]
-        self.above_keys = [field.name for field in declared if field.form == "category" and field.name != self.item]
-        self.above_numbers = [field for field in declared if field.array == "numbers"]
-        self.above_vectors = [field for field in declared if field.form == "vector"]
+        # What a candidate is compared on with the items above it. The upstream rank is left out: in a log in that
+        # order, the ranks above only repeat the slot, and on a re-ranked page they would mislead.
+        compared = statistics.varying if "above" in config.model.derived and config.model.layers else []
+        compared = [name for name in compared if name not in (self.item, config.columns.upstream_rank)]
+        self.above_keys, self.above_numbers, self.above_vectors = (
+            [self.declared[feature.name] for feature in features.that_are(nature) if feature.name in compared]
+            for nature in ("id", "number", "vector")
+        )
+        self.paired = [field for field in self.above_keys if field.name in statistics.paired]
         self.sizes["keys"] = len(self.above_keys)
 
     @property
@@ -128,25 +99,29 @@ class Layout:
             widths[field.group] += field.width
         return dict(widths)
 
+    @property
+    def has_relations(self) -> bool:
+        return bool(self.above_keys or self.above_numbers or self.above_vectors)
+
     def blank(self, rows: int) -> Inputs:
         """Zeros to fill in. No array is narrower than 1, which spares ONNX the empty ones."""
         shapes = ((rows, max(1, self.sizes[name])) for name in Inputs._fields)
         return Inputs(*map(np.zeros, shapes, (np.float32, np.int32, np.float32, np.float32)))
 
-    def _add_feature(self, group: str, name: str, spec: Feature, length: int, item_dim: int) -> None:
-        match spec.kind:
-            case "number":
-                width = {"piecewise": spec.bins + 1, "linear": 2, "bucket": spec.dim}[spec.encoding]
-                self._add(group, name, spec.encoding, 1, width)
-            case "category":
-                self._add(group, name, "category", 1, spec.dim, name)
-            case "tags":
-                self._add(group, name, "tags", spec.max_length, spec.dim, name)
-            case "history":
-                self._add(group, name, "history", spec.max_length, 2 * item_dim, self.item)
-            case "vector":
-                self._add(group, name, "vector", length + 1)
+    def columns_of(self, fields: Iterable[Field]) -> dict[str, list[int]]:
+        """Per input array, every column that holds something of these fields."""
+        columns: dict[str, list[int]] = {name: [] for name in Inputs._fields}
+        for field in fields:
+            columns[field.array] += range(field.start, field.start + field.size)
+            if field in self.above_keys:
+                columns["keys"].append(self.above_keys.index(field))
+            if field.form == "category" and field.name == self.item:
+                columns["ids"].append(0)
+        return columns
 
-    def _add(self, group: str, name: str, form: Form, size: int, width: int = 0, table: str | None = None) -> None:
-        self.fields.append(Field(group, name, form, self.sizes[_array(form)], size, width or size, table))
-        self.sizes[_array(form)] += size
+    def _add(self, group: str, name: str, shape: InputShape) -> None:
+        start = self.sizes[shape.array]
+        self.fields.append(Field(group, name, shape.form, shape.array, start, shape.size, shape.width, shape.table))
+        self.sizes[shape.array] += shape.size
+        if shape.table:
+            self.tables[shape.table] = shape.table_shape

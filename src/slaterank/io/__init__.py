@@ -1,1 +1,1 @@
-"""Files, frames and requests in; validated, ordered pages out."""
+"""Bytes to typed tables and back: finding files, one module per format, object storage and atomic writes."""

@@ -1,57 +1,51 @@
-"""The item catalogue: one typed row per item."""
+"""Reading the item catalogue: one typed row per item."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from itertools import islice
 
 import polars as pl
 
 from slaterank.config import Config
 from slaterank.errors import DataError
-from slaterank.io.cast import read_typed
-from slaterank.io.files import Source, describe
-from slaterank.io.schema import Column, feature_columns, value_columns
+from slaterank.io.cast import ID_LIST, raw_column
+from slaterank.io.columns import Column
+from slaterank.io.formats.raw import fold
+from slaterank.io.reading import Source, describe, read_raw, whole_files
+from slaterank.io.typed import TypedReader
+from slaterank.logs.roles import item_column
 
 
-def item_columns(config: Config, widths: dict[str, int]) -> list[Column]:
-    """The columns that a catalogue may supply."""
-    price = [Column("number", config.columns.price)] if config.columns.price else []
-    columns = [*feature_columns(config, widths), *value_columns(config), *price]
-    return [column for column in columns if column.type != "history" and column.name != config.columns.item]
+def read_catalogue(source: Source, config: Config, columns: Sequence[Column]) -> pl.DataFrame:
+    """The item id, then those of `columns` that the source has, then its other columns, for rules and slices."""
+    item = item_column(config)
+    others = [raw_column(name, optional=True) for name in _other_names(source, item, columns)]
+    reader = TypedReader(source, [item, *columns, *others], config.data.csv)
+    frame = pl.concat(reader, how="vertical_relaxed")
+    used = [column.key for column in reader.columns if column.type != "raw" and reader.has(column)]
+    is_first = frame[item.key].is_first_distinct()
+    if not is_first.all():
+        _refuse_conflicts(frame.select(used), describe(source))
+    return frame.select(*used, *(column.key for column in others)).filter(is_first)
 
 
-def read_catalogue(source: Source, config: Config, widths: dict[str, int], needed: Sequence[str] = ()) -> pl.DataFrame:
-    """The item id, then whichever `item_columns` the source has. `needed` lists keys that it must have."""
-    item = Column("id", config.columns.item, filled=True)
-    columns = [replace(column, optional=column.key not in needed) for column in item_columns(config, widths)]
-    present: set[str] = set()
-    frame = pl.concat(read_typed(source, [item, *columns], config.data.csv, present))
-    frame = pl.DataFrame([series for series in frame if series.name in present])
-    ids = frame[item.key]
-    if (repeated := ids.is_duplicated()).any():
-        distinct = frame.filter(repeated).unique(maintain_order=True)[item.key]
-        if len(clash := distinct.filter(distinct.is_duplicated())):
-            raise DataError(
-                f"{describe(source)}: item '{clash[0]}' is in the catalogue twice with different values. Keep one row."
-            )
-    return frame.filter(ids.is_first_distinct()).sort(item.key)
+def _other_names(source: Source, item: Column, columns: Sequence[Column]) -> list[str]:
+    """Columns that the config does not name, and that hold values which a rule could compare."""
+    named = {fold(column.name) for column in (item, *columns)}
+    names: dict[str, None] = {}
+    for split in whole_files(source):
+        batches = read_raw(split, lambda name: fold(name) not in named, lambda header: fold(item.name) in header)
+        for batch in islice(batches, 1):
+            names |= {name: None for name, series in batch.columns.items() if _is_comparable(series.dtype)}
+    return [name for name in names if fold(name) not in named]
 
 
-def optional_where_listed(columns: Sequence[Column], catalogue: pl.DataFrame | None) -> list[Column]:
-    """A log may lack the columns that the catalogue has."""
-    listed = catalogue.columns[1:] if catalogue is not None else []
-    return [replace(column, optional=column.key in listed) for column in columns]
+def _is_comparable(dtype: pl.DataType) -> bool:
+    return not dtype.is_nested() or dtype == ID_LIST or (isinstance(dtype, pl.List) and dtype.inner.is_integer())
 
 
-def fill_from(catalogue: pl.DataFrame | None, frame: pl.DataFrame, *keys: str) -> Iterator[pl.Series]:
-    """Columns of a log, with the catalogue's value wherever the log has none."""
-    if catalogue is None:
-        yield from map(frame.get_column, keys)
-        return
-    listed, wanted, known = catalogue.to_series(0), frame[catalogue.columns[0]], set(catalogue.columns[1:])
-    at = listed.search_sorted(wanted).clip(0, len(listed) - 1)
-    at = pl.select(pl.when(listed.gather(at) == wanted).then(at)).to_series()
-    for own in map(frame.get_column, keys):
-        if own.name in known and own.null_count():
-            yield pl.select(pl.coalesce(own, catalogue[own.name].gather(at))).to_series()
-        else:
-            yield own
+def _refuse_conflicts(frame: pl.DataFrame, origin: str) -> None:
+    ids = frame.filter(frame.to_series(0).is_duplicated()).unique(maintain_order=True).to_series(0)
+    if len(conflicts := ids.filter(ids.is_duplicated())):
+        raise DataError(
+            f"{origin}: item '{conflicts[0]}' is in the catalogue twice with different values. Keep one row."
+        )

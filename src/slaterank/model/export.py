@@ -1,4 +1,4 @@
-"""A trained model as ONNX graphs, checked against PyTorch."""
+"""A trained model as ONNX graphs, and for int8 the compiled decoder's weights."""
 
 import contextlib
 import io
@@ -6,79 +6,111 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import Tensor, nn
 
-from slaterank.decoding.backend import Backend, probabilities
-from slaterank.decoding.onnx_backend import OnnxBackend
+from slaterank.decoding.backend import cache_widths
+from slaterank.decoding.onnx_backend import CACHE_PORTS
 from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.errors import ModelError
-from slaterank.features.layout import Inputs, Layout
-from slaterank.model.model import Model
-from slaterank.model.parts import Parts
-from slaterank.nn.network import Network
+from slaterank.features.layout import Inputs
+from slaterank.io.arrays import Arrays, Buffer
+from slaterank.model.export_check import check_export
+from slaterank.model.ranker import Ranker
+from slaterank.model.sample import sample_rows
+from slaterank.nn.network import ItemStates, KVCache, Network
+from slaterank.nn.relations import LIKENESS_SCALE
 
 log = logging.getLogger(__name__)
 
 _GRAPH_BYTES = 2_000_000_000  # protobuf's limit
-_LARGEST_ERROR, _MEAN_INT8_ERROR = 1e-4, 0.02  # in probability
-_SMALLEST_INT8 = 4_096  # weights; below this, quantising the input costs more than it saves
+SMALLEST_INT8 = 4_096  # weights; below this, quantising the input costs more than it saves
+_MANY_FIELDS = 300
 
 
 class _Call(nn.Module):
+    """One of the network's three calls, on flat lists of tensors."""
+
     def __init__(self, network: Network, method: str) -> None:
         super().__init__()
         self.network, self.method = network, method
 
     def forward(self, arrays: list[Tensor]) -> Any:
-        return getattr(self.network, self.method)(*arrays)
+        if self.method == "encode":
+            outputs = list(self.network.encode(*arrays))
+        else:
+            states, cache = ItemStates(*arrays[: len(ItemStates._fields)]), arrays[len(ItemStates._fields) :]
+            logits, entries = self.network.step(states, KVCache(*cache)) if cache else (self.network.shown(states), ())
+            outputs = [logits, *entries]
+        return [output.clone() for output in outputs]  # an output may not be an input, or another output
 
 
-def export(model: Model, int8: bool = False) -> Model:
-    parts, layout = model._parts, model._encoder.layout
-    if sum(array.nbytes for array in parts.weights.values()) > _GRAPH_BYTES:
-        raise ModelError("The weights are over ONNX's limit of 2 GB. Lower a feature's max_ids or dim.")
-    reference = model._backend
-    with _quiet():
-        graphs = _trace(reference.network, layout) if isinstance(reference, TorchBackend) else parts.graphs
-        _check(reference, OnnxBackend(graphs, False), layout, int8=False)
-        if int8 and not parts.record.int8:
-            graphs = {name: _quantise(graph) for name, graph in graphs.items()}
-            _check(reference, OnnxBackend(graphs, True), layout, int8=True)
-    record = parts.record.model_copy(update={"int8": int8 or parts.record.int8})
-    return Model(Parts(parts.encoder, record, graphs=graphs), threads=model._threads)
+def export(ranker: Ranker, int8: bool = False) -> Ranker:
+    exported, backend = ranker, ranker.scorer.backend
+    if ranker.training and isinstance(backend, TorchBackend):
+        if sum(array.nbytes for array in ranker.training.weights.values()) > _GRAPH_BYTES:
+            raise ModelError("The weights are over ONNX's limit of 2 GB. Lower a feature's max_ids or dim.")
+        graphs = _trace(backend.network, sample_rows(ranker))
+        exported = replace(ranker, training=None, graphs=graphs, decoder_weights=_decoder_weights(backend.network))
+        check_export(ranker, exported)
+    if int8 and not ranker.record.int8:
+        log.info("Quantising to int8.")
+        with _quiet():
+            graphs = {name: _quantise(graph) for name, graph in exported.graphs.items()}
+        exported = replace(exported, graphs=graphs, record=ranker.record.model_copy(update={"int8": True}))
+        check_export(ranker, exported)
+    return exported
 
 
-def _trace(network: Network, layout: Layout) -> dict[str, bytes]:
-    """Every dynamic size is traced at 2 or more, since 0 and 1 would be frozen."""
-    inputs = [torch.from_numpy(array) for array in _probe(layout, 6)]
-    with torch.no_grad():
-        states = network.encode(*inputs).unflatten(0, (2, 3))
-    cache = torch.zeros(2, 5, network.cache_width)
-    return {
-        "encode": _graph(network, "encode", inputs, Inputs._fields, ["states"], 1),
-        "shown": _graph(network, "shown", [states], ["states"], ["logits"], 2),
-        "step": _graph(network, "step", [states, cache], ["states", "cache"], ["logits", "entries"], 2),
+def _decoder_weights(network: Network) -> Arrays:
+    """In float16, which is ample for what is quantised to 7 bits when it is loaded."""
+    if not network.decoder.layers:
+        return {}
+    chosen = {
+        name: own for name, own in network.state_dict().items() if name.startswith(("decoder.", "head.", "relations."))
     }
+    if relations := network.relations:
+        scales = torch.where(torch.arange(relations.pair.in_features) < relations.likenesses, LIKENESS_SCALE, 1)
+        chosen |= {"relations.pair.weight": (relations.pair.weight * scales).T, "relations.decays": relations.decays}
+    arrays = {name: tensor.detach().numpy() for name, tensor in chosen.items()}
+    return {name: array.astype(np.float16) if array.size >= SMALLEST_INT8 else array for name, array in arrays.items()}
 
 
-def _graph(
-    network: Network, method: str, arrays: list[Tensor], names: Sequence[str], outputs: list[str], dynamic_axes: int
-) -> bytes:
-    shapes = [dict.fromkeys(range(dynamic_axes), torch.export.Dim.DYNAMIC) for _ in arrays]
+def _trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
+    """Every dynamic size is traced at 2 or more, since 0 and 1 would be frozen."""
+    inputs = [torch.from_numpy(array) for array in sample.take(np.arange(6) % len(sample.ids))]
+    with torch.no_grad():
+        states = [part.unflatten(0, (2, 3)).clone() for part in network.encode(*inputs)]
+    cache = [torch.zeros(2, 5, width) for width in cache_widths(network.layout)]
+    slow = " With so many inputs, it can take a minute." * (len(network.layout.fields) > _MANY_FIELDS)
+    calls: dict[str, tuple[list[Tensor], Sequence[str], Sequence[str]]] = {
+        "encode": (inputs, Inputs._fields, ItemStates._fields),
+        "shown": (states, ItemStates._fields, ["logits"]),
+        "step": (
+            [*states, *cache],
+            [*ItemStates._fields, *CACHE_PORTS],
+            ["logits", *(f"new_{name}" for name in KVCache._fields)],
+        ),
+    }
+    graphs: dict[str, Buffer] = {}
+    for at, (name, call) in enumerate(calls.items(), 1):
+        log.info(f"Tracing graph {at} of {len(calls)}, `{name}`.{slow * (name == 'encode')}")
+        with _quiet():
+            graphs[name] = _graph(network, name, *call)
+    return graphs
+
+
+def _graph(network: Network, method: str, arrays: list[Tensor], inputs: Sequence[str], outputs: Sequence[str]) -> bytes:
+    shapes = [dict.fromkeys(range(array.ndim - 1), torch.export.Dim.AUTO) for array in arrays]
+    call = _Call(network, method).eval()
     program = torch.onnx.export(
-        _Call(network, method).eval(),
-        (arrays,),
-        input_names=list(names),
-        output_names=outputs,
-        dynamic_shapes=(shapes,),
-        verbose=False,
+        call, (arrays,), input_names=list(inputs), output_names=list(outputs), dynamic_shapes=(shapes,), verbose=False
     )
     assert program
     proto = program.model_proto
@@ -87,59 +119,30 @@ def _graph(
     return proto.SerializeToString()
 
 
-def _quantise(graph: bytes) -> bytes:
-    proto = onnx.load_from_string(graph)
-    sizes = {tensor.name: int(np.prod(tensor.dims)) for tensor in proto.graph.initializer}
+def _quantise(graph: Buffer) -> bytes:
+    """Only plain matrices are quantised. ONNX Runtime has no scale per channel for a mixer's stack of them."""
+    from onnxruntime.quantization import QuantType, quantize_dynamic  # after `onnx_backend` has turned telemetry off
+
+    proto = onnx.load_from_string(bytes(graph))
+    large = {
+        tensor.name
+        for tensor in proto.graph.initializer
+        if len(tensor.dims) == 2 and np.prod(tensor.dims) >= SMALLEST_INT8
+    }
     products = [node for node in proto.graph.node if node.op_type in ("MatMul", "Gemm")]
-    small = [node.name for node in products if sizes.get(node.input[1], 0) < _SMALLEST_INT8]
+    spared = [node.name for node in products if node.input[1] not in large]
     del proto.graph.value_info[:]  # the quantiser transposes weights, and would trip over their recorded shapes
     with tempfile.TemporaryDirectory() as folder:
         quantize_dynamic(
             proto,
             path := Path(folder) / "int8.onnx",
             op_types_to_quantize=["MatMul"],
-            nodes_to_exclude=[*small, *(f"{name}_MatMul" for name in small)],
+            nodes_to_exclude=[*spared, *(f"{name}_MatMul" for name in spared)],
             per_channel=True,
             reduce_range=True,  # else AVX2 saturates, and a row's error depends strongly on the others
             weight_type=QuantType.QInt8,
         )
         return path.read_bytes()
-
-
-def _probe(layout: Layout, rows: int) -> Inputs:
-    """Plausible inputs, with missing values and repeated keys among them."""
-    rng, inputs = np.random.default_rng(rows), layout.blank(rows)
-    inputs.numbers[:] = np.where(rng.random(inputs.numbers.shape) < 0.05, -1, rng.random(inputs.numbers.shape))
-    inputs.dense[:, : layout.first_derived] = rng.normal(size=(rows, layout.first_derived))
-    inputs.keys[:] = rng.integers(8, size=inputs.keys.shape)
-    for field in layout.fields:
-        if field.table:
-            inputs.ids[:, field.columns] = -np.sort(
-                -rng.integers(layout.tables[field.table][0], size=(rows, field.size))
-            )
-        elif field.form == "vector":
-            inputs.dense[:, field.columns.stop - 1] = 0
-    return inputs
-
-
-def _check(reference: Backend, exported: Backend, layout: Layout, int8: bool) -> None:
-    def scores(engine: Backend) -> np.ndarray:
-        logits = []
-        for pages, items in ((1, 1), (3, 11), (1, 40)):
-            states = engine.encode(_probe(layout, pages * items)).reshape(pages, items, -1)
-            logits.append(engine.shown(states))
-            cache = np.zeros((pages, 0, engine.cache_width), np.float32)
-            for slot in range(min(items, 11)):
-                step, entries = engine.step(np.ascontiguousarray(states[:, slot:]), cache)
-                cache = np.concatenate([cache, entries[:, :1]], axis=1)
-                logits.append(step)
-        return probabilities(np.concatenate([part.ravel() for part in logits]), funnel=False)
-
-    errors = np.abs(scores(reference) - scores(exported))
-    if not (errors.mean() <= _MEAN_INT8_ERROR if int8 else errors.max() <= _LARGEST_ERROR):
-        fix = "Export without --int8." if int8 else "Check the library versions against constraints.txt."
-        raise ModelError(f"The export's probabilities differ from PyTorch's by up to {errors.max():.2g}. {fix}")
-    log.info(f"{'int8' if int8 else 'float32'} graphs: probabilities within {errors.max():.1g} of the model's.")
 
 
 @contextlib.contextmanager

@@ -1,75 +1,116 @@
-"""One request's JSON in, one page out."""
+"""The body of POST /rank, checked."""
 
 import re
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, StrictBool, StrictFloat, ValidationError
+from pydantic_core import from_json
 
 from slaterank import limits
-from slaterank.decoding.search import build_pages
-from slaterank.errors import DataError, shown
-from slaterank.features.request import Fields, convert, from_request
-from slaterank.io.values import Style, to_id
-from slaterank.model.model import Model
-from slaterank.model.tables import Gaps
+from slaterank.config import Config, Rule, check_rules, check_value
+from slaterank.errors import ConfigError, DataError, shown
+from slaterank.features.block import Fields, parse_field
+from slaterank.io.cells import to_id
 
 _DIGITS = re.compile("[0-9]+")
-_KEYS = ("context", "items", "page_size", "prefix")
+_LARGEST_WEIGHT = 1e30
 
 
-def rank_request(model: Model, body: Any, beam: int = 1, shortlist: int = 0) -> tuple[dict[str, Any], Gaps]:
-    """The answer to POST /rank, and how many candidates had missing or unknown values."""
-    encoder, config = model._encoder, model._encoder.config
-    context, items, page_size, prefix = _read(body)
-    name = config.columns.item
-    first: dict[str, int] = {}
-    for at, item in enumerate(items):
-        if (text := convert(item.get(name), f"items[{at}].{name}", to_id)) is None:
-            raise DataError(f"items[{at}].{name}: is missing. Every item needs its id.")
-        first.setdefault(text, at)
-    ids = sorted(first, key=lambda text: (0, len(text), text) if _DIGITS.fullmatch(text) else (1, 0, text))
-    pinned = list(dict.fromkeys(convert(value, f"prefix[{at}]", to_id) for at, value in enumerate(prefix)))
-    if strangers := [text for text in pinned if text not in first]:
-        raise DataError(f"prefix: {shown(strangers[0])} is not among the items. Add it to them.")
-    if page_size and len(pinned) > page_size:
-        raise DataError(f"prefix: has {len(pinned)} ids, but page_size, which counts them too, is {page_size}.")
-
-    used = {column.name for column in encoder.columns}
-    ignored = sorted((set(context).union(*items) - used) | (body.keys() - set(_KEYS)))
-    answer: dict[str, Any] = {"model": model._version, "items": [], "ignored": ignored}
-    if not ids:
-        return answer, Gaps()
-    style = Style(config.data.csv.decimal, config.data.csv.date_format)
-    encoded = encoder.encode(from_request(context, {first[t]: items[first[t]] for t in ids}, encoder.columns, style))
-    search = replace(model._search(page_size, beam, shortlist), prefix=[ids.index(text) for text in pinned])
-    placed = build_pages(model._backend, encoded, search)
-    for row, slot, value, predicted, breaks in zip(*(array.tolist() for array in placed), strict=True):
-        entry = {name: items[first[ids[row]]][name], "rank": slot + 1, "value": value}
-        entry |= {f"p_{label}": chance for label, chance in zip(config.labels, predicted, strict=True)}
-        answer["items"].append(entry | {"breaks_rule": breaks} if search.rules else entry)
-    encoded.gaps["candidates", ""] = len(ids)
-    return answer, encoded.gaps
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _read(body: Any) -> tuple[Fields, list[Fields], int | None, list[Any]]:
-    if not isinstance(body, dict):
+Slot = Annotated[int, Field(ge=1, le=limits.REQUEST_PAGE_SIZE, strict=True), BeforeValidator(_whole)]
+Weight = Annotated[StrictFloat, Field(ge=-_LARGEST_WEIGHT, le=_LARGEST_WEIGHT)]
+
+
+class RankRequest(BaseModel):
+    """The items' own fields are not copied or checked here. Each feature parses its own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    items: Annotated[list[InstanceOf[dict[str, Any]]], Field(max_length=limits.REQUEST_ITEMS)]
+    context: InstanceOf[dict[str, Any]] | None = None
+    page_size: Slot | None = None
+    prefix: Annotated[list[Any], Field(max_length=limits.REQUEST_ITEMS)] | None = None
+    page_id: Any = None
+    rules: Annotated[list[Rule], Field(max_length=limits.REQUEST_RULES)] | None = None
+    value: dict[str, Weight] | None = None
+    pins: Annotated[dict[str, Slot], Field(max_length=limits.REQUEST_ITEMS)] | None = None
+    explain: StrictBool | None = None
+
+
+def parse_request(body: bytes) -> RankRequest:
+    try:
+        parsed = from_json(body, cache_strings="keys")  # refuses nesting beyond 200 levels
+    except ValueError as error:
+        raise DataError(f"body: is not valid JSON: {error}.") from None
+    if not isinstance(parsed, dict):
         raise DataError('body: must be a JSON object, such as {"items": [...]}.')
-    context, items, page_size, prefix = map(body.get, _KEYS)
-    if not isinstance(context, dict | None):
-        raise DataError(f"context: must be an object of fields, not {shown(context)}.")
-    if not isinstance(items, list):
-        raise DataError(f"items: must be a list of objects, not {shown(items)}.")
-    if not isinstance(prefix, list | None):
-        raise DataError(f"prefix: must be a list of item ids, not {shown(prefix)}.")
-    for field, values in (("items", items), ("prefix", prefix or [])):
-        if len(values) > limits.REQUEST_ITEMS:
-            raise DataError(f"{field}: has {len(values):,} entries, over the limit of {limits.REQUEST_ITEMS:,}.")
-    for at, item in enumerate(items):
-        if not isinstance(item, dict):
-            raise DataError(f"items[{at}]: must be an object of fields, not {shown(item)}.")
-    if page_size is not None and (
-        isinstance(page_size, bool) or page_size not in range(1, limits.REQUEST_PAGE_SIZE + 1)
-    ):
-        raise DataError(
-            f"page_size: must be a whole number from 1 to {limits.REQUEST_PAGE_SIZE:,}, not {shown(page_size)}."
-        )
-    return context or {}, items, page_size and int(page_size), prefix or []
+    try:
+        return RankRequest.model_validate(parsed)
+    except ValidationError as error:
+        raise DataError(_describe(error.errors()[0])) from None
+
+
+@dataclass
+class CandidateList:
+    """A request's distinct items, in the order of their ids: whole numbers by size, then text."""
+
+    ids: list[str]
+    items: dict[int, Fields]  # by their index in the request
+
+    @classmethod
+    def of(cls, request: RankRequest, item_column: str) -> "CandidateList":
+        first: dict[str, int] = {}
+        for at, item in enumerate(request.items):
+            text = parse_field(item.get(item_column), f"items[{at}].{item_column}", to_id)
+            if text is None:
+                raise DataError(f"items[{at}].{item_column}: is missing. Every item needs its id.")
+            first.setdefault(text, at)
+        ids = sorted(first, key=lambda text: (0, len(text), text) if _DIGITS.fullmatch(text) else (1, 0, text))
+        return cls(ids, {first[text]: request.items[first[text]] for text in ids})
+
+    def pinned_slots(self, request: RankRequest) -> dict[int, int]:
+        """The slot, from 0, of each candidate that the prefix or a pin places."""
+        prefix = [parse_field(value, f"prefix[{at}]", to_id) for at, value in enumerate(request.prefix or [])]
+        prefix = list(dict.fromkeys(prefix))
+        wanted = [("prefix", text, slot) for slot, text in enumerate(prefix, 1)]
+        wanted += [("pins", to_id(key), slot) for key, slot in (request.pins or {}).items()]
+        row_of = {text: row for row, text in enumerate(self.ids)} if wanted else {}
+        slots: dict[int, int] = {}
+        holders: dict[int, str] = {}
+        for where, text, slot in wanted:
+            if text not in row_of:
+                raise DataError(f"{where}: {shown(text)} is not among the items. Add it to them.")
+            if request.page_size and slot > request.page_size:
+                raise DataError(f"{where}: {shown(text)} would take slot {slot}, but page_size is {request.page_size}.")
+            if holders.setdefault(slot, text) != text:
+                raise DataError(
+                    f"{where}: {shown(text)} and {shown(holders[slot])} both ask for slot {slot}. Move one."
+                )
+            if slots.setdefault(row_of[text], slot - 1) != slot - 1:
+                raise DataError(f"{where}: {shown(text)} asks for two slots. Give it one.")
+        return slots
+
+
+def check_against(config: Config, request: RankRequest) -> None:
+    try:
+        check_value(config, request.value or {}, "value")
+        check_rules(config, request.rules or [], "rules")
+    except ConfigError as error:
+        raise DataError(str(error)) from None
+
+
+def _describe(problem: Any) -> str:
+    head, *steps = problem["loc"]
+    where = head + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps[:2])
+    if problem["type"] == "missing":
+        return f"{where}: is missing."
+    if problem["type"] == "too_long":
+        return f"{where}: has {len(problem['input']):,} entries, over the limit of {problem['ctx']['max_length']:,}."
+    if problem["type"] == "value_error":
+        return f"{where}: {problem['ctx']['error']}"
+    expected = "must be an object of fields" if problem["type"] == "is_instance_of" else problem["msg"]
+    return f"{where}: {expected}, not {shown(problem['input'])}."

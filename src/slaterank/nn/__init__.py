@@ -1,7 +1,7 @@
 """The network: plain PyTorch modules, with no I/O and no training.
 
 Axes: R rows (items, of any pages), P pages, S slots of a page, C candidates for one slot, T slots already placed,
-G tokens of an item, D width, H heads, L labels.
+G tokens of an item, D width, H heads, L targets (one per label, or per grade of a graded label).
 """
 
 from slaterank.nn.attention import SelfGatedAttention

@@ -2,13 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 GATES = ("x", "q", "k", "out")
 FARTHEST = 8  # slots further apart than this share one bias
-_SELF_BIAS = 5.0
+_SELF_BIAS = 5.0  # e^5 is about 150, so at first an item gives nearly all its attention to itself
+
+
+class Projections(NamedTuple):
+    """All that attention needs of one item, and that no other item changes. Each is [..., D]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    out_gate: Tensor | None = None
 
 
 def page_distances(slots: int, device: torch.device) -> Tensor:
@@ -40,7 +50,7 @@ class SelfGatedAttention(nn.Module):
         self.distance_bias = nn.Parameter(torch.zeros(FARTHEST + 1, heads))
 
     @torch.no_grad()
-    def start_quiet(self) -> None:
+    def init_as_identity(self) -> None:
         """Start with no output, and with each slot looking mostly at itself.
 
         The first slot can look nowhere else. If the others did, it would be unlike them, and learned from few rows.
@@ -52,25 +62,29 @@ class SelfGatedAttention(nn.Module):
         """[P, S, D] -> [P, S, D]. Each slot attends to itself and to those above it."""
         return self.attend(self.project(x))
 
-    def openings(self, x: Tensor) -> dict[str, Tensor]:
+    def gate_values(self, x: Tensor) -> dict[str, Tensor]:
         """[..., D] -> [..., D] per gate"""
         return dict(zip(self.gates, self.gate(x).sigmoid().split(self.width, -1), strict=True)) if self.gate else {}
 
-    def project(self, x: Tensor) -> list[Tensor]:
-        """[..., D] -> Q, K, V and, if in use, the output gate: all that depends on one item alone."""
-        g = self.openings(x)
-        q, k, v = self.qkv(x * g["x"] if "x" in g else x).split(self.width, -1)
-        return [q * g["q"] if "q" in g else q, k * g["k"] if "k" in g else k, v, *([g["out"]] if "out" in g else [])]
+    def project(self, x: Tensor) -> Projections:
+        """[..., D] -> the gated Q, K and V"""
+        gates = self.gate_values(x)
 
-    def attend(self, projected: Sequence[Tensor]) -> Tensor:
+        def gated(name: str, values: Tensor) -> Tensor:
+            return values * gates[name] if name in gates else values
+
+        q, k, v = self.qkv(gated("x", x)).split(self.width, -1)
+        return Projections(gated("q", q), gated("k", k), v, gates.get("out"))
+
+    def attend(self, projected: Projections) -> Tensor:
         """`project` of [P, S, D] -> [P, S, D]"""
-        q, k, v = map(self._split, projected[:3])
+        q, k, v = map(self._split, (projected.query, projected.key, projected.value))
         scores = q @ k.transpose(2, 3) / math.sqrt(q.shape[3]) + self._bias(page_distances(q.shape[2], q.device))
         return self._join(scores.softmax(-1) @ v, projected)
 
-    def attend_step(self, projected: Sequence[Tensor], keys: Tensor, values: Tensor) -> Tensor:
+    def attend_step(self, projected: Projections, keys: Tensor, values: Tensor) -> Tensor:
         """`project` of [P, C, D] -> [P, C, D]. Each sees the placed `keys` and `values` [P, T, D], and itself."""
-        q, k, v, keys, values = map(self._split, (*projected[:3], keys, values))
+        q, k, v, keys, values = map(self._split, (projected.query, projected.key, projected.value, keys, values))
         scores = torch.cat([q @ keys.transpose(2, 3), (q * k).sum(-1, keepdim=True)], -1) / math.sqrt(q.shape[3])
         weights = (scores + self._bias(step_distances(keys.shape[2] + 1, q.device) - 1)).softmax(-1)
         return self._join(weights[..., :-1] @ values + weights[..., -1:] * v, projected)
@@ -83,6 +97,6 @@ class SelfGatedAttention(nn.Module):
     def _split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, self.width // self.heads)).transpose(1, 2)
 
-    def _join(self, heads: Tensor, projected: Sequence[Tensor]) -> Tensor:
+    def _join(self, heads: Tensor, projected: Projections) -> Tensor:
         joined = heads.transpose(1, 2).flatten(2)
-        return self.out(joined * projected[3] if "out" in self.gates else joined)
+        return self.out(joined if projected.out_gate is None else joined * projected.out_gate)

@@ -6,16 +6,16 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from slaterank.nn.attention import SelfGatedAttention
+from slaterank.nn.attention import Projections, SelfGatedAttention
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, width: int, heads: int, ffn: int, gates: Sequence[str]) -> None:
         super().__init__()
         self.norm, self.attention = nn.LayerNorm(width), SelfGatedAttention(width, heads, gates)
         self.feed = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, ffn), nn.SiLU(), nn.Linear(ffn, width))
 
-    def project(self, x: Tensor) -> list[Tensor]:
+    def project(self, x: Tensor) -> Projections:
         return self.attention.project(self.norm(x))
 
 
@@ -36,23 +36,36 @@ class PageDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.width, self.cache_width = width, 2 * layers * width
-        self.layers = nn.ModuleList(Block(width, heads, ffn or 4 * width, gates) for _ in range(layers))
+        self.layers = nn.ModuleList(DecoderLayer(width, heads, ffn or 4 * width, gates) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
 
     @property
-    def blocks(self) -> Sequence[Block]:
-        return cast(Sequence[Block], self.layers)
+    def blocks(self) -> Sequence[DecoderLayer]:
+        return cast(Sequence[DecoderLayer], self.layers)
 
-    def project(self, x: Tensor) -> list[Tensor]:
+    def project(self, x: Tensor) -> Sequence[Tensor]:
         """The first layer's Q, K and V, which no slot changes. Given back as `first`, they are not computed again."""
-        return self.blocks[0].project(x) if self.layers else []
+        return [part for part in self.blocks[0].project(x) if part is not None] if self.layers else []
 
     def forward(self, x: Tensor, first: Sequence[Tensor] = ()) -> Tensor:
         """[P, S, D] -> [P, S, D]"""
-        for at, block in enumerate(self.blocks):
-            x = x + block.attention.attend(first if first and not at else block.project(x))
-            x = x + block.feed(x)
+        for at, layer in enumerate(self.blocks):
+            projected = Projections(*first) if first and at == 0 else layer.project(x)
+            x = x + layer.attention.attend(projected)
+            x = x + layer.feed(x)
         return self.norm(x)
+
+    def decode(
+        self, x: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], first: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, list[Projections]]:
+        """Candidates [P, C, D] below each layer's `keys` and `values` [P, T, D] -> [P, C, D], and their projections."""
+        projections = []
+        for at, layer in enumerate(self.blocks):
+            projected = Projections(*first) if first and at == 0 else layer.project(x)
+            x = x + layer.attention.attend_step(projected, keys[at], values[at])
+            x = x + layer.feed(x)
+            projections.append(projected)
+        return self.norm(x), projections
 
     def empty_cache(self, pages: int) -> Tensor:
         return self.norm.weight.new_zeros(pages, 0, self.cache_width)
@@ -60,10 +73,6 @@ class PageDecoder(nn.Module):
     def step(self, x: Tensor, cache: Tensor, first: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
         """Candidates [P, C, D] below `cache` [P, T, cache_width] -> [P, C, D], and entries [P, C, cache_width]."""
         cached = cache.split(self.width, -1)
-        entries: list[Tensor] = []
-        for at, block in enumerate(self.blocks):
-            projected = first if first and not at else block.project(x)
-            x = x + block.attention.attend_step(projected, cached[2 * at], cached[2 * at + 1])
-            x = x + block.feed(x)
-            entries += projected[1:3]
-        return self.norm(x), torch.cat(entries, -1) if entries else x[..., :0]
+        x, projections = self.decode(x, cached[0::2], cached[1::2], first)
+        entries = [part for projected in projections for part in (projected.key, projected.value)]
+        return x, torch.cat(entries, -1) if entries else x[..., :0]

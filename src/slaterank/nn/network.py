@@ -1,4 +1,7 @@
-"""The whole network, as the three calls that page building needs."""
+"""The whole network, as the three calls that page building needs: `encode`, `shown` and `step`.
+
+They give relevance logits. Position bias is added outside them, so that it stays apart from relevance.
+"""
 
 from collections import Counter
 from typing import NamedTuple
@@ -14,40 +17,84 @@ from slaterank.nn.mixers import make_mixer
 from slaterank.nn.relations import Relations
 from slaterank.nn.tokenizer import GroupTokenizer, PartTokenizer
 
-
-class State(NamedTuple):
-    """What is known of items before they have a slot."""
-
-    x: Tensor
-    first: list[Tensor]  # the first layer's projections
-    traits: Tensor | None
+_TREND_SCALE = 3  # the trend moves so much faster than one slot's own term, since all slots share it
 
 
-class Head(nn.Module):
-    """Logits; in a funnel, of each label given the one before. Ours: the slot's own effect is a separate term."""
+class ItemStates(NamedTuple):
+    """What is known of items before they have a slot. A part that the network does not use is one column of zeros."""
 
-    def __init__(self, width: int, labels: int, slots: int) -> None:
+    vector: Tensor
+    query: Tensor  # these four are the first decoder layer's projections
+    key: Tensor
+    value: Tensor
+    out_gate: Tensor
+    pair_features: Tensor
+    pointwise: Tensor  # logits, from the item alone
+
+
+class KVCache(NamedTuple):
+    """Of the items placed, [P, T, ·]. Keys and values hold the layers side by side."""
+
+    keys: Tensor
+    values: Tensor
+    pair_features: Tensor
+
+
+class PositionTerm(nn.Module):
+    """Ours: a learned logit per slot, plus a trend in the log of the slot. Past the last logged slot it stays."""
+
+    def __init__(self, slots: int, targets: int) -> None:
         super().__init__()
-        self.merit = nn.Linear(width, labels)
-        self.slot, self.trend = nn.Parameter(torch.zeros(slots, labels)), nn.Parameter(torch.zeros(labels))
+        self.slot, self.trend = nn.Parameter(torch.zeros(slots, targets)), nn.Parameter(torch.zeros(targets))
 
-    def forward(self, x: Tensor, slots: Tensor) -> Tensor:
-        """[P, n, D] in `slots` [n or 1] -> [P, n, L]"""
+    def forward(self, slots: Tensor) -> Tensor:
+        """[...] from 0 -> [..., L]"""
         slots = slots.clamp(max=len(self.slot) - 1)
-        return self.merit(x) + self.slot.index_select(0, slots) + self.trend * 3 * (slots[:, None] + 1.0).log()
+        return nn.functional.embedding(slots, self.slot) + _TREND_SCALE * self.trend * (slots[..., None] + 1.0).log()
+
+
+class PointwiseHead(nn.Module):
+    """Ours: logits from the item's vector alone. Its feed-forward layer is where the groups interact."""
+
+    def __init__(self, width: int, targets: int) -> None:
+        super().__init__()
+        self.feed = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
+        self.norm, self.out = nn.LayerNorm(width), nn.Linear(width, targets)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[R, D] -> [R, L]"""
+        return self.out(self.norm(x + self.feed(x)))
+
+
+class RankExtrapolation(nn.Module):
+    """Ours: below the last upstream rank that the log shows, the logits go on falling with the log of the rank.
+
+    Otherwise a candidate that the live ranker put 100th would look as good as its last shown item.
+    """
+
+    slope: Tensor
+
+    def __init__(self, column: int, targets: int) -> None:
+        super().__init__()
+        self.column = column
+        self.register_buffer("slope", torch.zeros(targets))  # measured after training
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        """[R, numbers] -> logits [R, L]"""
+        return (numbers[:, self.column, None] - 1).relu() * self.slope
 
 
 def part_of(field: Field, tokenizer: str) -> str:
     """The name of the projection that a field goes through. A derived group stays one part among `field` tokens."""
     if tokenizer == "flat":
         return "all inputs"
-    return field.name if tokenizer == "field" and field.form != "derived" else field.group
+    return field.name if tokenizer == "field" and not field.is_derived else field.group
 
 
 class Network(nn.Module):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self.layout, model = layout, layout.config.model
+        self.layout, model, targets = layout, layout.config.model, len(layout.targets)
         self.parts: Counter[str] = Counter()
         for field in layout.fields:
             self.parts[part_of(field, model.tokenizer)] += field.width
@@ -59,44 +106,68 @@ class Network(nn.Module):
             else PartTokenizer(groups, parts, model.width, model.energy_norm, silu=model.tokenizer == "flat")
         )
         self.mixer = make_mixer(model, sum(self.tokenizer.project.tokens))
-        self.relations = (
-            Relations(layout) if layout.above_keys or layout.above_numbers or layout.above_vectors else None
-        )
+        self.pointwise = PointwiseHead(model.width, targets) if model.residual else None
+        rank = layout.upstream_rank if model.residual else None
+        self.extrapolation = RankExtrapolation(rank.start, targets) if rank else None
+        self.position = PositionTerm(layout.slots, targets)
+        self.relations = Relations(layout) if layout.has_relations else None
         self.decoder = PageDecoder(model.width, model.layers, model.heads, model.hidden, model.gates)
-        for block in self.decoder.blocks:
-            block.attention.start_quiet()
-        self.head = Head(model.width, len(layout.config.labels), layout.slots)
-        self._projections = (3 + ("out" in model.gates)) * bool(model.layers)
-        self._traits = sum(self.relations.parts) if self.relations else 0
-        self.cache_width = max(1, self.decoder.cache_width + self._traits)
+        for layer in self.decoder.blocks:
+            layer.attention.init_as_identity()
+        self.head = nn.Linear(model.width, targets)  # with `residual`, of the correction
 
-    def encode(self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None) -> Tensor:
-        """Arrays [R, ·] -> [R, state]: all that is known of an item before it has a slot."""
+    @torch.no_grad()
+    def start_at(self, base_logits: Tensor) -> None:
+        """Start by predicting about these logits [L] for every item, with a correction of zero."""
+        first = self.pointwise.out if self.pointwise else self.head
+        first.weight.mul_(0.1)
+        first.bias.copy_(base_logits)
+        if self.pointwise:
+            self.head.weight.zero_()
+            self.head.bias.zero_()
+
+    def encode(
+        self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None
+    ) -> ItemStates:
+        """Arrays [R, ·] -> states [R, ·]"""
         x = self.mixer(self.tokenizer(self.embedder(numbers, ids, dense), real))
-        traits = [self.relations.traits(numbers, dense, keys)] if self.relations else []
-        return torch.cat([x, *self.decoder.project(x), *traits], 1)
+        unused = torch.zeros_like(x[:, :1])
+        query, key, value, out_gate = (*self.decoder.project(x), unused, unused, unused, unused)[:4]
+        pair_features = self.relations.pair_features(numbers, dense, keys) if self.relations else unused
+        pointwise = self.pointwise(x) if self.pointwise else unused
+        if self.extrapolation:
+            pointwise = pointwise + self.extrapolation(numbers)
+        return ItemStates(x, query, key, value, out_gate, pair_features, pointwise)
 
-    def shown(self, state: Tensor) -> Tensor:
-        """Pages [P, S, state] -> logits [P, S, L]"""
-        x, first, traits = self._unpack(state)
+    def shown(self, states: ItemStates) -> Tensor:
+        """Pages [P, S, ·] -> logits [P, S, L], each item given those above it"""
+        x = states.vector
         if self.relations:
-            x = x + self.relations(traits, traits, page_distances(x.shape[1], x.device))
-        return self.head(self.decoder(x, first), torch.arange(x.shape[1], device=x.device))
+            x = x + self.relations(states.pair_features, states.pair_features, page_distances(x.shape[1], x.device))
+        return self._logits(self.decoder(x, self._first_projections(states)), states)
 
-    def step(self, state: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Candidates [P, C, state] below `cache` [P, T, cache_width] -> logits [P, C, L], and their cache entries."""
-        (x, first, traits), placed = self._unpack(state), cache.shape[1]
+    def step(self, states: ItemStates, cache: KVCache) -> tuple[Tensor, KVCache]:
+        """Candidates [P, C, ·] below the cache -> logits [P, C, L], and the cache entry [P, C, ·] of each"""
+        x, width = states.vector, self.decoder.width
         if self.relations:
-            cache, above = cache.split([self.decoder.cache_width, self._traits], -1)
-            x = x + self.relations(traits, above, step_distances(placed, x.device))
-        x, entries = self.decoder.step(x, cache, first)
-        logits = self.head(x, torch.arange(1, device=x.device) + placed)
-        if not self.decoder.layers:
-            return logits, x[..., :1]  # nothing reads it: the cache only counts the slots
-        return logits, entries if traits is None else torch.cat([entries, traits], -1)
+            x = x + self.relations(
+                states.pair_features, cache.pair_features, step_distances(cache.keys.shape[1], x.device)
+            )
+        keys, values = cache.keys.split(width, -1), cache.values.split(width, -1)
+        x, projections = self.decoder.decode(x, keys, values, self._first_projections(states))
+        new_keys = torch.cat([projected.key for projected in projections] or [states.key], -1)
+        new_values = torch.cat([projected.value for projected in projections] or [states.value], -1)
+        return self._logits(x, states), KVCache(new_keys, new_values, states.pair_features)
 
-    def _unpack(self, state: Tensor) -> State:
-        parts = list(
-            state.split([self.decoder.width] * (1 + self._projections) + [self._traits] * bool(self._traits), -1)
-        )
-        return State(parts[0], parts[1 : 1 + self._projections], parts[-1] if self._traits else None)
+    def _logits(self, decoded: Tensor, states: ItemStates) -> Tensor:
+        """Ours: with `residual` the decoder only corrects the pointwise logit, which gets no gradient from here.
+
+        Otherwise, on a log in the old ranker's order, it learns an item's relevance from the items above it.
+        """
+        if not self.pointwise:
+            return self.head(decoded)
+        return states.pointwise.detach() + self.head(decoded) if self.decoder.layers else states.pointwise
+
+    def _first_projections(self, states: ItemStates) -> list[Tensor]:
+        has_out_gate = "out" in self.layout.config.model.gates
+        return [states.query, states.key, states.value, *([states.out_gate] if has_out_gate else [])]

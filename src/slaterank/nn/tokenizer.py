@@ -44,7 +44,7 @@ class GroupEnergyNorm(nn.Module):
         self.rms.copy_(torch.where(rms > 0, moved, self.rms))
 
 
-class Projections(nn.Module):
+class TokenProjections(nn.Module):
     """A linear layer for each run of `dims` columns, to `tokens` tokens each."""
 
     def __init__(self, dims: Sequence[int], width: int, tokens: Sequence[int] | None = None) -> None:
@@ -66,7 +66,7 @@ class GroupTokenizer(nn.Module):
     ) -> None:
         super().__init__()
         self.norm = GroupEnergyNorm(dims) if energy_norm else None
-        self.project = Projections(dims, width, tokens)
+        self.project = TokenProjections(dims, width, tokens)
 
     def forward(self, x: Tensor | Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
         """[..., sum(dims)], or one tensor per group -> [..., G, D]. `mask` [...] is true for real rows."""
@@ -80,7 +80,7 @@ class PartTokenizer(nn.Module):
     def __init__(self, groups: Sequence[int], parts: Sequence[int], width: int, energy_norm: bool, silu: bool) -> None:
         super().__init__()
         self.norm = GroupEnergyNorm(groups) if energy_norm else None
-        self.project = Projections(parts, width)
+        self.project = TokenProjections(parts, width)
         self.activation = nn.SiLU() if silu else nn.Identity()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -1,1 +1,1 @@
-"""The HTTP server."""
+"""The HTTP server: parse, call the library, format."""

@@ -1,132 +1,102 @@
 """The routes."""
 
-import asyncio
+import base64
 import os
-import threading
 import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from secrets import compare_digest
 
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic_core import from_json, to_json
-from starlette.requests import ClientDisconnect
 
-from slaterank import limits
 from slaterank.errors import DataError
-from slaterank.model.request import rank_request
-from slaterank.serving.current import Current, Settings
-from slaterank.serving.monitor import Monitor
+from slaterank.serving.admission import Admission
 from slaterank.serving.schema import Json, describe, openapi
-
-
-class Ranker:
-    """Builds one page at a time in its own thread, so that the event loop is free to refuse the surplus at once."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.current, self.monitor, self.worker = Current(settings), Monitor(), ThreadPoolExecutor(1)
-        self._settings, self._waiting = settings, 0
-
-    async def answer(self, request: Request) -> bytes:
-        self._admit()
-        body = await _read_body(request)
-        self._admit()  # a slow upload holds no place in the queue
-        self._waiting, start = self._waiting + 1, time.perf_counter()
-        try:
-            answer = await asyncio.get_running_loop().run_in_executor(self.worker, self._rank, body)
-        except DataError as error:
-            raise HTTPException(422, str(error)) from None
-        finally:
-            self._waiting -= 1
-        self.monitor.seconds.observe(time.perf_counter() - start)
-        return answer
-
-    def _admit(self) -> None:
-        if self._waiting >= limits.QUEUE:
-            raise HTTPException(503, f"The queue of {limits.QUEUE} requests is full.", {"Retry-After": "1"})
-
-    def _rank(self, body: bytes) -> bytes:
-        try:
-            parsed = from_json(body)  # refuses nesting beyond 200 levels
-        except ValueError as error:
-            raise DataError(f"body: is not valid JSON: {error}.") from None
-        answer, gaps = rank_request(self.current.model, parsed, self._settings.beam, self._settings.shortlist)
-        self.monitor.count(gaps)
-        return to_json(answer)
+from slaterank.serving.service import Service
+from slaterank.serving.settings import Settings
 
 
 def create_app(settings: Settings) -> FastAPI:
-    ranker, key = Ranker(settings), os.environ.get("SLATERANK_API_KEY", "").encode()
-    current, monitor = ranker.current, ranker.monitor
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        stop = threading.Event()
-        watcher = threading.Thread(
-            target=current.watch, args=(stop, lambda result: monitor.reloads.labels(result).inc()), daemon=True
-        )
-        watcher.start()
-        yield
-        stop.set()
-        watcher.join()
-        ranker.worker.shutdown()
-
-    async def authorise(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if key and not (scheme.lower() == "bearer" and compare_digest(given.strip().encode("latin-1"), key)):
-            raise HTTPException(401, "Send the key as 'Authorization: Bearer <key>'.", {"WWW-Authenticate": "Bearer"})
-
-    app, keyed = FastAPI(lifespan=lifespan, openapi_url=None), [Depends(authorise)]
-
-    @app.post("/rank")
-    async def rank(request: Request) -> Response:
-        status = 500
-        try:
-            await authorise(request)
-            response, status = Response(await ranker.answer(request), media_type="application/json"), 200
-            return response
-        except HTTPException as refusal:
-            status = refusal.status_code
-            raise
-        finally:
-            monitor.requests.labels(status).inc()
-
-    @app.get("/health")
-    async def health() -> Json:
-        return {"status": "ok", "model": current.model._version}
-
-    @app.get("/model", dependencies=keyed)
-    async def model() -> Json:
-        return describe(current.model)
-
-    @app.get("/metrics", dependencies=keyed)
-    async def metrics() -> Response:
-        return Response(monitor.text(), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/openapi.json", dependencies=keyed)
-    async def schema() -> Json:
-        return openapi(current.model, bool(key))
-
-    @app.get("/docs", dependencies=keyed)
-    async def docs() -> Response:
-        return get_swagger_ui_html(openapi_url="openapi.json", title="slaterank")
-
+    app = FastAPI(lifespan=_lifespan, openapi_url=None, routes=router.routes)
+    app.state.service, app.state.admission = Service(settings), Admission(settings.deadline_ms)
+    app.state.key = os.environ.get("SLATERANK_API_KEY", "").encode()
     return app
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"body: is over the limit of {limits.BODY_BYTES:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise too_large
-    body = bytearray()
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    app.state.service.start()
+    yield
+    app.state.admission.close()
+    app.state.service.stop()
+
+
+async def _authorise(request: Request) -> None:
+    """A browser cannot send a bearer key, so for reading it may give the key as a Basic password."""
+    key, (scheme, _, given) = request.app.state.key, request.headers.get("authorization", "").partition(" ")
+    secret, may_be_basic = (
+        given.strip().encode("latin-1") if scheme.lower() == "bearer" else b"",
+        request.method == "GET",
+    )
+    if scheme.lower() == "basic" and may_be_basic:
+        with suppress(ValueError):
+            secret = base64.b64decode(given).partition(b":")[2]
+    if key and not compare_digest(secret, key):
+        challenge = 'Basic realm="slaterank"' if request.url.path == "/openapi.json" else "Bearer"
+        raise HTTPException(401, "Send the key as 'Authorization: Bearer <key>'.", {"WWW-Authenticate": challenge})
+
+
+router, _KEYED = APIRouter(), [Depends(_authorise)]
+
+
+@router.post("/rank")
+async def rank(request: Request) -> Response:
+    service, status, start = request.app.state.service, 500, time.perf_counter()
     try:
-        async for part in request.stream():
-            body += part
-            if len(body) > limits.BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise HTTPException(400, "body: was cut off.") from None
-    return bytes(body)
+        await _authorise(request)
+        reply = await request.app.state.admission.run(request, service.reply)
+        service.record(reply, time.perf_counter() - start)
+        status = 200
+        return Response(reply.body, media_type="application/json")
+    except DataError as error:
+        raise HTTPException(status := 422, str(error)) from None
+    except HTTPException as refusal:
+        status = refusal.status_code
+        raise
+    finally:
+        service.monitor.requests.labels(status).inc()
+
+
+@router.get("/health")
+async def health(request: Request) -> Json:
+    return {"status": "ok", "model": request.app.state.service.main.version}
+
+
+@router.get("/ready")
+async def ready(request: Request) -> Json:
+    if request.app.state.service.is_draining:
+        raise HTTPException(503, "The server is shutting down.")
+    return {"status": "ready"}
+
+
+@router.get("/model", dependencies=_KEYED)
+async def model(request: Request) -> Json:
+    return describe(request.app.state.service)
+
+
+@router.get("/metrics", dependencies=_KEYED)
+async def metrics(request: Request) -> Response:
+    return Response(request.app.state.service.monitor.text(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/openapi.json", dependencies=_KEYED)
+async def schema(request: Request) -> Json:
+    return openapi(request.app.state.service.main, bool(request.app.state.key))
+
+
+@router.get("/docs")
+async def docs() -> Response:
+    """It holds nothing of the model. The browser asks for the key when this page fetches the schema."""
+    return get_swagger_ui_html(openapi_url="openapi.json", title="slaterank")

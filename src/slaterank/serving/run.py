@@ -1,59 +1,118 @@
-"""Starting uvicorn, with one worker or several."""
+"""Starting uvicorn, with one worker or several, and stopping it within a bounded time."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import socket
 import tempfile
+import threading
+from dataclasses import replace
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
-from pydantic import TypeAdapter
 
+from slaterank import limits
 from slaterank.errors import ConfigError
 from slaterank.serving.app import create_app
-from slaterank.serving.current import Current, Settings
+from slaterank.serving.connections import BACKLOG, BoundedProtocol
+from slaterank.serving.service import Service
+from slaterank.serving.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_HANDOVER = "SLATERANK_WORKER_SETTINGS"
-_GRACE_SECONDS = 30
+# After SIGTERM: /ready says 503 for a moment, requests in flight may finish, and then the process ends regardless.
+_NOTICE_SECONDS, _GRACE_SECONDS, _LAST_SECONDS = 1, 25, 28
+_RESTART_SECONDS = 1
 
 
 def serve(settings: Settings, host: str, port: int, workers: int) -> None:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        listener = socket.socket(
+            socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
+        )
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
     except OSError as error:
         raise ConfigError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
         ) from None
-    with tempfile.TemporaryDirectory() as shared:
+    with listener, tempfile.TemporaryDirectory(prefix="slaterank-") as folder:
+        settings = replace(settings, cache=Path(folder) / "cache")
+        announcement = f"Serving {settings.model} on http://{host}:{port}"
         if workers == 1:
-            app: FastAPI | str = create_app(settings)
+            app = create_app(settings)
+            log.info(announcement)
+            _Server(app).run([listener])
         else:
-            Current(settings)  # a broken model is reported once, here, and not by each worker in turn
-            os.environ.update(
-                {_HANDOVER: TypeAdapter(Settings).dump_json(settings).decode(), "PROMETHEUS_MULTIPROC_DIR": shared}
-            )
-            app = f"{__name__}:worker_app"
-        log.info(f"Serving {settings.model} on http://{host}:{port}")
-        signal.signal(
-            signal.SIGTERM, lambda *_: None
-        )  # uvicorn drains, then passes the signal on: that is a clean exit
-        uvicorn.run(
-            app,
-            host=host,
-            port=port,
-            workers=workers,
-            factory=workers > 1,
-            log_level="warning",
-            timeout_keep_alive=75,
-            timeout_graceful_shutdown=_GRACE_SECONDS,
-            timeout_worker_healthcheck=60,
-        )
+            Service(settings)  # a broken model is reported once, here, and not by each worker in turn
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+            log.info(announcement)
+            _supervise(settings, listener, workers)
 
 
-def worker_app() -> FastAPI:
+class _Server(uvicorn.Server):
+    def __init__(self, app: FastAPI) -> None:
+        self._service: Service = app.state.service
+        config = uvicorn.Config(app, http=BoundedProtocol, ws="none", backlog=BACKLOG, log_level="warning")
+        config.timeout_keep_alive, config.timeout_graceful_shutdown = limits.SILENT_SECONDS, _GRACE_SECONDS
+        super().__init__(config)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self._service.is_draining:
+            return
+        self._service.is_draining = True
+        for seconds, action in ((_NOTICE_SECONDS * (sig == signal.SIGTERM), self._stop), (_LAST_SECONDS, self._end)):
+            timer = threading.Timer(seconds, action)
+            timer.daemon = True
+            timer.start()
+
+    def _stop(self) -> None:
+        self.should_exit = True
+
+    def _end(self) -> None:
+        """A page that is still being built, or a disk that hangs, must not keep the process alive."""
+        flushing = threading.Thread(target=self._service.stop, daemon=True)
+        flushing.start()
+        flushing.join(1)
+        os._exit(0)
+
+
+def _supervise(settings: Settings, listener: socket.socket, count: int) -> None:
+    def start() -> BaseProcess:
+        (worker := multiprocessing.get_context("spawn").Process(target=_work, args=(settings, listener))).start()
+        return worker
+
+    stop, workers = threading.Event(), [start() for _ in range(count)]
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    while not stop.is_set():
+        wait([worker.sentinel for worker in workers], timeout=0.1)
+        for at, worker in enumerate(workers):
+            if not worker.is_alive() and not stop.is_set():
+                log.warning(f"The worker {worker.pid} died, with exit code {worker.exitcode}. Another takes its place.")
+                if not stop.wait(_RESTART_SECONDS):
+                    workers[at] = start()
+    listener.close()
+    for worker in workers:
+        worker.terminate()
+    for worker in workers:
+        worker.join()
+
+
+def _work(settings: Settings, listener: socket.socket) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("slaterank").setLevel(logging.INFO)
-    return create_app(TypeAdapter(Settings).validate_json(os.environ[_HANDOVER]))
+
+    def stop_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    _Server(create_app(settings)).run([listener])

@@ -3,106 +3,130 @@
 from typing import Any
 
 from slaterank import limits
-from slaterank.io.schema import Column
-from slaterank.model.model import Model
+from slaterank.config import Rule
+from slaterank.features.kinds.category import ID_SCHEMA
+from slaterank.model.ranker import Ranker
+from slaterank.serving.service import Service
+from slaterank.serving.settings import MAIN, UPSTREAM
 
 Json = dict[str, Any]
-_ID = {"type": ["string", "integer"]}
 _REFUSALS = {
     "401": "The bearer key is missing or wrong.",
     "413": f"The body is over {limits.BODY_BYTES:,} bytes.",
     "422": "The request is not valid. `detail` names the field.",
-    "503": "The queue is full. Try again, or fall back on the upstream order.",
+    "503": "The queue is full, or the deadline cannot be met. Fall back on the upstream order.",
 }
+_OPEN_ROUTES = {"/health": "Whether the server is up", "/ready": "Whether it takes requests; 503 while it shuts down"}
+_KEYED_ROUTES = {"/model": "The model being served", "/metrics": "Prometheus metrics"}
+_TEXT, _NUMBER, _BOOLEAN = {"type": "string"}, {"type": "number"}, {"type": "boolean"}
 
 
-def describe(model: Model) -> Json:
-    encoder, config = model._encoder, model._encoder.config
-    listed = encoder.catalogue.columns[1:] if encoder.catalogue is not None else []
+def describe(service: Service) -> Json:
+    ranker, arms = service.main, service.settings.arms
+    encoder, config, backend = ranker.encoder, ranker.config, ranker.scorer.backend.name
+    listed = encoder.catalogue.keys if encoder.catalogue else {}
+    shares = {MAIN: max(0.0, round(1 - sum(arm.share for arm in arms), 9))} | {arm.name: arm.share for arm in arms}
+    versions = {name: model.ranker.version for name, model in service.models.items()}
     return {
-        "model": model._version,
-        "engine": "torch" if model._parts.weights else "onnx-int8" if model._parts.record.int8 else "onnx",
+        "model": ranker.version,
+        "engine": "onnx-int8" if ranker.record.int8 else backend,
+        "backend": backend,
         "item": config.columns.item,
         "labels": config.labels,
         "features": {
-            name: {"kind": spec.kind, "group": group, "in_catalogue": encoder.features[name].key in listed}
+            name: {
+                "kind": spec.kind,
+                "group": group,
+                "in_catalogue": encoder.features.declared[name].column.key in listed,
+            }
             for group, members in config.groups.items()
             for name, spec in members.items()
         },
         "rank": config.rank.model_dump(),
+        "arms": {name: {"model": versions.get(name, UPSTREAM), "share": share} for name, share in shares.items()},
         "limits": {
             "body_bytes": limits.BODY_BYTES,
             "items": limits.REQUEST_ITEMS,
             "page_size": limits.REQUEST_PAGE_SIZE,
             "queue": limits.QUEUE,
+            "rules": limits.REQUEST_RULES,
         },
     }
 
 
-def openapi(model: Model, keyed: bool) -> Json:
-    encoder, item = model._encoder, model._encoder.item.name
-    fields = {column.name: _field(column) for column in reversed(encoder.columns) if column.name != item}
-    candidate = {"type": "object", "required": [item], "properties": {item: _ID, **fields}}
-    request = {
-        "context": {"type": ["object", "null"], "description": "Values shared by all items.", "properties": fields},
-        "items": {"type": "array", "maxItems": limits.REQUEST_ITEMS, "items": candidate},
-        "page_size": {"type": ["integer", "null"], "minimum": 1, "maximum": limits.REQUEST_PAGE_SIZE},
-        "prefix": {
-            "type": ["array", "null"],
-            "description": "Ids among `items` that take the first slots.",
-            "items": _ID,
-        },
-    }
-    scores = {name: {"type": "number"} for name in ("value", *(f"p_{label}" for label in encoder.config.labels))}
-    placed = {
-        "type": "object",
-        "properties": {item: {}, "rank": {"type": "integer"}, **scores, "breaks_rule": {"type": "boolean"}},
-    }
-    answer = {
-        "model": {"type": "string"},
-        "items": {"type": "array", "items": placed},
-        "ignored": {"type": "array", "items": {"type": "string"}},
-    }
-    refusals = {status: _body({"detail": {"type": "string"}}, text) for status, text in _REFUSALS.items()}
+def openapi(ranker: Ranker, keyed: bool) -> Json:
+    item = ranker.config.columns.item
+    refusals = {status: _body({"detail": _TEXT}, text) for status, text in _REFUSALS.items()}
     example = {"items": [{item: "a"}, {item: "b"}], "page_size": 2}
     rank = {
         "summary": "Build a page from a request's candidates",
-        "requestBody": {"required": True, **_body(request, "", required=["items"], examples=[example])},
-        "responses": {"200": _body(answer, "The page."), **refusals},
-    }
-    plain = {
-        "/health": "Whether the server is up",
-        "/model": "The model being served",
-        "/metrics": "Prometheus metrics",
+        "requestBody": {"required": True, **_body(request_fields(ranker), "", required=["items"], examples=[example])},
+        "responses": {"200": _body(answer_fields(ranker), "The page."), **refusals},
     }
     responses = {"200": {"description": "Fine."}, "401": refusals["401"]}
+    paths: Json = {"/rank": {"post": rank}}
+    for path, text in (_OPEN_ROUTES | _KEYED_ROUTES).items():
+        paths[path] = {
+            "get": {"summary": text, "responses": responses, **({"security": []} if path in _OPEN_ROUTES else {})}
+        }
     return {
         "openapi": "3.1.0",
-        "info": {"title": "slaterank", "version": model._version},
-        "paths": {"/rank": {"post": rank}}
-        | {
-            path: {"get": {"summary": text, "responses": responses, **({"security": []} if path == "/health" else {})}}
-            for path, text in plain.items()
-        },
+        "info": {"title": "slaterank", "version": ranker.version},
+        "paths": paths,
         "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}} if keyed else {}},
         "security": [{"key": []}] if keyed else [],
+    }
+
+
+def request_fields(ranker: Ranker) -> Json:
+    encoder, item = ranker.encoder, ranker.config.columns.item
+    fields = {view.parser.column.name: {"type": ["number", "null"]} for view in encoder.value_views.values()}
+    fields |= {own.column.name: own.json_schema() for own in encoder.features.declared.values() if own.name != item}
+    candidate = {"type": "object", "required": [item], "properties": {item: ID_SCHEMA, **fields}}
+    slot = {"type": "integer", "minimum": 1, "maximum": limits.REQUEST_PAGE_SIZE}
+
+    def optional(kind: str, description: str, **more: Any) -> Json:
+        return {**more, "type": [kind, "null"], "description": description}
+
+    return {
+        "context": optional("object", "Values shared by all items.", properties=fields),
+        "items": {"type": "array", "maxItems": limits.REQUEST_ITEMS, "items": candidate},
+        "page_size": optional(
+            "integer", "Slots to fill.", **{key: value for key, value in slot.items() if key != "type"}
+        ),
+        "prefix": optional("array", "Ids among `items` that take the first slots.", items=ID_SCHEMA),
+        "page_id": optional("string", "Names this page view in the log. One is made up if it is absent."),
+        "rules": optional(
+            "array", "Added to the model's.", items=Rule.model_json_schema(), maxItems=limits.REQUEST_RULES
+        ),
+        "value": optional("object", "Weights in place of the model's rank.value.", additionalProperties=_NUMBER),
+        "pins": optional("object", "The slot of each pinned id.", additionalProperties=slot),
+        "explain": optional("boolean", "Adds `why` to each item."),
+    }
+
+
+def answer_fields(ranker: Ranker) -> Json:
+    scores = {
+        name: {"type": ["number", "null"]} for name in ("value", *(f"p_{label}" for label in ranker.config.labels))
+    }
+    placed = {ranker.config.columns.item: {}, "rank": {"type": "integer"}, **scores, "shuffled": _BOOLEAN}
+    placed |= {
+        "breaks_rule": _BOOLEAN,
+        "rule": {"type": ["string", "null"]},
+        "why": {"type": "object", "additionalProperties": _NUMBER},
+    }
+    names = {"type": "array", "items": _TEXT}
+    items = {"type": "array", "items": {"type": "object", "properties": placed}}
+    return {
+        "model": _TEXT,
+        "page_id": {},
+        "arm": _TEXT,
+        "items": items,
+        "ignored": names,
+        "missing_rule_columns": names,
     }
 
 
 def _body(properties: Json, description: str, **more: Any) -> Json:
     schema = {"type": "object", "properties": properties, **more}
     return {"description": description, "content": {"application/json": {"schema": schema}}}
-
-
-def _field(column: Column) -> Json:
-    match column.type:
-        case "id":
-            return {"type": ["string", "number", "boolean", "null"], "description": "A category."}
-        case "tags" | "history":
-            description = "Tags." if column.type == "tags" else "Item ids, oldest first."
-            return {"type": ["array", "null"], "items": _ID, "maxItems": limits.LIST_LENGTH, "description": description}
-        case "vector":
-            length = {"minItems": column.size, "maxItems": column.size} if column.size else {}
-            return {"type": ["array", "null"], "items": {"type": "number"}, **length}
-        case _:
-            return {"type": ["number", "boolean", "string", "null"], "description": "A number, or an ISO date."}

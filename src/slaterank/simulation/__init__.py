@@ -1,1 +1,1 @@
-"""A simulated shop whose true rates are known. Its behaviour is frozen: figures are compared across releases."""
+"""Simulated shops whose true rates are known. Their behaviour is frozen: figures are compared across releases."""

@@ -63,21 +63,38 @@ class Shoppers:
         interest, intent = self.interest[pages, offers], self.intent[pages, offers]
         if slot:
 
-            def gap(trait: np.ndarray) -> np.ndarray:
-                return trait[pages, above][:, None, :] - trait[pages, offers][:, :, None]
+            def gap(values: np.ndarray) -> np.ndarray:
+                return values[pages, above][:, None, :] - values[pages, offers][:, :, None]
 
-            memory = 0.7 ** np.arange(slot)[::-1]
+            decay = 0.7 ** np.arange(slot)[::-1]
             alike, dearer = gap(self._category) == 0, gap(self._log_price)
             beaten = (alike & (dearer < 0) & (gap(self._rating) > 0)).any(-1)
-            interest = interest - 0.55 * (alike @ memory) - 0.3 * ((gap(self._shop) == 0) @ memory)
+            interest = interest - 0.55 * (alike @ decay) - 0.3 * ((gap(self._shop) == 0) @ decay)
             intent = intent + 0.25 * np.tanh(dearer.mean(-1)) - 0.35 * beaten
-        click = (1 + 0.15 * slot) ** -0.8 * _sigmoid(interest)
-        return click, click * _sigmoid(intent)
+        click = (1 + 0.15 * slot) ** -0.8 * sigmoid(interest)
+        return click, click * sigmoid(intent)
 
     def shown(self, page: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """P(click) and P(order) of every slot of `page` [pages, slots]."""
         slots = [self.rates(page[:, [slot]], page[:, :slot]) for slot in range(page.shape[1])]
         return np.hstack([click for click, _ in slots]), np.hstack([order for _, order in slots])
+
+    def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Clicks and orders, drawn for `page` [pages, slots]."""
+        click, order = self.shown(page)
+        luck = rng.random(page.shape)
+        return luck < click, luck < order
+
+    def live_scores(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """What the live ranker sorts by [pages, candidates], and the columns that it logs."""
+        click_score = self.interest + rng.normal(0, 0.6, self.price.shape)
+        order_score = self.intent + rng.normal(0, 0.5, self.price.shape)
+        scores = click_score + 0.6 * order_score + 0.6 * self._log_price + 0.8 * rng.gumbel(size=self.price.shape)
+        logged = {
+            "upstream_ctr": np.round(0.1 * sigmoid(click_score), 5),
+            "upstream_cvr": np.round(0.01 * sigmoid(order_score), 6),
+        }
+        return scores, logged
 
     def expected(self, page: np.ndarray) -> dict[str, np.ndarray]:
         """True expected clicks, orders and GMV per page."""
@@ -102,5 +119,5 @@ class Shoppers:
         return self.price * self.rates(np.broadcast_to(np.arange(self.price.shape[1]), self.price.shape), above)[1]
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
+def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from slaterank.simulation.shoppers import Shoppers, Visits
+from slaterank.simulation.scenarios import SCENARIOS, shoppers_of
+from slaterank.simulation.shoppers import Visits
 from slaterank.simulation.world import CATEGORIES_PER_DEPARTMENT, COUNTRIES, DEPARTMENTS, ITEMS, QUERIES, USERS, World
 
 FIRST_DAY = datetime(2026, 1, 1)
@@ -32,14 +33,23 @@ def draw_visits(world: World, rng: np.random.Generator, day: int, pages: int) ->
     return Visits(user, np.full(pages, day), item, price, np.round(relevance.clip(0, 1), 3)), query
 
 
-def traffic(world: World, rng: np.random.Generator, day: int, pages: int, prefix: str, logged: bool) -> pl.DataFrame:
-    """Logged pages with their labels, or whole candidate sets. Either way in the upstream ranker's order."""
+def traffic(
+    world: World, rng: np.random.Generator, day: int, pages: int, prefix: str, logged: bool, shuffled: float = 0
+) -> pl.DataFrame:
+    """Logged pages with their labels, or whole candidate sets.
+
+    They are in the live order, but for the `shuffled` share.
+    """
     visits, query = draw_visits(world, rng, day, pages)
-    shoppers = Shoppers(world, visits)
-    click_score = shoppers.interest + rng.normal(0, 0.6, visits.item.shape)
-    order_score = shoppers.intent + rng.normal(0, 0.5, visits.item.shape)
-    upstream = click_score + 0.6 * order_score + 0.6 * np.log(visits.price) + 0.8 * rng.gumbel(size=click_score.shape)
-    page = np.argsort(-upstream, axis=1)[:, : world.size.page if logged else None]
+    shoppers = shoppers_of(world, visits)
+    live_scores, live_columns = shoppers.live_scores(rng)
+    page = np.argsort(-live_scores, axis=1)[:, : world.size.page if logged else None]
+    slots = np.tile(np.arange(1, page.shape[1] + 1), (pages, 1))
+    ranks, is_shuffled = slots.copy(), np.zeros(pages, bool)
+    if shuffled and logged:
+        is_shuffled = rng.random(pages) < shuffled
+        ranks[is_shuffled] = rng.permuted(ranks[is_shuffled], axis=1)
+        page = np.take_along_axis(page, ranks - 1, 1)
     of_page = np.repeat(np.arange(pages), page.shape[1])
     rows = len(of_page)
 
@@ -71,17 +81,18 @@ def traffic(world: World, rng: np.random.Generator, day: int, pages: int, prefix
         "relevance": offers(visits.relevance),
         "price_to_spend": np.round(price / spend[of_page], 3),
         "taste_score": np.round(offers(shoppers.taste) + rng.normal(0, 0.1, rows), 3),
-        "upstream_ctr": np.round(0.1 / (1 + np.exp(-offers(click_score))), 5),
-        "upstream_cvr": np.round(0.01 / (1 + np.exp(-offers(order_score))), 6),
+        **{name: offers(values) for name, values in live_columns.items()},
         "clicked_before": history.gather(of_page),
         "user_vec": per_page((0.01 * world.taste[user] @ world.lens).astype(np.float32)),
     }
+    if not logged or shuffled or world.preset in SCENARIOS:
+        columns["upstream_rank"] = ranks.ravel()
     if not logged:
-        return pl.DataFrame({**columns, "upstream_rank": np.tile(np.arange(1, page.shape[1] + 1), pages)})
-    click, order = (rate.ravel() for rate in shoppers.shown(page))
-    luck = rng.random(rows)
-    outcome = {"click": (luck < click).astype(np.int8), "order": (luck < order).astype(np.int8)}
-    return pl.DataFrame({**columns, "position": np.tile(np.arange(1, page.shape[1] + 1), pages), **outcome})
+        return pl.DataFrame(columns)
+    if shuffled:
+        columns["shuffled"] = is_shuffled[of_page]
+    click, order = (outcome.ravel().astype(np.int8) for outcome in shoppers.outcomes(page, rng))
+    return pl.DataFrame({**columns, "position": slots.ravel(), "click": click, "order": order})
 
 
 def catalogue(world: World) -> pl.DataFrame:
@@ -133,6 +144,8 @@ def groups(world: World) -> dict[str, dict[str, Any]]:
         "behaviour": {"clicked_before": {"kind": "history", "max_length": 12}},
         "vectors": {"user_vec": "vector", "text_vec": "vector"},
     }
+    if world.preset in SCENARIOS:
+        declared["upstream"] = {"upstream_rank": "number"}
     if world.preset == "reference":
         declared["item_statistics"] |= {f"statistic_{at}": "number" for at in range(_STATISTICS)}
         declared["vectors"]["image_vec"] = "vector"

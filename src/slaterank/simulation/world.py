@@ -1,11 +1,13 @@
-"""The simulated shop's items, shoppers and queries, and the hidden traits behind their columns."""
+"""The simulated shop's items, shoppers and queries, and the latent factors behind their columns."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-Preset = Literal["shop", "reference"]
+Preset = Literal[
+    "shop", "reference", "hidden", "rare-orders", "weak-bias", "strong-bias", "cascade", "complements", "no-context"
+]
 
 COUNTRIES = np.array(["ID", "MY", "PH", "SG", "TH", "VN"])
 DEPARTMENTS = np.array(["beauty", "electronics", "fashion", "grocery", "home", "sport"])
@@ -26,7 +28,7 @@ SIZES: dict[Preset, Size] = {"shop": Size(12, 40, 8), "reference": Size(20, 100,
 
 class World:
     def __init__(self, preset: Preset, seed: int) -> None:
-        self.preset, self.seed, self.size = preset, seed, SIZES[preset]
+        self.preset, self.seed, self.size = preset, seed, SIZES.get(preset, SIZES["shop"])
         rng = np.random.default_rng([seed, 0])
         categories = len(DEPARTMENTS) * CATEGORIES_PER_DEPARTMENT
 

@@ -5,28 +5,31 @@ import json
 import logging
 import time
 from bisect import bisect_left
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from slaterank.config import Config, resolve
-from slaterank.decoding.search import build_pages
+from slaterank.config import Config, changed, resolve
+from slaterank.decoding.rules.constraints import Constraints
+from slaterank.decoding.search import Candidates, build_pages, value_weights
 from slaterank.errors import DataError
 from slaterank.evaluation.comparison import Variant, compare
-from slaterank.evaluation.evaluate import evaluate_pages
+from slaterank.evaluation.evaluate import Evaluation, evaluate_pages
 from slaterank.evaluation.report import write_report
 from slaterank.features.encoder import Encoder
 from slaterank.features.layout import Layout
-from slaterank.io.output import replacing
-from slaterank.model.model import Model, load
-from slaterank.model.tables import encode_pages
+from slaterank.io.atomic import locked_folder, write_bytes
+from slaterank.io.storage import Place
+from slaterank.logs.pages import Pages
+from slaterank.model.ranker import Ranker
+from slaterank.model.storing import open_ranker, save_ranker
 from slaterank.nn.network import Network
-from slaterank.training.prepare import Prepared, Sources, prepare
-from slaterank.training.processes import team
-from slaterank.training.run import fit, run_name
+from slaterank.preparation.prepared import Prepared
+from slaterank.training.processes import process_group
+from slaterank.training.run import Options, fit, prepared_data, run_name
 
 log = logging.getLogger(__name__)
 
@@ -35,25 +38,32 @@ _TIMED_PAGES = 20
 
 
 @dataclass
-class Runs:
-    """Trains variants, and keeps each finished run in `folder`, where a later call finds it."""
+class _ValidationPages:
+    """Read anew for each pass."""
 
-    sources: Sources
-    folder: Path
-    _encoded: tuple[object, Prepared] | None = None
+    data: Prepared
+
+    def __iter__(self) -> Iterator[Pages]:
+        return self.data.validation_pages()
+
+
+@dataclass
+class Runs:
+    """Trains variants on one prepared log, and keeps each finished run in `folder`, where a later call finds it."""
+
+    prepared: Prepared
+    folder: Place
 
     def data(self, config: Config) -> Prepared:
-        """Variants that differ in the network alone share one encoding of the log."""
-        key = (config.groups, config.model.derived, config.model.layers > 0)
-        if self._encoded is None or self._encoded[0] != key:
-            data = prepare(config, self.sources)
-            if not data or not data.valid:
-                raise DataError("There are no validation pages to compare on. Set data.valid, or give a longer log.")
-            self._encoded = key, data
-        data, old = self._encoded[1], self._encoded[1].encoder
-        return replace(data, encoder=Encoder(config, old.statistics, old.vocabularies, old.catalogue))
+        """A feature that the variant lacks takes its rates with it, the item's id included."""
+        encoder = self.prepared.encoder
+        dropped = encoder.config.features.keys() - config.features.keys()
+        rated = [name for name in encoder.statistics.rated if name not in dropped]
+        return self.prepared.with_encoder(
+            encoder.changed(config, encoder.statistics.model_copy(update={"rated": rated}))
+        )
 
-    def path(self, config: Config) -> Path:
+    def path(self, config: Config) -> Place:
         name = f"{run_name(self.data(config))}{config.train}{config.rank}"
         return self.folder / hashlib.sha256(name.encode()).hexdigest()[:16]
 
@@ -62,40 +72,40 @@ class Runs:
         draws = [{(label, metric, "all"): np.array(values) for label, metric, values in run["draws"]} for run in runs]
         return Variant(name, against, draws, runs[0]["parameters"], float(np.median([run["ms"] for run in runs])))
 
+    def evaluate(self, ranker: Ranker) -> Evaluation:
+        return evaluate_pages(ranker, _ValidationPages(self.prepared), "the validation pages")
+
     def _run(self, name: str, config: Config) -> dict[str, Any]:
         path = self.path(config)
-        if (result := path.with_suffix(".json")).exists():
+        if (result := path.with_name(f"{path.name}.json")).exists():
             log.info(f"{name}, seed {config.train.seed}: already done.")
-            return json.loads(result.read_text())
+            return json.loads(result.read_bytes())
         log.info(f"{name}, seed {config.train.seed}:")
-        data = self.data(config)
-        with team() as processes:
-            model = fit(data, processes)
-        model.save(path)
-        evaluation = evaluate_pages(model, data.held_out, data.held_out.log.origin, quiet=True)
-        draws = [(label, metric, values.tolist()) for (label, metric, _), values in evaluation.model.items()]
-        run = {"draws": draws, "parameters": model._parts.record.parameters, "ms": _latency(model, data)}
-        with replacing(result) as partial:
-            partial.write_text(json.dumps(run))
+        with process_group("auto") as processes:
+            ranker = fit(self.data(config), processes)
+        save_ranker(ranker, path)
+        draws = [(label, metric, own.tolist()) for (label, metric, _), own in self.evaluate(ranker).model.items()]
+        run = {"draws": draws, "parameters": ranker.record.parameters, "ms": _latency(ranker, self.prepared)}
+        write_bytes(result, json.dumps(run).encode())
         return run
 
 
-def ablate(config: Config, out: Path, groups: bool = False, seeds: int = 3) -> list[dict[str, Any]]:
-    """Write ablation.json and report.html to `out`, and return the rows of the first."""
-    config, runs = resolve(config), Runs(Sources.of(config), out / "runs")
-    plan = without_each_group(config, runs.data(config).encoder.layout) if groups else ladder(runs.data(config).encoder)
-    rows = compare([runs.variant(name, *entry, seeds) for name, entry in plan.items()])
-    with replacing(out / "ablation.json") as partial:
-        partial.write_text(json.dumps({"metrics": rows}, indent=1, ensure_ascii=False), "utf-8")
-    full = config if groups else plan["+ gates"][0]
-    model, held_out = load(runs.path(full)), runs.data(full).held_out
-    write_report(out / "report.html", model, evaluate_pages(model, held_out, held_out.log.origin), rows)
+def ablate(
+    config: Config, out: Place, groups: bool = False, seeds: int = 3, prepared: Place | None = None
+) -> list[dict[str, Any]]:
+    """Write ablation.json and report.html to `out`, and return the rows of the first. Rules play no part."""
+    config = changed(resolve(config), rank={"rules": []})
+    with locked_folder(out), prepared_data(config, None, Options(prepared=prepared)) as data:
+        if not data or not data.valid_chunks():
+            raise DataError("There are no validation pages to compare on. Set data.valid, or give a longer log.")
+        runs = Runs(data, out / "runs")
+        plan = without_each_group(config, data.encoder.layout) if groups else ladder(data.encoder)
+        rows = compare([runs.variant(name, *entry, seeds) for name, entry in plan.items()])
+        write_bytes(out / "ablation.json", json.dumps({"metrics": rows}, indent=1, ensure_ascii=False).encode())
+        name = "all groups" if groups else "+ gates"
+        ranker = open_ranker(runs.path(plan[name][0]))
+        write_report(out / "report.html", ranker, name, runs.evaluate(ranker), rows)
     return rows
-
-
-def changed(config: Config, **sections: dict[str, Any]) -> Config:
-    update = {name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
-    return resolve(config.model_copy(update=update))
 
 
 def ladder(encoder: Encoder) -> Plan:
@@ -114,7 +124,7 @@ def ladder(encoder: Encoder) -> Plan:
 
 def without_each_group(config: Config, layout: Layout) -> Plan:
     plan: Plan = {"all groups": (config, None)}
-    above = ["@above"] if layout.above_keys or layout.above_numbers or layout.above_vectors else []
+    above = ["@above"] if layout.has_relations else []
     for group in [*layout.groups, *above]:
         tokens = {name: count for name, count in config.model.tokens.items() if name != group}
         less = changed(
@@ -128,7 +138,7 @@ def without_each_group(config: Config, layout: Layout) -> Plan:
 
 def _parameters(config: Config, encoder: Encoder) -> int:
     with torch.random.fork_rng(devices=[]):
-        network = Network(Layout(config, encoder.statistics, dict.fromkeys(encoder.vocabularies, 2)))
+        network = Network(encoder.changed(config).layout)
     return sum(weight.numel() for name, weight in network.named_parameters() if ".tables." not in name)
 
 
@@ -144,11 +154,14 @@ def _widened(flat: Config, target: int, encoder: Encoder) -> Config:
     return sized(width, max(0, round(spare / per_unit)) if per_unit else 0)
 
 
-def _latency(model: Model, data: Prepared) -> float:
-    """Median milliseconds to order one held-out page, from encoded arrays."""
+def _latency(ranker: Ranker, data: Prepared) -> float:
+    """Median milliseconds to order one validation page, from encoded arrays."""
     times = []
-    for _, page in zip(range(_TIMED_PAGES), next(iter(data.held_out)).chunks(1), strict=False):
-        encoded, start = encode_pages(model._encoder, page), time.perf_counter()
-        build_pages(model._backend, encoded, model._search(None))
+    for _, page in zip(range(_TIMED_PAGES), next(data.validation_pages()).chunks(1), strict=False):
+        encoded = ranker.encoder.encode_pages(page)
+        weights = value_weights(ranker.config, encoded, ranker.config.value)
+        candidates = Candidates(encoded.inputs, page.lengths, weights, Constraints.none(len(weights)))
+        start = time.perf_counter()
+        build_pages(ranker.scorer, candidates, ranker.search(None))
         times.append(time.perf_counter() - start)
     return 1000 * float(np.median(times))

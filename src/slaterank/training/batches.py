@@ -1,74 +1,108 @@
-"""Which pages make up each step. It depends on the seed alone, so a resumed run sees the same batches."""
+"""Which pages make up each step. It depends on the seed alone, so a resumed run sees the same batches.
+
+An epoch takes the chunks in a random order, a window of them at a time. Each step of a window takes an even share of
+every chunk's pages. So a process needs only its own chunks, and the batches are the same for any number of processes.
+"""
 
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from slaterank.training.loss import Tensors, to_tensors
-from slaterank.training.prepare import Prepared
+from slaterank.logs.pages import page_of_rows, slots_of_rows
+from slaterank.preparation.prepared import Prepared
+from slaterank.preparation.shards import Chunk, concatenate_records
+from slaterank.training.loss import Batch, to_batch
 from slaterank.training.processes import ProcessGroup
 
 _FEWEST_STEPS, _FEWEST_ROWS = 50, 64  # a small log gets smaller batches, or it would get too few steps
-_AHEAD = 4
+_WINDOW_CHUNKS = 96  # at least: about 100,000 rows, which bounds the memory
+_BATCH_ROWS_PER_CHUNK = 32  # a large batch gets a larger window, so that many processes each have chunks
+_STEPS_AHEAD = 4
 
 
 class Step(NamedTuple):
-    tensors: Tensors  # this process's share
+    batch: Batch  # this process's share
     weight: float  # what the whole batch is expected to weigh
+
+
+class Window(NamedTuple):
+    chunks: list[Chunk]
+    steps: int
+    seed: list[int]
 
 
 class Batches:
     """A round is an epoch or, with `order: time`, a day."""
 
-    def __init__(self, data: Prepared, team: ProcessGroup) -> None:
-        self._data, self._team, self._options = data, team, data.encoder.config.train
-        self.size = min(self._options.batch_size, max(_FEWEST_ROWS, data.train.rows // _FEWEST_STEPS))
-        self.per_pass = -(-data.train.rows // self.size)
-        self.days: list[int] = np.unique(data.days).tolist() if self._options.order == "time" else []
+    def __init__(self, data: Prepared, processes: ProcessGroup) -> None:
+        self._data, self._processes, self._options = data, processes, data.encoder.config.train
+        self.size = min(self._options.batch_size, max(_FEWEST_ROWS, data.rows // _FEWEST_STEPS))
+        self.per_pass = -(-data.rows // self.size)
+        self.days = data.days if self._options.order == "time" else []
         self.rounds = len(self.days) or self._options.epochs
 
-    def pages(self, round: int) -> np.ndarray:
-        return np.flatnonzero(self._data.days == self.days[round]) if self.days else np.arange(len(self._data.days))
+    def chunks(self, round: int) -> list[Chunk]:
+        return self._data.train_chunks(self.days[round] if self.days else None)
 
-    def plan(self, round: int) -> list[np.ndarray]:
-        pages = np.random.default_rng([self._options.seed, round]).permutation(self.pages(round))
-        ends = self._data.train.lengths[pages].cumsum()
-        count = max(1, ends[-1] // self.size)
-        return np.split(pages, np.flatnonzero(np.diff((ends - 1) * count // ends[-1])) + 1)
+    def plan(self, round: int) -> list[Window]:
+        chunks, seed = self.chunks(round), [self._options.seed, round]
+        order = np.random.default_rng(seed).permutation(len(chunks))
+        count = -(-len(chunks) // max(_WINDOW_CHUNKS, self.size // _BATCH_ROWS_PER_CHUNK))
+        windows = []
+        for at, members in enumerate(np.array_split(order, count)):
+            own = [chunks[index] for index in members]
+            steps = min(sum(chunk.rows for chunk in own) / self.size, sum(chunk.pages for chunk in own))
+            windows.append(Window(own, max(1, int(steps + 1e-6)), [*seed, at]))
+        return windows
 
-    def load(self, plan: list[np.ndarray], first_step: int) -> Iterator[Step]:
+    def load(self, plan: list[Window], skipped: int = 0) -> Iterator[Step]:
         """On a GPU a thread reads ahead. On a CPU it would only take turns with the training."""
-        steps = self._announced(plan, first_step)
-        return starmap(self._step, steps) if self._team.device.type == "cpu" else self._ahead(steps)
+        steps = self._steps(plan, skipped)
+        return steps if self._processes.device.type == "cpu" else self._read_ahead(steps)
 
-    def _announced(self, plan: list[np.ndarray], first_step: int) -> Iterator[tuple[np.ndarray, int]]:
-        for at, pages in enumerate(plan):
-            if at + 1 < len(plan):
-                self._data.train.read_soon(self._share(plan[at + 1]))
-            yield pages, first_step + at
+    def _steps(self, plan: list[Window], skipped: int) -> Iterator[Step]:
+        for window in plan:
+            if skipped < window.steps:
+                yield from self._window_steps(window, skipped)
+            skipped = max(0, skipped - window.steps)
 
-    def _share(self, pages: np.ndarray) -> np.ndarray:
-        return pages[self._team.rank :: self._team.size]
+    def _window_steps(self, window: Window, skipped: int) -> Iterator[Step]:
+        own = self._processes.share(range(len(window.chunks)))
+        parts = [self._data.reader.read(window.chunks[at]) for at in own or [0]]
+        step_of_page = np.concatenate(
+            [self._deal(window, at, part) for at, part in zip(own or [0], parts, strict=True)]
+        )
+        records = concatenate_records(parts)
+        del parts
+        starts = np.flatnonzero(records["starts_page"])
+        lengths, raw = np.diff(starts, append=len(records)), records.view(np.uint8).reshape(len(records), -1)
+        weight = max(sum(chunk.weight for chunk in window.chunks) / window.steps, 1e-12)
+        for step in range(skipped, window.steps):
+            pages = np.flatnonzero((step_of_page == step) & bool(own))
+            is_idle = not len(pages)
+            pages = np.zeros(1, int) if is_idle else np.asarray(pages)
+            rows = starts[pages].repeat(lengths[pages]) + slots_of_rows(lengths[pages])
+            examples = self._data.reader.unpack(raw[rows].view(records.dtype)[:, 0])
+            order = None
+            if self._data.encoder.statistics.order_leaks:
+                noise = np.random.default_rng([*window.seed, step, 1]).random(len(rows))
+                order = np.lexsort((noise, page_of_rows(examples.lengths)))
+            yield Step(to_batch(examples, self._processes.device, order, is_idle), weight)
 
-    def _ahead(self, steps: Iterator[tuple[np.ndarray, int]]) -> Iterator[Step]:
-        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self._team.device,)) as reader:
-            coming: deque[Future[Step]] = deque()
-            for pages, step in steps:
-                coming.append(reader.submit(self._step, pages, step))
-                if len(coming) > _AHEAD:
-                    yield coming.popleft().result()
-            yield from (future.result() for future in coming)
+    @staticmethod
+    def _deal(window: Window, at: int, records: np.ndarray) -> np.ndarray:
+        """The step of each page of one chunk. Chunks are staggered, so that the steps come out even."""
+        pages = int(records["starts_page"].sum())
+        places = np.random.default_rng([*window.seed, at]).permutation(pages) + (at + 0.5) / len(window.chunks)
+        return (places / pages * window.steps).astype(int)
 
-    def _step(self, pages: np.ndarray, step: int) -> Step:
-        store, own = self._data.train, self._share(pages)
-        batch, order = store.read(own if len(own) else pages[:1]), None
-        if self._data.encoder.statistics.order_leaks:
-            page = np.repeat(np.arange(len(batch.lengths)), batch.lengths)
-            order = np.lexsort((np.random.default_rng([self._options.seed, step, 1]).random(len(page)), page))
-        tensors = to_tensors(batch, self._team.device, order, idle=not len(own))
-        return Step(tensors, float(store.lengths[pages].sum()) * store.weight / store.rows)
+    def _read_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self._processes.device,)) as reader:
+            coming: deque[Future[Step | None]] = deque(reader.submit(next, steps, None) for _ in range(_STEPS_AHEAD))
+            while step := coming.popleft().result():
+                coming.append(reader.submit(next, steps, None))
+                yield step

@@ -1,10 +1,13 @@
 """A run's whole state in one safetensors file, replaced atomically; and the signals that ask for one."""
 
+import json
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -12,13 +15,17 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from slaterank.errors import TrainingError
-from slaterank.io.output import replacing
-from slaterank.model.folder import FORMAT
-from slaterank.model.parts import Record
+from slaterank.io.atomic import replacing
+from slaterank.io.storage import Place
+from slaterank.model.folder import FORMAT, OWN_PREFIX
+from slaterank.model.migrations import v1
+from slaterank.model.ranker import Record
 
 
 class Progress(BaseModel):
     format: int = FORMAT
+    first_format: int = FORMAT  # that the run began in, which fixes its network
+    residual: bool = True
     record: Record
     round: int = 0  # epochs or days done
     batch: int = 0  # batches done in this round
@@ -27,42 +34,54 @@ class Progress(BaseModel):
     worse: int = 0  # epochs since then
 
 
-def checkpoint_path(out: Path) -> Path:
-    return out.resolve().with_name(f"{out.resolve().name}.checkpoint")
+class Checkpoint(NamedTuple):
+    progress: Progress
+    tensors: dict[str, Tensor]
 
 
-def save_checkpoint(path: Path, progress: Progress, tensors: dict[str, Tensor]) -> None:
+def beside(out: Place, ending: str) -> Place:
+    """`MODEL.ending`. Where only the model's folder is writable or lasts, as a mounted one, it goes inside."""
+    out = out.resolve()
+    outside = out.with_name(f"{out.name}.{ending}") if out.name else None
+    is_alone = isinstance(out, Path) and out.exists() and (os.path.ismount(out) or not os.access(out.parent, os.W_OK))
+    if is_alone and not (outside and outside.exists()):
+        return out / f"{OWN_PREFIX}{ending}"
+    assert outside
+    return outside
+
+
+def save_checkpoint(place: Place, progress: Progress, tensors: dict[str, Tensor]) -> None:
     try:
-        with replacing(path) as partial:
-            safetensors.torch.save_file(tensors, partial, {"progress": progress.model_dump_json()})
+        with replacing(place) as partial:
+            partial.write_bytes(safetensors.torch.save(tensors, {"progress": progress.model_dump_json()}))
     except (OSError, safetensors.SafetensorError) as error:
         raise TrainingError(
-            f"{path} could not be written: {error}. If the disk is full, free some space."
+            f"{place} could not be written: {error}. If the disk is full, free some space."
             " The last checkpoint is whole, and --resume continues from it."
         ) from None
 
 
-def load_checkpoint(path: Path, run: str) -> tuple[Progress, dict[str, Tensor]]:
+def load_checkpoint(place: Place) -> Checkpoint:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            progress = Progress.model_validate_json(file.metadata()["progress"])
-        tensors = safetensors.torch.load_file(path)
+        data = place.read_bytes()
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        progress, tensors = json.loads(header["__metadata__"]["progress"]), safetensors.torch.load(data)
+        if progress["format"] == 1:
+            progress, tensors = v1.upgrade_progress(progress), v1.renamed(tensors)
+        checkpoint = Checkpoint(Progress.model_validate(progress), tensors) if progress["format"] <= FORMAT else None
     except (OSError, ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
-        raise TrainingError(f"{path} is damaged: {error}. Train without --resume to start again.") from None
-    if progress.format > FORMAT:
-        raise TrainingError(f"{path} was written by a newer slaterank. Upgrade, or train without --resume.")
-    if progress.record.run != run:
-        raise TrainingError(f"{path} is of a run with another config or other data. Restore those, or drop --resume.")
-    return progress, tensors
+        raise TrainingError(f"{place} is damaged: {error}. Train without --resume to start again.") from None
+    if checkpoint is None:
+        raise TrainingError(f"{place} was written by a newer slaterank. Upgrade, or train without --resume.")
+    return checkpoint
 
 
 @contextmanager
 def stop_requests(listen: bool) -> Iterator[threading.Event]:
     """An event that Ctrl-C and SIGTERM set, so that the run can stop between two steps."""
     asked = threading.Event()
-    numbers = (
-        (signal.SIGINT, signal.SIGTERM) if listen and threading.current_thread() is threading.main_thread() else ()
-    )
+    can_listen = listen and threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if can_listen else ()
     before = {number: signal.signal(number, lambda *_: asked.set()) for number in numbers}
     try:
         yield asked

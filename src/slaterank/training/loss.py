@@ -7,76 +7,126 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from slaterank.decoding.backend import stacks
-from slaterank.nn.network import Network
-from slaterank.training.store import Batch
+from slaterank.decoding.backend import STACK_ROWS, stacks
+from slaterank.logs.labels import Targets
+from slaterank.nn.network import ItemStates, Network
+from slaterank.preparation.shards import Examples
+from slaterank.training.position_bias import PositionPlan
 
-LISTWISE = 3.0
+LISTWISE = 3.0  # its weight beside the pointwise term; chosen on validation NDCG
+_GPU_STACK_ROWS = 16 * STACK_ROWS
+_TINY = 1e-12
 
 
-class Stack(NamedTuple):
+class PageGrid(NamedTuple):
     """Pages [P, S, ·], padded at the end with weight 0."""
 
-    rows: Tensor
-    labels: Tensor
+    rows: Tensor | None  # into the batch; None if the grid is the batch itself, in order
+    slots: Tensor
+    positives: Tensor
     weights: Tensor
 
 
-class Tensors(NamedTuple):
+class Batch(NamedTuple):
     inputs: list[Tensor]
     real: Tensor | None
-    stacks: list[Stack]
+    grids: list[PageGrid]
 
 
-def to_tensors(batch: Batch, device: torch.device, order: np.ndarray | None = None, idle: bool = False) -> Tensors:
+def to_batch(examples: Examples, device: torch.device, order: np.ndarray | None = None, idle: bool = False) -> Batch:
     """`order` rearranges the rows within their pages. An `idle` batch does the work of one, and counts for nothing."""
 
     def tensor(array: np.ndarray) -> Tensor:
         plain = torch.from_numpy(array)
         return plain if device.type == "cpu" else plain.pin_memory().to(device, non_blocking=True)
 
-    stacked = []
-    for rows, real in stacks(batch.lengths):
-        rows = rows if order is None else order[rows]
-        weights = batch.weights[rows] * real * (not idle)
-        stacked.append(Stack(tensor(rows), tensor(batch.labels[rows].astype(np.float32)), tensor(weights)))
-    none_real = tensor(np.zeros(len(batch.weights), bool)) if idle else None
-    return Tensors([tensor(array) for array in batch.inputs], none_real, stacked)
+    grids = []
+    for stack in stacks(examples.lengths, STACK_ROWS if device.type == "cpu" else _GPU_STACK_ROWS):
+        rows = stack.rows if order is None else order[stack.rows]
+        is_whole_batch = np.array_equal(rows.ravel(), np.arange(len(examples.weights)))
+        weights = examples.weights[rows] * stack.real * (not idle)
+        positives = examples.positives[rows].astype(np.float32)
+        grids.append(
+            PageGrid(
+                None if is_whole_batch else tensor(rows), *map(tensor, (examples.slots[stack.rows], positives, weights))
+            )
+        )
+    none_real = tensor(np.zeros(len(examples.weights), bool)) if idle else None
+    return Batch([tensor(array) for array in examples.inputs], none_real, grids)
 
 
-def page_loss(logits: Tensor, labels: Tensor, weights: Tensor, priors: Tensor, funnel: bool) -> tuple[Tensor, Tensor]:
-    """The summed loss of pages [P, S, L], and their probabilities. `priors` [L] are the labels' overall rates.
+class PageLoss:
+    """The summed loss of pages [P, S, L], from their logits with the position term in them.
 
-    Pointwise: cross-entropy of each label; in a funnel, only where the label before it is_positive.
+    Pointwise: cross-entropy of each target, on the rows where its parent is positive.
     Listwise: cross-entropy over the probabilities normalised within the page, which unlike a softmax over logits
     leaves them calibrated (arXiv 2211.01494). As in NDCG, a page counts the same however many positives it has.
     That weighting would pull all of a page's logits down, so their mean gets no gradient from this term.
     """
-    weights = weights[..., None]
-    real = weights > 0
-    level = (logits * real).sum(1, keepdim=True) / real.sum(1, keepdim=True).clamp(min=1)
-    asked, log_p = weights, F.logsigmoid(logits - level + level.detach())
-    if funnel:
-        asked, log_p = weights * F.pad(labels[..., :-1], (1, 0), value=1.0), log_p.cumsum(-1)
-    pointwise = F.binary_cross_entropy_with_logits(logits, labels, asked.expand_as(labels), reduction="sum")
-    predicted = log_p.exp()
-    mean = (weights * predicted).sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-12)
-    usual, positives = (priors * real.sum(1, keepdim=True)).clamp(min=1), (labels * real).sum(1, keepdim=True)
-    listwise = -(weights * labels * usual / positives.clamp(min=1) * (log_p - (mean + 1e-12).log())).sum()
-    return pointwise + LISTWISE * listwise, predicted.detach()
+
+    def __init__(self, targets: Targets, priors: list[float], device: torch.device) -> None:
+        self._priors = torch.tensor(priors, device=device)
+        self._ancestors = torch.tensor(targets.ancestors, dtype=torch.float32, device=device)
+        self._parents = torch.tensor(targets.parents, device=device)
+        self._is_root = torch.tensor(targets.is_root, device=device)
+
+    def __call__(
+        self, logits: Tensor, positives: Tensor, weights: Tensor, examination: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """And the probabilities. `examination` [P, S] multiplies those of the targets without a parent."""
+        weights = weights[..., None]
+        theta = torch.where(self._is_root, examination[..., None], 1.0)
+        asked = weights * torch.where(self._is_root, 1.0, positives[..., self._parents])
+        log_negative = (1 - theta + theta * torch.sigmoid(-logits) + _TINY).log()
+        pointwise = -(asked * torch.where(positives > 0, F.logsigmoid(logits) + theta.log(), log_negative)).sum()
+
+        real = weights > 0
+        page_mean = (logits * real).sum(-2, keepdim=True) / real.sum(-2, keepdim=True).clamp(min=1)
+        log_p = (F.logsigmoid(logits - page_mean + page_mean.detach()) + theta.log()) @ self._ancestors
+        probabilities = log_p.exp()
+        mean_p = (weights * probabilities).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True).clamp(min=_TINY)
+        expected_positives = (self._priors * real.sum(-2, keepdim=True)).clamp(min=1)
+        page_weight = expected_positives / (positives * real).sum(-2, keepdim=True).clamp(min=1)
+        listwise = -(weights * positives * page_weight * (log_p - (mean_p + _TINY).log())).sum()
+        return pointwise + LISTWISE * listwise, probabilities.detach()
 
 
-def batch_loss(network: Network, priors: Tensor, batch: Tensors) -> tuple[Tensor, Tensor]:
-    """The summed loss, and per row the last label's probability, its outcome and its weight."""
-    numbers, ids, dense, keys = batch.inputs
-    losses, outcomes = [], []
-    with torch.autocast(
-        "cuda", torch.bfloat16, enabled=dense.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-    ):
-        states = network.encode(numbers, ids, dense, keys, batch.real)
-        all_logits = [network.shown(F.embedding(stack.rows, states)) for stack in batch.stacks]
-    for logits, (_, labels, weights) in zip(all_logits, batch.stacks, strict=True):
-        loss, predicted = page_loss(logits.float(), labels, weights, priors, network.layout.config.model.funnel)
-        losses.append(loss)
-        outcomes.append(torch.stack([predicted[..., -1], labels[..., -1], weights], -1).flatten(0, 1))
-    return torch.stack(losses).sum(), torch.cat(outcomes)
+class BatchLoss:
+    """With `model.residual`, the pointwise logits and the corrected ones each have a loss of their own."""
+
+    def __init__(self, network: Network, priors: list[float], plan: PositionPlan, device: torch.device) -> None:
+        self._network, self._last = network, network.layout.targets.last
+        self._page_loss = PageLoss(network.layout.targets, priors, device)
+        self._examination = torch.tensor(plan.examination, dtype=torch.float32, device=device)
+        self._is_learned = torch.tensor(plan.is_learned, device=device)
+
+    def position_logits(self, slots: Tensor) -> Tensor:
+        return self._network.position(slots) * self._is_learned[slots.clamp(max=len(self._is_learned) - 1), None]
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The summed loss, and per row the last label's probability, its outcome and its weight."""
+        network, is_on_gpu = self._network, batch.inputs[0].is_cuda
+        uses_bfloat16 = is_on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.autocast("cuda", torch.bfloat16, enabled=uses_bfloat16):
+            states = network.encode(*batch.inputs, batch.real)  # type: ignore[call-arg]
+            on_grids = [_on_grid(states, grid) for grid in batch.grids]
+            all_logits = [network.shown(own) for own in on_grids]
+        losses, outcomes = [], []
+        for grid, own, logits in zip(batch.grids, on_grids, all_logits, strict=True):
+            position = self.position_logits(grid.slots)
+            examination = self._examination[grid.slots.clamp(max=len(self._examination) - 1)]
+            if network.pointwise and network.decoder.layers:
+                both = torch.stack([own.pointwise.float() + position, logits.float() + position.detach()])
+            else:
+                both = (logits.float() + position)[None]
+            loss, probabilities = self._page_loss(both, grid.positives, grid.weights, examination)
+            losses.append(loss)
+            last = [probabilities[-1, ..., self._last], grid.positives[..., self._last], grid.weights]
+            outcomes.append(torch.stack(last, -1).flatten(0, 1))
+        return torch.stack(losses).sum(), torch.cat(outcomes)
+
+
+def _on_grid(states: ItemStates, grid: PageGrid) -> ItemStates:
+    if grid.rows is None:
+        return ItemStates(*(part.unflatten(0, grid.slots.shape) for part in states))
+    return ItemStates(*(F.embedding(grid.rows, part) for part in states))

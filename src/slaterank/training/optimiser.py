@@ -2,10 +2,13 @@
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from slaterank.nn.network import Network
 
-_WEIGHT_DECAY, _WARM_UP_STEPS, _LARGEST_NORM = 0.4, 20, 1.0
+_WEIGHT_DECAY = 0.4  # strong: it costs a little AUC on shown items, but builds better pages
+_WARM_UP_STEPS = 20  # until Adam's second moments mean something
+_LARGEST_NORM = 1.0
 _TABLE_RATE = 1 / 3  # of the learning rate. It is slow on purpose: only an id that comes often moves far
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -49,10 +52,10 @@ class Optimiser:
         for name, (at, gradient) in rows.items():  # Adagrad bounds each row's step, so these need no clipping
             squares = self.state[f"squares/{name}"].index_add_(0, at, gradient.square().mean(1))
             self.tables[name].index_add_(0, at, gradient / (squares[at, None].sqrt() + 1e-8), alpha=-rate * _TABLE_RATE)
-        torch._foreach_lerp_(
-            list(self.average.values()), list(self.dense.values()), 1 / min(self._horizon, 1 + step / 4)
-        )
-        self.network.zero_grad()
+        reach = min(self._horizon, 1 + step / 4)  # early on, the average covers the last quarter of the steps
+        get_ema_multi_avg_fn(1 - 1 / reach)(list(self.average.values()), list(self.dense.values()), None)
+        for weight in (*self.dense.values(), *self.tables.values()):
+            weight.grad = None
         return True
 
     def averaged(self) -> dict[str, Tensor]:

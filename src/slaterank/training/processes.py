@@ -1,20 +1,22 @@
-"""Training in several processes under torchrun. Each takes its share of every batch."""
+"""Training in several processes under torchrun. Each reads its own share of the chunks."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from slaterank.errors import SlaterankError, TrainingError
+from slaterank.errors import ConfigError, SlaterankError, TrainingError
 
 T = TypeVar("T")
+Device = Literal["auto", "cpu", "cuda"]
+_TIMEOUT = timedelta(hours=6)  # without --prepared, the processes wait for the slowest one's preparation
 
 
 @dataclass
@@ -23,25 +25,31 @@ class ProcessGroup:
     size: int
     device: torch.device
 
-    def together(self, work: Callable[[], T]) -> T:
-        """Run `work` everywhere. If it fails in one process it fails in all, and none is left waiting."""
+    def share(self, things: Sequence[T]) -> Sequence[T]:
+        return things[self.rank :: self.size]
+
+    def run_everywhere(self, work: Callable[[], T]) -> T:
+        """If `work` fails in one process it fails in all, and none is left waiting."""
         if self.size == 1:
             return work()
         try:
             result, problem = work(), None
         except (SlaterankError, OSError) as error:
             problem = f"Process {self.rank}: {error}"
-        if problems := [text for text in self.gather(problem) if text]:
+        if problems := [text for text in self.all_gather(problem) if text]:
             raise TrainingError(problems[0])
         return result
 
-    def gather(self, value: T) -> list[T]:
+    def run_on_first(self, work: Callable[[], object]) -> None:
+        self.run_everywhere(lambda: None if self.rank else work())
+
+    def all_gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def anyone(self, flag: bool) -> bool:
+    def any(self, flag: bool) -> bool:
         if self.size == 1:
             return flag
         dist.all_reduce(count := torch.tensor([float(flag)], device=self.device))
@@ -49,29 +57,33 @@ class ProcessGroup:
 
     def synchronised(self, loss: Callable[..., T], dense: Iterable[nn.Parameter]) -> Callable[..., T]:
         """`loss`, with the gradients of the `dense` weights averaged over the processes."""
-        return loss if self.size == 1 else nn.parallel.DistributedDataParallel(_Dense(loss, dense))
+        if self.size == 1:
+            return loss
+        return nn.parallel.DistributedDataParallel(_DenseWeights(loss, dense))
 
     def table_gradient(self, table: Tensor) -> tuple[Tensor, Tensor]:
         """Distinct rows and their mean gradient. NCCL cannot reduce sparse tensors, so they are padded and gathered."""
         assert table.grad is not None
-        at, values = _sum_by_row(table.grad._indices()[0], table.grad._values())
+        gradient = table.grad.coalesce()
+        at, values = gradient.indices()[0], gradient.values()
         if self.size == 1:
             return at, values
-        sizes = self._all(at.new_tensor([len(at)]))
+        sizes = self._concatenated(at.new_tensor([len(at)]))
         padding = max(1, int(sizes.max())) - len(at)  # row 0 is padding in every table, and gets zeros
-        return _sum_by_row(self._all(F.pad(at, (0, padding))), self._all(F.pad(values, (0, 0, 0, padding))) / self.size)
+        all_values = self._concatenated(F.pad(values, (0, 0, 0, padding)))
+        return _sum_by_row(self._concatenated(F.pad(at, (0, padding))), all_values / self.size)
 
-    def _all(self, own: Tensor) -> Tensor:
+    def _concatenated(self, own: Tensor) -> Tensor:
         dist.all_gather(parts := [torch.empty_like(own) for _ in range(self.size)], own)
         return torch.cat(parts)
 
 
-class _Dense(nn.Module):
+class _DenseWeights(nn.Module):
     """Shows DistributedDataParallel the dense weights only."""
 
     def __init__(self, loss: Callable[..., Any], dense: Iterable[nn.Parameter]) -> None:
         super().__init__()
-        self.loss, self.dense = loss, nn.ParameterList(dense)
+        self.loss, self.dense = loss, nn.ParameterList(weight for weight in dense if weight.requires_grad)
 
     def forward(self, *arguments: Any) -> Any:
         return self.loss(*arguments)
@@ -83,22 +95,21 @@ def _sum_by_row(at: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @contextmanager
-def team() -> Iterator[ProcessGroup]:
-    gpu = torch.cuda.is_available()
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpu else torch.device("cpu")
-    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-    if gpu:
-        torch.cuda.set_device(device)
-    if ours:
-        dist.init_process_group(
-            "nccl" if gpu else "gloo", timeout=timedelta(hours=6)
-        )  # they wait for the slowest reader
+def process_group(device: Device = "auto") -> Iterator[ProcessGroup]:
+    if device not in ("auto", "cpu", "cuda"):
+        raise ConfigError(f"The device must be auto, cpu or cuda, not {device!r}.")
+    uses_gpu = device != "cpu" and torch.cuda.is_available()
+    if device == "cuda" and not uses_gpu:
+        raise ConfigError("--device cuda: PyTorch finds no GPU here. Use --device cpu, or install a CUDA build.")
+    chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if uses_gpu else torch.device("cpu")
+    is_ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if uses_gpu:
+        torch.cuda.set_device(chosen)
+    if is_ours:
+        dist.init_process_group("nccl" if uses_gpu else "gloo", timeout=_TIMEOUT)
     try:
-        yield (
-            ProcessGroup(dist.get_rank(), dist.get_world_size(), device)
-            if dist.is_initialized()
-            else ProcessGroup(0, 1, device)
-        )
+        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        yield ProcessGroup(rank, size, chosen)
     finally:
-        if ours:
+        if is_ours:
             dist.destroy_process_group()

@@ -2,142 +2,186 @@
 
 import hashlib
 import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from slaterank.config import Config, resolve
-from slaterank.decoding.backend import score_shown
-from slaterank.decoding.torch_backend import TorchBackend
+from slaterank.config import Config
 from slaterank.errors import ModelError, TrainingError
-from slaterank.model.folder import check_target, is_model
-from slaterank.model.model import Model, load
-from slaterank.model.parts import Parts, Record
+from slaterank.io.arrays import Arrays
+from slaterank.io.atomic import locked_folder
+from slaterank.io.storage import Place
+from slaterank.model.folder import check_target, is_model, restore_stranded
+from slaterank.model.migrations import v1
+from slaterank.model.ranker import Ranker
+from slaterank.model.storing import open_ranker, save_ranker
 from slaterank.nn.network import Network
-from slaterank.training.checkpoint import checkpoint_path
+from slaterank.preparation.prepare import Sources, following, prepare
+from slaterank.preparation.prepared import Prepared, open_prepared
+from slaterank.training.checkpoint import Checkpoint, beside, load_checkpoint
+from slaterank.training.finishing import finish
 from slaterank.training.loop import Trainer
-from slaterank.training.prepare import Prepared, Sources, prepare
-from slaterank.training.processes import ProcessGroup, team
+from slaterank.training.processes import Device, ProcessGroup, process_group
+from slaterank.training.scaling import standardise_derived_inputs
+from slaterank.training.tracking import Track, Tracker, open_tracker
 from slaterank.training.warm import carry_over
+from slaterank.workers import open_workers
 
 log = logging.getLogger(__name__)
 
 
-def run(
-    config: Config, sources: Sources, start: Model | None = None, out: Path | None = None, resume: bool = False
-) -> Model:
+@dataclass
+class Options:
     """With `out`, checkpoints are kept beside it and the model is saved there."""
-    config = resolve(config)
-    if start and not start._parts.weights:
+
+    start: Ranker | None = None
+    out: Place | None = None
+    resume: bool = False
+    prepared: Place | None = None
+    workers: int | None = None
+    device: Device = "auto"
+    track: Track | None = None
+
+
+def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
+    """`sources` may be None with `options.prepared`."""
+    start, out = options.start, options.out
+    if start and not start.training:
         raise ModelError("An exported model cannot be trained further. Start from the folder that `train` wrote.")
-    with team() as processes:
+    with process_group(options.device) as processes, ExitStack() as stack:
+        place = beside(out, "checkpoint") if out else None
         if out:
-            processes.together(lambda: check_target(out))
-            if is_model(out) and not (start or resume):
-                log.warning(f"The model in {out} will be replaced by a new one. --from would continue it.")
-        data = processes.together(lambda: prepare(config, sources, start._parts if start else None))
+            processes.run_on_first(lambda: _claim(out, options, stack))
+        checkpoint = _find_checkpoint(place, options.resume, processes)
+        config = follow_residual(config, checkpoint, start)
+        tracker = stack.enter_context(open_tracker(None if processes.rank else options.track, config, out))
+        data = processes.run_everywhere(lambda: stack.enter_context(prepared_data(config, sources, options)))
         name = run_name(data, start) if data else ""
-        if len(set(processes.gather(name))) > 1:
+        if len(set(processes.all_gather(name))) > 1:
             raise TrainingError("The processes read different data or configs. Give each the whole of the same log.")
-        checkpoint = checkpoint_path(out) if out else None
         if data is None:
             assert start
             log.warning("There is nothing new to train on, so the model stays as it is.")
-            model = start
-        elif out and checkpoint and resume and not checkpoint.exists() and _holds(out, name, config):
+            ranker = start
+        elif out and options.resume and not checkpoint and (finished := _finished(out, name, config)):
             log.info("This run had already finished.")
-            model = load(out)
+            ranker = finished
         else:
-            model = fit(data, processes, name, start, checkpoint, resume)
-        if out and checkpoint:
-            processes.together(lambda: None if processes.rank else model.save(out))
-            checkpoint.unlink(missing_ok=True)
-    return model
+            ranker = fit(data, processes, name, start, place, checkpoint, tracker)
+        if out and place:
+            processes.run_on_first(lambda: save_ranker(ranker, out))
+            place.unlink(missing_ok=True)
+    return ranker
+
+
+@contextmanager
+def prepared_data(config: Config, sources: Sources | None, options: Options) -> Iterator[Prepared | None]:
+    """The prepared folder that the options name, or else a temporary one."""
+    if options.prepared:
+        yield open_prepared(options.prepared, config, options.start)
+        return
+    with tempfile.TemporaryDirectory(prefix="slaterank-") as folder:
+        with open_workers(options.workers) as workers:
+            data = prepare(config, sources or Sources.of(config), Path(folder), workers, options.start)
+        yield data
 
 
 def fit(
     data: Prepared,
     processes: ProcessGroup,
     name: str = "",
-    start: Model | None = None,
-    checkpoint: Path | None = None,
-    resume: bool = False,
-) -> Model:
+    start: Ranker | None = None,
+    checkpoint_place: Place | None = None,
+    checkpoint: Checkpoint | None = None,
+    tracker: Tracker | None = None,
+) -> Ranker:
+    if checkpoint and checkpoint.progress.first_format == 1:
+        statistics = v1.checkpoint_statistics(data.encoder.statistics, checkpoint.tensors)
+        data = data.with_encoder(data.encoder.changed(data.encoder.config, statistics))
     with torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []):
-        trainer = new_trainer(data, processes, name, start, checkpoint)
-        found = processes.gather(bool(checkpoint and checkpoint.exists()))
-        if checkpoint and resume and any(found):
-            processes.together(lambda: trainer.resume(checkpoint))
-        elif resume or any(found):
-            log.warning(
-                "There is no checkpoint, so training starts from the beginning."
-                if resume
-                else f"{checkpoint} is of an unfinished run, and will be replaced. --resume would continue it."
-            )
-        network = trainer.network
-        network.load_state_dict(trainer.fit())
-    record = _describe(network, data, trainer.progress.record)
-    record.parameters = sum(weight.numel() for weight in trainer.optimiser.dense.values())
-    weights, state = (
-        {n: t.cpu().numpy() for n, t in own.items()} for own in (network.state_dict(), trainer.optimiser.state)
-    )
-    return Model(Parts(data.encoder, record, weights, state, data.seen))
+        trainer, running_sums = new_trainer(data, processes, name, start)
+        trainer.checkpoint_place, trainer.tracker = checkpoint_place, tracker or Tracker()
+        if checkpoint:
+            processes.run_everywhere(lambda: trainer.resume(checkpoint))
+        trainer.network.load_state_dict(trainer.fit())
+        ranker = finish(trainer, start, running_sums)
+    if rounds := ranker.record.rounds:
+        best = next((own for own in rounds if own["logloss"] == trainer.progress.best), rounds[-1])
+        trainer.tracker.send(
+            "final", {k: v for k, v in best.items() if k not in ("day", "step")}, trainer.progress.step
+        )
+    return ranker
 
 
 def new_trainer(
-    data: Prepared, processes: ProcessGroup, name: str = "", start: Model | None = None, checkpoint: Path | None = None
-) -> Trainer:
-    layout, store = data.encoder.layout, data.train
+    data: Prepared, processes: ProcessGroup, name: str = "", start: Ranker | None = None
+) -> tuple[Trainer, Arrays]:
+    """And the running moments of the derived inputs."""
+    layout, priors = data.encoder.layout, np.array(data.encoder.statistics.priors)
     torch.manual_seed(layout.config.train.seed)
     network = Network(layout)
-    rates = np.array(data.encoder.statistics.priors)
-    if layout.config.model.funnel:
-        rates = (rates / np.append(1, rates[:-1])).clip(max=0.99)
-    with torch.no_grad():
-        network.head.merit.bias.copy_(torch.from_numpy(rates).logit())
-        network.head.merit.weight.mul_(0.1)
+    conditional = (priors / np.where(layout.targets.is_root, 1, priors[layout.targets.parents])).clip(max=0.99)
+    network.start_at(torch.from_numpy(conditional).logit())
+    if network.pointwise and not network.decoder.layers:  # there is nothing to correct
+        network.head.requires_grad_(False)
+        network.decoder.requires_grad_(False)
     network.embedder.gain[layout.first_derived :] = 0
-    trainer = Trainer(network.to(processes.device), data, processes, name, checkpoint)
+    trainer = Trainer(network.to(processes.device), data, processes, name)
     if start:
-        carry_over(start, trainer.optimiser)
-    embedder = network.embedder  # a derived input that never varied stays switched off, at gain 0
-    mean, spread = (torch.from_numpy(a).float().to(processes.device) for a in (store.dense_mean, store.dense_spread))
-    unset = (embedder.gain == 0) & (spread > 1e-4)
-    embedder.centre[unset], embedder.gain[unset] = mean[unset], 1 / spread[unset]
-    judged = f" Validation judges '{layout.config.labels[-1]}'." * bool(data.valid)
-    log.info(f"Training on {store.rows:,} rows in {len(store.lengths):,} pages.{judged}")
-    return trainer
+        carry_over(start, trainer.optimiser, data.encoder)
+    moments = standardise_derived_inputs(network, data, start)
+    valid_rows = sum(chunk.rows for chunk in data.valid_chunks())
+    judged = f" Validation judges '{layout.config.labels[-1]}' on {valid_rows:,.0f} rows." * bool(valid_rows)
+    log.info(f"Training on {data.rows:,} rows in {data.pages:,} pages.{judged}")
+    if note := trainer.position_plan.note:
+        log.log(logging.WARNING if "upstream order" in note else logging.INFO, note)
+    return trainer, moments
 
 
-def run_name(data: Prepared, start: Model | None = None) -> str:
+def run_name(data: Prepared, start: Ranker | None = None) -> str:
     """What must be the same for a checkpoint to be continued."""
     free: dict[str, Any] = {"data": True, "rank": True, "train": {"epochs", "patience", "checkpoint_steps"}}
     config = data.encoder.config.model_dump_json(exclude=free, exclude_defaults=True)  # later keys change nothing
-    digests = [store.digest for store in (data.train, data.valid) if store]
-    return hashlib.sha256(
-        f"{config}{digests}{data.encoder.layout.tables}{start and start._version}".encode()
-    ).hexdigest()[:16]
+    described = f"{config}{data.digest}{data.encoder.layout.tables}{start and start.version}"
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
-def _holds(out: Path, name: str, config: Config) -> bool:
-    return is_model(out) and (model := load(out))._parts.record.run == name and model.config == config
+def follow_residual(config: Config, checkpoint: Checkpoint | None, start: Ranker | None) -> Config:
+    """The resolved config. Where it omits `model.residual`, a run that continues another keeps that one's form."""
+    earlier = checkpoint.progress.residual if checkpoint else start.config.model.residual if start else True
+    if "residual" in config.model.model_fields_set or earlier:
+        return following(config, earlier)
+    whose = "checkpoint" if checkpoint else "earlier model"
+    how = "train again without --resume" if checkpoint else "set model.residual: true"
+    log.warning(f"The {whose} has model.residual: false, and this run follows it. To switch to the better form, {how}.")
+    return following(config, earlier)
 
 
-def _describe(network: Network, data: Prepared, record: Record) -> Record:
-    """Note each group's energy and how open each gate is, so that reports need no PyTorch."""
-    if norm := network.tokenizer.norm:
-        record.energy = dict(zip(network.layout.groups, norm.rms.tolist(), strict=True))
-    openings: dict[str, list[float]] = {}
-    for at, block in enumerate(network.decoder.blocks, 1):
+def _claim(out: Place, options: Options, stack: ExitStack) -> None:
+    restore_stranded(out)
+    check_target(out)
+    stack.enter_context(locked_folder(out))
+    if is_model(out) and not (options.start or options.resume):
+        log.warning(f"The model in {out} will be replaced by a new one. --from would continue it.")
 
-        def note(_: object, __: object, x: torch.Tensor, at: int = at) -> None:
-            for gate, opening in network.decoder.blocks[at - 1].attention.openings(x).items():
-                openings.setdefault(f"layer {at}, {gate}", []).append(float(opening.mean()))
 
-        block.norm.register_forward_hook(note)
-    batch = data.train.read(np.arange(len(data.train.lengths))[-64:])
-    score_shown(TorchBackend(network), batch.inputs, batch.lengths, funnel=False)
-    record.gates = {name: float(np.mean(values)) for name, values in openings.items()}
-    return record
+def _find_checkpoint(place: Place | None, resume: bool, processes: ProcessGroup) -> Checkpoint | None:
+    exists = any(processes.all_gather(bool(place and place.exists())))
+    if place and exists and resume:
+        return processes.run_everywhere(lambda: load_checkpoint(place))
+    if exists:
+        log.warning(f"{place} is of an unfinished run, and will be replaced. --resume would continue it.")
+    elif resume:
+        log.warning("There is no checkpoint, so training starts from the beginning, unless it has finished.")
+    return None
+
+
+def _finished(out: Place, name: str, config: Config) -> Ranker | None:
+    ranker = open_ranker(out) if is_model(out) else None
+    return ranker if ranker and ranker.record.run == name and ranker.config == config else None

@@ -1,61 +1,115 @@
 """Scoring held-out pages during training, and deciding which weights are better."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from slaterank.config import Config
-from slaterank.decoding.backend import Backend, score_shown
-from slaterank.decoding.search import Search
-from slaterank.evaluation.metrics import NDCG, auc, log_loss, ndcg_per_page, reranked_slots
-from slaterank.features.encoder import Encoded
-from slaterank.model.tables import Gaps
-from slaterank.training.store import Store
+from slaterank.decoding.backend import stacks
+from slaterank.decoding.decode import Search
+from slaterank.decoding.rules.constraints import Constraints
+from slaterank.decoding.scorer import Scorer
+from slaterank.decoding.search import Candidates
+from slaterank.evaluation.metrics import NDCG, log_loss, ndcg_per_page, reranked_slots, slots_by_score
+from slaterank.logs.pages import page_of_rows
+from slaterank.preparation.shards import Chunk, Examples, ShardReader
+from slaterank.training.processes import ProcessGroup
 
-_ROWS, _RERANKED_ROWS, _PAGES_AT_ONCE = 100_000, 30_000, 256
-
-
-_CLOSE = 0.02
+_CHUNKS_AT_ONCE = 8
+_AUC_BINS, _LOGIT_RANGE = 8_192, 16  # AUC comes from a histogram of logits, so its memory is bounded
+_PAGE_BUCKETS = 1_024
+_CLOSE = 0.02  # log losses within this share of each other leave the decision to NDCG
+_FEWEST_PAGES = 30
 
 
 @dataclass
 class Quality:
-    """Of the last label."""
+    """Sums for the last label, which add up over chunks and processes."""
 
-    logloss: float
-    auc: float
-    ndcgs: np.ndarray  # per page that has a positive
+    histogram: np.ndarray  # [bins, 2]: the weight of negatives, and of positives
+    loss: float
+    ndcgs: np.ndarray  # [2, buckets]: the sum of NDCGs, and the number of pages with a positive
 
-    def beats(self, other: "Quality") -> bool:
-        """By re-ranked NDCG where that differs by over two standard errors and log loss hardly does; else by that."""
-        gains = self.ndcgs - other.ndcgs
-        close = abs(self.logloss - other.logloss) < _CLOSE * other.logloss
-        if close and len(gains) >= 30 and abs(gains.mean()) > 2 * gains.std() / np.sqrt(len(gains)):
-            return bool(gains.mean() > 0)
-        return self.logloss < other.logloss
+    @classmethod
+    def empty(cls) -> "Quality":
+        return cls(np.zeros((_AUC_BINS, 2)), 0.0, np.zeros((2, _PAGE_BUCKETS)))
+
+    def __add__(self, other: "Quality") -> "Quality":
+        return Quality(self.histogram + other.histogram, self.loss + other.loss, self.ndcgs + other.ndcgs)
+
+    def add_shown(self, probabilities: np.ndarray, positives: np.ndarray, weights: np.ndarray) -> None:
+        clipped = probabilities.clip(1e-15, 1 - 1e-15)
+        bins = ((np.log(clipped / (1 - clipped)) / _LOGIT_RANGE + 1) / 2 * _AUC_BINS).astype(int).clip(0, _AUC_BINS - 1)
+        self.histogram += np.bincount(2 * bins + positives, weights, 2 * _AUC_BINS).reshape(-1, 2)
+        self.loss += float((log_loss(probabilities, positives) * weights).sum())
+
+    @property
+    def logloss(self) -> float:
+        return self.loss / max(float(self.histogram.sum()), 1e-30)
 
     def figures(self) -> dict[str, float | None]:
-        figures = {"logloss": self.logloss, "auc": self.auc, NDCG: self.ndcgs.mean() if len(self.ndcgs) else np.nan}
-        return {name: None if np.isnan(value) else float(value) for name, value in figures.items()}
+        negatives, positives = self.histogram.T
+        pairs, pages = negatives.sum() * positives.sum(), self.ndcgs[1].sum()
+        return {
+            "logloss": self.logloss,
+            "auc": float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else None,
+            NDCG: float(self.ndcgs[0].sum() / pages) if pages else None,
+        }
+
+    def beats(self, logloss: float, ndcgs: np.ndarray) -> bool:
+        """By NDCG where that differs by over two standard errors and the log loss hardly does; else by the log loss."""
+        is_close = abs(self.logloss - logloss) < _CLOSE * logloss
+        if is_close and ndcgs.shape == self.ndcgs.shape and self.ndcgs[1].sum() >= _FEWEST_PAGES:
+            gains = (self.ndcgs[0] - ndcgs[0])[self.ndcgs[1] > 0]
+            if abs(gains.mean()) > 2 * gains.std() / np.sqrt(len(gains)):
+                return bool(gains.mean() > 0)
+        return self.logloss < logloss
 
 
-def measure(engine: Backend, store: Store, pages: np.ndarray, config: Config, rerank: bool = True) -> Quality:
-    """On a fixed sample of `pages`, which keeps the cost of validation bounded."""
-    rng, funnel = np.random.default_rng(0), config.model.funnel
-    pages = rng.permutation(pages)
-    pages = pages[store.lengths[pages].cumsum() <= _ROWS]
-    shown, ndcgs, room = [], [np.zeros(0)], _RERANKED_ROWS * rerank
-    for some in np.array_split(pages, -(-len(pages) // _PAGES_AT_ONCE)):
-        inputs, lengths, labels, weights = store.read(some)
-        shown.append((score_shown(engine, inputs, lengths, funnel)[:, -1], labels[:, -1], weights))
-        page = np.repeat(np.arange(len(lengths)), lengths)
-        judged = np.bincount(page, labels[:, -1]) > 0
-        if room > 0 and judged.any():
-            order = np.lexsort((rng.random(len(page)), page))[judged[page]]
-            encoded = Encoded(inputs, lengths[judged], np.zeros(labels.shape), np.zeros((len(page), 0)), Gaps())
-            slots = reranked_slots(engine, encoded, order, Search(funnel), labels.shape[1] - 1)
-            ndcgs.append(ndcg_per_page(slots, labels[:, -1].astype(float), lengths)[judged])
-            room -= len(order)
-    predicted, is_positive, weights = map(np.concatenate, zip(*shown, strict=True))
-    loss = (log_loss(predicted, is_positive) * weights).sum() / max(weights.sum(), 1e-30)
-    return Quality(float(loss), auc(predicted, is_positive, weights), np.concatenate(ndcgs))
+def in_batches(reader: ShardReader, chunks: Sequence[Chunk]) -> Iterator[Examples]:
+    return (reader.examples(chunks[at : at + _CHUNKS_AT_ONCE]) for at in range(0, len(chunks), _CHUNKS_AT_ONCE))
+
+
+def measure(
+    scorer: Scorer, reader: ShardReader, chunks: Sequence[Chunk], processes: ProcessGroup, reranks: bool = True
+) -> Quality:
+    """On all the chunks. Each process scores its share."""
+    quality, last, pages_done = Quality.empty(), scorer.layout.targets.last, 0
+    for examples in in_batches(reader, processes.share(chunks)):
+        logits, pointwise = logits_of(scorer, examples)
+        probabilities = scorer.probabilities(logits, examples.slots)
+        quality.add_shown(probabilities[:, last], examples.positives[:, last], examples.weights)
+        if reranks:
+            ndcgs = _ndcgs(scorer, examples, pointwise)
+            buckets = (pages_done + np.flatnonzero(~np.isnan(ndcgs))) % _PAGE_BUCKETS
+            quality.ndcgs += [np.bincount(buckets, own, _PAGE_BUCKETS) for own in (ndcgs[~np.isnan(ndcgs)], None)]
+            pages_done += len(ndcgs)
+    return sum(processes.all_gather(quality), Quality.empty())
+
+
+def logits_of(scorer: Scorer, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """The network's relevance logits as shown, and its pointwise ones."""
+    logits, pointwise = np.empty((2, *examples.positives.shape), np.float32)
+    for stack in stacks(examples.lengths):
+        rows = stack.rows[stack.real]
+        states = scorer.backend.encode(examples.inputs.take(rows))
+        logits[rows], pointwise[rows] = scorer.backend.shown(states, stack.packed_rows)[stack.real], states.pointwise
+    return logits, pointwise
+
+
+def _ndcgs(scorer: Scorer, examples: Examples, pointwise: np.ndarray) -> np.ndarray:
+    """With `model.residual` pages are ordered by the pointwise score.
+
+    The labels arose below the logged items, so NDCG cannot credit a correction for other items above.
+    """
+    gains_of_targets = scorer.layout.targets.gains[:, -1]
+    gains, lengths = examples.positives @ gains_of_targets, examples.lengths
+    noise = np.random.default_rng(0).random(len(gains))  # so that ties do not fall in the logged order
+    if scorer.layout.config.model.residual:
+        return ndcg_per_page(
+            slots_by_score(scorer.probabilities(pointwise, 0) @ gains_of_targets, lengths, noise), gains, lengths
+        )
+    weights = np.broadcast_to(gains_of_targets, examples.positives.shape)
+    candidates = Candidates(examples.inputs, lengths, weights, Constraints.none(len(gains)))
+    slots = reranked_slots(scorer, candidates, np.lexsort((noise, page_of_rows(lengths))), gains, Search())
+    return ndcg_per_page(slots, gains, lengths)

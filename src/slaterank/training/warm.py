@@ -5,13 +5,17 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from slaterank.decoding.torch_backend import TorchBackend
-from slaterank.model.model import Model
+from slaterank.features.encoder import Encoder
+from slaterank.features.kinds.category import Category
+from slaterank.model.ranker import Ranker
+from slaterank.nn.embedder import TABLE_SPREAD
 from slaterank.nn.network import Network, part_of
-from slaterank.nn.relations import MEMORIES, PAIR_UNITS
+from slaterank.nn.relations import DECAYS, PAIR_UNITS
 from slaterank.training.optimiser import Optimiser
 
 log = logging.getLogger(__name__)
@@ -28,39 +32,64 @@ class Piece(NamedTuple):
     grows: bool = False  # rows may have been added
 
 
-def carry_over(start: Model, optimiser: Optimiser) -> None:
-    network, engine = optimiser.network, start._backend
-    assert isinstance(engine, TorchBackend)
-    old = {piece[:2]: piece for piece in _pieces(engine.network)}
-    sources = {**engine.network.state_dict(), **{n: torch.from_numpy(a) for n, a in start._parts.optimiser.items()}}
-    targets = {**network.state_dict(), **optimiser.state}
+def carry_over(start: Ranker, optimiser: Optimiser, encoder: Encoder) -> None:
+    backend = start.scorer.backend
+    assert isinstance(backend, TorchBackend) and start.training
+    old = {piece[:2]: piece for piece in _pieces(backend.network)}
+    sources = backend.network.state_dict() | {name: torch.tensor(a) for name, a in start.training.optimiser.items()}
+    targets = optimiser.network.state_dict() | optimiser.state
     kept, fresh = [], []
-    for piece in _pieces(network):
-        if (before := old.get(piece[:2])) and _copy(sources[before.tensor], before, targets[piece.tensor], piece):
+    for piece in _pieces(optimiser.network):
+        before = old.get(piece[:2])
+        if before and _copy(sources[before.tensor], before, targets[piece.tensor], piece):
+            _copy_optimiser_state(sources, before, targets, piece)
             kept.append(piece)
             del old[piece[:2]]
-            for kind in ("squares", "exp_avg", "exp_avg_sq", "step"):
-                if (source := sources.get(f"{kind}/{before.tensor}")) is not None:
-                    target = targets[f"{kind}/{piece.tensor}"]
-                    target.copy_(source) if kind == "step" else _copy(source, before, target, piece)
         else:
             fresh.append(piece)
     trained = {piece.tensor for piece in kept}
     for piece in fresh:
         if piece.input and piece.tensor in trained:
             targets[piece.tensor][piece.index] = 0
+    _reset_reassigned_rows(start.encoder, encoder, optimiser)
     for name, average in optimiser.average.items():
         average.copy_(targets[name])
-    new = dict.fromkeys(piece.what for piece in fresh)
-    dropped = dict.fromkeys(piece.what for piece in old.values() if piece.what not in new)
-    for title, names in (
-        ("Not kept, and learned anew", new),
-        ("Not kept, since the new model has no use for it", dropped),
-    ):
-        if names:
-            log.warning(f"{title}: {'; '.join(names)}.")
-    if not new and not dropped:
+    _report([piece.what for piece in fresh], [piece.what for piece in old.values()])
+
+
+def _copy_optimiser_state(sources: dict[str, Tensor], before: Piece, targets: dict[str, Tensor], piece: Piece) -> None:
+    for kind in ("squares", "exp_avg", "exp_avg_sq", "step"):
+        if (source := sources.get(f"{kind}/{before.tensor}")) is None:
+            continue
+        target = targets[f"{kind}/{piece.tensor}"]
+        if kind == "step":
+            target.copy_(source)
+        else:
+            _copy(source, before, target, piece)
+
+
+def _reset_reassigned_rows(old: Encoder, new: Encoder, optimiser: Optimiser) -> None:
+    """A row that an evicted id gave to a newcomer starts afresh."""
+    for name, at in optimiser.network.embedder.table_at.items():
+        before, after = old.features.all.get(name), new.features.all[name]
+        if isinstance(before, Category) and isinstance(after, Category):
+            owners = before.vocabulary.hash_of_rows(), after.vocabulary.hash_of_rows()
+            shared = min(map(len, owners))
+            rows = torch.from_numpy(np.flatnonzero(owners[0][:shared] != owners[1][:shared]))
+            table = optimiser.tables[f"embedder.tables.{at}.weight"].detach()
+            table[rows] = TABLE_SPREAD * torch.randn_like(table[rows])
+            optimiser.state[f"squares/embedder.tables.{at}.weight"][rows] = 0
+
+
+def _report(fresh: list[str], left_over: list[str]) -> None:
+    new = dict.fromkeys(fresh)
+    dropped = dict.fromkeys(what for what in left_over if what not in new)
+    if not left_over:
         log.info("All the earlier model's weights are kept.")
+    if new:
+        log.warning(f"New or not kept, and learned anew: {'; '.join(new)}.")
+    if dropped:
+        log.warning(f"Not kept, since the new model has no use for it: {'; '.join(dropped)}.")
 
 
 def _copy(source: Tensor, before: Piece, target: Tensor, piece: Piece) -> bool:
@@ -101,7 +130,7 @@ def _embedder(network: Network) -> Iterator[Piece]:
         for own in network.embedder.own[at].state_dict():
             yield Piece(f"the input '{name}'", own, f"embedder.own.{at}.{own}", grows=own == "recency")
     for field in network.layout.fields:
-        for buffer in ("centre", "gain") if field.form == "derived" else ():
+        for buffer in ("centre", "gain") if field.is_derived else ():
             yield Piece(f"the group '{field.group}'", (field.name, buffer), f"embedder.{buffer}", field.columns)
 
 
@@ -133,21 +162,26 @@ def _tokenizer(network: Network) -> Iterator[Piece]:
 
 def _relations(network: Network) -> Iterator[Piece]:
     layout, what = network.layout, "relations to the items above"
-    alike = dict.fromkeys([*layout.above_keys, *(field.name for field in layout.above_vectors)], 1)
+    alike = dict.fromkeys((field.name for field in (*layout.above_keys, *layout.above_vectors)), 1)
     numbers = dict.fromkeys((field.name for field in layout.above_numbers), 1)
     if network.relations:
         for name, index in _spans(alike | numbers):
             yield Piece(what, ("pair", name), "relations.pair.weight", (..., index), True)
-        for name, index in _spans(
-            {n: size * len(MEMORIES) for n, size in {**alike, "": PAIR_UNITS, **numbers}.items()}
-        ):
+        for name, index in _spans({n: size * len(DECAYS) for n, size in {**alike, "": PAIR_UNITS, **numbers}.items()}):
             yield Piece(what, ("out", name), "relations.out.weight", (..., index), True)
 
 
 def _head(network: Network) -> Iterator[Piece]:
-    config = network.layout.config
-    for label, index in _spans(dict.fromkeys(config.labels, 1)):
-        given = config.labels[: index.start] if config.model.funnel else []
-        for own in ("merit.weight", "merit.bias", "trend", "slot"):
-            at = (..., index) if own == "slot" else index
-            yield Piece(f"the head of '{label}'", (own, *given), f"head.{own}", at, grows=own == "slot")
+    """A target's weights are kept if it is still predicted given the same ancestors, and in the same form."""
+    targets, residual = network.layout.targets, network.layout.config.model.residual
+    for at, (label, _) in enumerate(targets.names):
+        what, index = f"the head of '{label}'", slice(at, at + 1)
+        chain = tuple(
+            name for name, is_ancestor in zip(targets.names, targets.ancestors[:, at], strict=True) if is_ancestor
+        )
+        for own in ("weight", "bias"):
+            yield Piece(what, (own, chain, "pointwise"), f"{'pointwise.out' if residual else 'head'}.{own}", index)
+            if residual:
+                yield Piece(what, (own, chain, "correction"), f"head.{own}", index)
+        yield Piece(what, ("trend", chain), "position.trend", index)
+        yield Piece(what, ("slot", chain), "position.slot", (..., index), grows=True)

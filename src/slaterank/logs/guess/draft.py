@@ -10,56 +10,106 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from slaterank.config import Columns, Config, Feature
 from slaterank.errors import ConfigError
-from slaterank.io.cast import find_name
-from slaterank.io.files import fold
+from slaterank.io.formats.raw import find_name, fold
+from slaterank.io.storage import Place
+from slaterank.logs.audit import Audit
 from slaterank.logs.guess import features, roles
-from slaterank.logs.guess.features import Shape
-from slaterank.logs.guess.sample import Guess, Sample, read_sample
+from slaterank.logs.guess.features import LogShape
+from slaterank.logs.guess.labels import find_labels, guess_gains
+from slaterank.logs.guess.layouts import refuse_nested, refuse_other_text_layouts
+from slaterank.logs.guess.sample import Guess, Sample, read_sample, sampled_cells
+from slaterank.logs.pages import FIRST, Pages
 
 _WIDTHS = ((20_000, 32), (3_000_000, 64), (30_000_000, 128))  # below so many rows, this width; above, 256
-_GROUP_ORDER = ("user", "context", "item", "item_statistics", "cross", "behaviour", "vectors")
-_PAGES_PER_USER = 5
+_GROUP_ORDER = (
+    "user",
+    "query",
+    "context",
+    "item",
+    "item_text",
+    "item_statistics",
+    "cross",
+    "upstream",
+    "behaviour",
+    "vectors",
+)
+_PAGES_PER_USER = 5  # from which a user's id is worth an embedding
+_SHORT_LIST = 16
+_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 
 
 @dataclass
 class Draft:
-    sources: dict[str, Path]
+    sources: dict[str, Place]
     roles: dict[str, str]
     labels: list[str]
     rows: int
+    gains: dict[str, dict[float, float]] = field(default_factory=dict)
     groups: dict[str, list[Guess]] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
-    problems: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def upstream_advice(self) -> str:
+        if "upstream_rank" in self.roles or "position" not in self.roles:
+            return ""
+        if "shuffled" in self.roles:
+            return (
+                "To use what your live ranker knows, log its rank in a column of its own,"
+                " and name it with --upstream-rank."
+            )
+        return (
+            "If the log is in your live ranker's order, and slaterank will re-rank that ranker's output, add"
+            f" --upstream-rank {self.roles['position']}: its rank then becomes a feature."
+        )
 
     def to_yaml(self, folder: Path) -> str:
         lines = ["# Written by `slaterank init`. It trains as it is; do check the roles and the groups.", "data:"]
-        lines += [f"  {key}: {_quoted(_relative(path, folder))}" for key, path in self.sources.items()]
+        lines += [f"  {key}: {_quoted(_relative(place, folder))}" for key, place in self.sources.items()]
         lines += ["  # Without `valid`, a tenth of the pages is held out."] * ("valid" not in self.sources)
         lines += ["columns:", *(f"  {role}: {_quoted(name)}" for role, name in self.roles.items())]
-        lines += ["  # Without `position`, the row order counts as the shown order."] * ("position" not in self.roles)
+        lines += ["  # Without `position`, the row order counts as the order of the page."] * (
+            "position" not in self.roles
+        )
+        lines += [f"  # {' '.join(self.upstream_advice.split())}"] * bool(self.upstream_advice)
         lines += [f"labels: [{', '.join(map(_quoted, self.labels))}]  # a funnel: each implies those before it"]
-        lines += ["groups:  # one token each. Kinds: number, category, tags, history, vector"]
+        lines += ["gains:  # a grade gains as the highest one listed at or below it, and else 0"] * bool(self.gains)
+        for label, gains in self.gains.items():
+            listed = ", ".join(f"{_plain(grade)}: {_plain(gain)}" for grade, gain in gains.items())
+            lines += [f"  {_quoted(label)}: {{{listed}}}"]
+        lines += ["groups:  # one token each. Kinds: number, category, tags, history, vector, text"]
         for group, members in self.groups.items():
             lines += [f"  {_quoted(group)}:", *(f"    {_quoted(guess.name)}: {_spec(guess)}" for guess in members)]
         width = next((width for rows, width in _WIDTHS if self.rows < rows), 256)
         lines += ["model:", f"  width: {width}  # for about {self.rows:,} rows"]
-        lines += [f"# Left out {name!r}: {reason}." for name, reason in self.left_out.items()]
+        lines += [f"# Left out {name!r}: {' '.join(reason.split())}." for name, reason in self.left_out.items()]
         return "\n".join(lines) + "\n"
 
 
-def draft_config(sources: dict[str, Path], given: dict[str, str], labels: Sequence[str] = ()) -> Draft:
+def draft_config(sources: dict[str, Place], given: dict[str, str], labels: Sequence[str] = ()) -> Draft:
     """`sources` has `train`, and may have `valid` and `items`. `given` names columns by role; the rest is guessed."""
 
     def shows(role: str, names: set[str]) -> bool:
         return fold(given[role]) in names if role in given else bool(roles.named(role, names))
 
+    if not {"page", "item"} <= given.keys():
+        refuse_other_text_layouts(sources["train"])
     log = read_sample(sources["train"], lambda names: shows("page", names) and shows("item", names))
     items = read_sample(sources["items"], lambda names: shows("item", names)) if "items" in sources else None
     listed = {name: g for name, g in items.columns.items() if not find_name(name, list(log.columns))} if items else {}
     labels = [roles.spelled(label, "label", list(log.columns)) for label in labels]
-    found = _roles(log, listed, given, labels)
-    draft = Draft(sources, found, labels or roles.find_labels(log, found.values()), log.rows)
+    try:
+        found = roles.find_roles(log, listed, given, labels)
+    except ConfigError:
+        if "item" not in given and not any(
+            log.columns[name].kind in ("category", "number") for name in roles.named("item", log.columns)
+        ):
+            refuse_nested(sources["train"], log)
+        raise
+    draft = Draft(sources, found, labels or find_labels(log, found.values()), log.rows)
+    draft.gains = {label: gains for label in draft.labels if (gains := guess_gains(log.columns[label]))}
     shape = _shape(draft, log, items)
     if (
         "price" not in given
@@ -67,57 +117,47 @@ def draft_config(sources: dict[str, Path], given: dict[str, str], labels: Sequen
         and features.follows_outcome(price, shape)
     ):
         del found["price"]
-
-    groups: dict[str, list[Guess]] = {group: [] for group in _GROUP_ORDER}
-    groups["item"].append(Guess(found["item"], "category", shape.item, []))
-    if shape.user is not None and "time" in found and shape.page.n_unique() >= _PAGES_PER_USER * shape.user.n_unique():
-        groups["user"].append(Guess(found["user"], "category", shape.user, []))
-    taken = {*draft.labels, *(name for role, name in found.items() if role != "price")}
-    for name, guess in (log.columns | listed).items():
-        if guess.kind and guess.problem:
-            draft.problems[name] = guess.problem
-        if name in taken:
-            continue
-        if (
-            items and name not in listed and guess.values.is_null().all()
-        ):  # the catalogue fills what the log leaves empty
-            guess = listed[name] = items.columns.get(name, guess)
-        own = None if name in listed else shape
-        if reason := features.reason_to_drop(guess, own, (log if own or not items else items).whole):
-            draft.left_out[name] = reason
-            continue
-        if own and features.is_history(guess, own):
-            guess.kind = "history"
-        groups["item" if name == found.get("price") else features.group_of(guess, own)].append(guess)
-    draft.groups = features.split_large(groups)
+    draft.warnings = _audit(draft, log, shape)
+    _choose_features(draft, log, items, listed, shape)
     return draft
 
 
-def _roles(log: Sample, listed: dict[str, Guess], given: dict[str, str], labels: list[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    taken = {fold(name) for name in (*given.values(), *labels)}
-    for role in roles.NAMES:
-        columns = log.columns | listed if role == "price" else log.columns
-        names = [name for name in columns if fold(name) not in taken and roles.fits(role, columns[name])]
-        if role in given:
-            found[role] = roles.spelled(given[role], role, list(columns))
-        elif likely := roles.named(role, names):
-            found[role] = likely[0]
-            if role == "page":  # an impression id may name a row or a page
-                found[role] = next((name for name in likely if log.raw[name].is_duplicated().any()), likely[0])
-            taken.add(fold(found[role]))
-        elif role == "position" and (
-            slots := [n for n in names if roles.counts_slots(columns[n], log.ids(found["page"]))]
-        ):
-            found[role] = slots[0]
-        elif role in ("page", "item"):
-            raise ConfigError(
-                f"No {role} column was recognised. Name it with --{role}, among: {', '.join(list(columns)[:40])}."
-            )
-    return found
+def _choose_features(
+    draft: Draft, log: Sample, items: Sample | None, listed: dict[str, Guess], shape: LogShape
+) -> None:
+    groups = {group: list[Guess]() for group in _GROUP_ORDER} | _role_features(draft.roles, log, shape)
+    taken = {*draft.labels, *(name for role, name in draft.roles.items() if role != "price")}
+    for name, guess in (log.columns | listed).items():
+        if items and name not in (*listed, *taken) and guess.values.is_null().all():  # the catalogue fills it
+            guess = listed[name] = items.columns.get(name, guess)
+        own = None if name in listed else shape
+        if own and name not in taken:
+            guess = features.as_history(guess, log.raw[name], own) or guess
+        if guess.kind and guess.problem:
+            draft.warnings.append(f"Training will stop at the column '{name}': {guess.problem}.")
+        if name in taken:
+            continue
+        if reason := features.reason_to_drop(guess, own, (log if own or not items else items).whole):
+            draft.left_out[name] = reason
+        else:
+            groups["item" if name == draft.roles.get("price") else features.group_of(guess, own)].append(guess)
+    if sum(map(len, groups.values())) > 1 and items is None and not shape.item.is_duplicated().any():
+        del groups["item"][0]  # no item comes twice, so its id has nothing to teach
+    draft.groups = features.split_large(groups)
 
 
-def _shape(draft: Draft, log: Sample, items: Sample | None) -> Shape:
+def _role_features(found: dict[str, str], log: Sample, shape: LogShape) -> dict[str, list[Guess]]:
+    groups = {"item": [Guess(found["item"], "category", shape.item)]}
+    if shape.user is not None and "time" in found and shape.page.n_unique() >= _PAGES_PER_USER * shape.user.n_unique():
+        groups["user"] = [Guess(found["user"], "category", shape.user)]
+    if log.columns[found["page"]].kind == "text":
+        groups["query"] = [log.columns[found["page"]]]
+    if "upstream_rank" in found:
+        groups["upstream"] = [Guess(found["upstream_rank"], "number", shape.page)]
+    return groups
+
+
+def _shape(draft: Draft, log: Sample, items: Sample | None) -> LogShape:
     found = draft.roles
     known = set((item := log.ids(found["item"])).drop_nulls())
     if items:
@@ -126,30 +166,66 @@ def _shape(draft: Draft, log: Sample, items: Sample | None) -> Shape:
                 f"{draft.sources['items']} has no column '{found['item']}'. Give its id column that name."
             )
         known |= set(items.ids(key).drop_nulls())
-    outcomes = [log.columns[label].values.cast(pl.Float64, strict=False).to_numpy() > 0 for label in draft.labels]
+    labels = [_numbers(log, label).to_numpy() for label in draft.labels]
+    positives = [
+        values >= min(draft.gains[label]) if label in draft.gains else values > 0
+        for label, values in zip(draft.labels, labels, strict=True)
+    ]
     user = log.ids(found["user"]) if "user" in found else None
-    position = log.columns[found["position"]].values.cast(pl.Float64, strict=False) if "position" in found else None
-    return Shape(log.ids(found["page"]), item, user, position, np.any(outcomes, axis=0), known)
+    position, time = (_numbers(log, found[role]) if role in found else None for role in ("position", "time"))
+    return LogShape(log.ids(found["page"]), item, user, position, time, positives, known, log.partition_keys)
+
+
+def _numbers(log: Sample, name: str) -> pl.Series:
+    return log.columns[name].values.cast(pl.Float64, strict=False)
+
+
+def _audit(draft: Draft, log: Sample, shape: LogShape) -> list[str]:
+    """What training would say of the sample's pages, positions and labels."""
+    found = draft.roles
+    config = Config.model_construct(
+        columns=Columns(page=found["page"], item=found["item"], position=found.get("position")),
+        labels=draft.labels,
+        gains=draft.gains,
+        groups={"item": {found["item"]: Feature(kind="category")}},
+    )
+    columns = {"page": shape.page, **{f"label:{label}": _numbers(log, label).fill_null(0) for label in draft.labels}}
+    columns |= {} if shape.position is None else {f"number:{found['position']}": shape.position}
+    frame = pl.DataFrame(columns).sort(
+        [name for name in columns if not name.startswith("label:")], nulls_last=True, maintain_order=True
+    )
+    audit = Audit(config)
+    audit.add(
+        Pages(
+            frame.with_columns(
+                (pl.col("page").ne_missing(pl.col("page").shift(1)) | (pl.int_range(pl.len()) == 0)).alias(FIRST)
+            )
+        )
+    )
+    return [f"{draft.sources['train']}: {finding}" for finding in audit.findings()]
 
 
 def _spec(guess: Guess) -> str:
-    if guess.kind == "tags" and (longest := max(map(len, guess.lists), default=0)) <= 16:
-        return f"{{kind: tags, max_length: {max(4, 2 * longest)}}}"
+    """Short lists get a `max_length` with room to spare, since padding costs time."""
+    lengths = list(map(len, guess.lists))
+    if guess.kind == "text":
+        lengths = [len(text.split()) if text.isascii() else len(text) for text in sampled_cells(guess.values)]
+        lengths = [int(np.quantile(lengths, 0.99))]
+    if guess.kind in ("tags", "text") and (longest := max(lengths, default=0)) <= _SHORT_LIST:
+        return f"{{kind: {guess.kind}, max_length: {max(4, 2 * longest)}}}"
     return str(guess.kind)
 
 
-def _relative(path: Path, folder: Path) -> str:
-    return str(path) if path.is_absolute() else os.path.relpath(path, folder.resolve())
+def _plain(number: float) -> str:
+    return repr(number).removesuffix(".0")
+
+
+def _relative(place: Place, folder: Path) -> str:
+    return (
+        os.path.relpath(place, folder.resolve()) if isinstance(place, Path) and not place.is_absolute() else str(place)
+    )
 
 
 def _quoted(text: str) -> str:
-    plain = re.fullmatch(r"[\w./][\w./-]*", text) and text.lower() not in (
-        "null",
-        "true",
-        "false",
-        "yes",
-        "no",
-        "on",
-        "off",
-    )
-    return text if plain else json.dumps(text, ensure_ascii=not text.isprintable())
+    is_plain = re.fullmatch(r"[\w./][\w./-]*", text) and text.lower() not in _YAML_WORDS
+    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())

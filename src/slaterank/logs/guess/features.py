@@ -7,23 +7,32 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from slaterank.logs.guess.roles import is_outcome, named
-from slaterank.logs.guess.sample import Guess, words
+from slaterank.io.cells import split_joined
+from slaterank.logs.guess.labels import is_outcome
+from slaterank.logs.guess.roles import EARLIER_STAGE, named
+from slaterank.logs.guess.sample import NAMES_A_QUERY, Guess, sampled_cells, words
 
-_NAMES_A_HISTORY = re.compile("hist|clicked|viewed|seen|recent|bought|purchased|seq|last|prev|before")
+NAMES_A_HISTORY = re.compile("hist|clicked|viewed|seen|recent|bought|purchased|seq|last|prev|before|item_id_list")
+_NAMES_A_SCORE = re.compile(
+    rf"upstream_.*|({EARLIER_STAGE}|lgbm?|xgb|ltr|rank|ranking)_?(score|ctr|cvr)|score|p_?c[tv]r"
+)
+_NAMES_A_PERIOD = re.compile(r"(\w+_)?(dt|ds|date|day|week|month|year|pt|ymd)")
 _LARGE_GROUP = 12
+_FEWEST_ROWS = 10  # of each outcome, below which a leak cannot be told from chance
 
 
 @dataclass
-class Shape:
+class LogShape:
     """What each sampled row of the log belongs to."""
 
     page: pl.Series
     item: pl.Series
     user: pl.Series | None
     position: pl.Series | None
-    is_positive: np.ndarray  # any label
+    time: pl.Series | None
+    labels: list[np.ndarray]  # true where positive
     items: set[str]
+    partition_keys: set[str]
 
 
 def constant_within(values: pl.Series, key: pl.Series) -> bool:
@@ -33,84 +42,143 @@ def constant_within(values: pl.Series, key: pl.Series) -> bool:
     return len(repeated) > 0 and (repeated > 1).sum() <= 0.02 * len(repeated)
 
 
-def follows_outcome(guess: Guess, shape: Shape) -> bool:
-    """It has one value wherever nothing is_positive, and others too often for chance where something did."""
-    rows = pl.DataFrame({"page": shape.page, "value": guess.values, "is_positive": shape.is_positive})
-    pages = rows.group_by("page").agg(pl.col("value").first(), pl.col("is_positive").any())
+def follows_outcome(guess: Guess, shape: LogShape) -> bool:
+    """It has one value wherever no label is positive, and others too often for chance where one is."""
+    rows = pl.DataFrame({"page": shape.page, "value": guess.values, "positive": np.any(shape.labels, axis=0)})
+    pages = rows.group_by("page").agg(pl.col("value").first(), pl.col("positive").any())
     for units in (rows, pages) if constant_within(guess.values, shape.page) else (rows,):
-        idle = units.filter(~pl.col("is_positive"))["value"]
-        if not len(idle):
+        negatives = units.filter(~pl.col("positive"))["value"]
+        if len(negatives) < _FEWEST_ROWS:
             continue
-        others = units.filter(units["value"].ne_missing(idle.mode().head(1)))["is_positive"]
-        strays, share = len(others) - others.sum(), len(idle) / len(units)
-        if strays <= 0.01 * len(others) * share and (1 - share) ** len(others) < 1e-3 and len(idle) >= 10:
+        others = units.filter(units["value"].ne_missing(negatives.mode().head(1)))["positive"]
+        strays, share = len(others) - others.sum(), len(negatives) / len(units)
+        if strays <= 0.01 * len(others) * share and (1 - share) ** len(others) < 1e-3:
             return True
     return False
 
 
-def reason_to_drop(guess: Guess, shape: Shape | None, whole: bool) -> str:
-    """`shape` is None for a column of the catalogue."""
+def reason_to_drop(guess: Guess, shape: LogShape | None, whole: bool) -> str:
+    """Empty if the column is a good feature. `shape` is None for a column of the catalogue."""
     given = guess.values.drop_nulls()
-    distinct = given.n_unique()
     if guess.kind is None:
         return guess.problem
     if not len(given):
         return "it is empty" if whole else "it is empty in the rows sampled"
     if whole and guess.values.n_unique() == 1:
         return "it has the same value in every row"
-    if shape and follows_outcome(guess, shape):
-        return "it is filled only after the outcome, so it is unknown when a page is built and would leak the label"
-    if shape and is_outcome(guess):
-        return "its name says that it is an outcome. Make it a --label, or add it to a group if it is known beforehand"
-    if shape and re.fullmatch("(session|request|trace|impression|event)_?id", words(guess.name)):
-        return "it names one visit, and will never come again"
-    counts = guess.kind == "number" and distinct == len(given) > 20 and np.ptp(given.to_numpy()) == distinct - 1
-    if shape and counts and (given == given.round()).all():
-        return "it numbers the rows"
-    if shape and shape.position is not None and distinct > 1 and _copies_position(guess, shape):
-        return "it is a copy of the position, which is unknown until the page is built"
+    if shape and (reason := _leak(guess, shape) or _bookkeeping(guess, shape)):
+        return reason
     if guess.kind != "category":
         return ""
-    if (given.str.count_matches(r"\s") >= 3).sum() > len(given) / 2 and distinct > min(100, len(given) / 2):
-        return "it is free text. Give it as a pretrained vector or as tags"
-    units = shape.page.filter(guess.values.is_not_null()).n_unique() if shape else 0
+    distinct, pages = given.n_unique(), shape.page.filter(guess.values.is_not_null()).n_unique() if shape else 0
     if len(given) > 20 and distinct > 0.9 * len(given):
         return f"nearly every {'row' if shape else 'item'} has its own value, from which nothing can be learned"
-    if shape and units > 20 and distinct > 0.9 * units and constant_within(guess.values, shape.page):
+    if shape and pages > 20 and distinct > 0.9 * pages and constant_within(guess.values, shape.page):
         return "nearly every page has its own value, from which nothing can be learned"
     return ""
 
 
-def _copies_position(guess: Guess, shape: Shape) -> bool:
+def _leak(guess: Guess, shape: LogShape) -> str:
+    if follows_outcome(guess, shape):
+        return "it is filled only after the outcome, so it is unknown when a page is built and would leak the label"
+    if guess.kind == "number" and any(_separates(guess.values.to_numpy(), positives) for positives in shape.labels):
+        return "a threshold on it gives the label, so it seems to be known only after the outcome, and would leak it"
+    if is_outcome(guess) or words(guess.name) == "gmv":
+        return "its name says that it is an outcome. Make it a --label, or add it to a group if it is known beforehand"
+    may_copy = guess.values.drop_nulls().n_unique() > 1 and not _numbers_the_rows(guess)
+    if shape.position is not None and may_copy and _copies_position(guess, shape):
+        return (
+            "it is a copy of the position, which is unknown until the page is built."
+            " If it is the earlier stage's rank, name it with --upstream-rank"
+        )
+    return ""
+
+
+def _bookkeeping(guess: Guess, shape: LogShape) -> str:
+    name, given = words(guess.name), guess.values.drop_nulls()
+    if re.fullmatch("(session|request|trace|impression|event)_?id", name):
+        return "it names one visit, and will never come again"
+    if name == "arm" or (name == "model" and guess.kind == "category" and given.str.contains("^[0-9a-f]{12}$").all()):
+        return "it says which model served the page"
+    is_folder = guess.name in shape.partition_keys
+    if (is_folder and (guess.dated or _NAMES_A_PERIOD.fullmatch(name))) or (
+        (is_folder or guess.dated) and _follows_time(guess, shape)
+    ):
+        return "it only tells the day, so every later day would lie outside its range"
+    return "it numbers the rows" if _numbers_the_rows(guess) else ""
+
+
+def _numbers_the_rows(guess: Guess) -> bool:
+    given = guess.values.drop_nulls()
+    is_all_distinct = guess.kind == "number" and given.n_unique() == len(given) > 20
+    return bool(is_all_distinct and np.ptp(given.to_numpy()) == len(given) - 1 and (given == given.round()).all())
+
+
+def _separates(values: np.ndarray, positives: np.ndarray) -> bool:
+    """Whether one threshold tells positives from negatives, but for a fiftieth of the rarer."""
+    known = ~np.isnan(values)
+    is_positive = positives[known]
+    rarer = min(is_positive.sum(), (~is_positive).sum())
+    if rarer < _FEWEST_ROWS:
+        return False
+    level = np.unique(values[known], return_inverse=True)[1]
+    errors = np.bincount(level, is_positive).cumsum() + (~is_positive).sum() - np.bincount(level, ~is_positive).cumsum()
+    return bool(min(errors.min(), len(is_positive) - errors.max()) <= rarer / 50)
+
+
+def _follows_time(guess: Guess, shape: LogShape) -> bool:
+    """In time order, no value comes back once another has begun."""
+    if shape.time is None or re.search("hour|hr", words(guess.name)):
+        return False
+    ordered = guess.values.gather(shape.time.arg_sort()).drop_nulls()
+    return 1 < len(ordered.rle()) <= 1.02 * ordered.n_unique()
+
+
+def _copies_position(guess: Guess, shape: LogShape) -> bool:
     assert shape.position is not None
     if shape.page.n_unique() >= 5 and constant_within(guess.values, shape.position):
         return True
     if guess.kind != "number" or constant_within(guess.values, shape.page):
         return False
     rank = pl.DataFrame({"page": shape.page, "at": shape.position}).select(pl.col("at").rank().over("page")).to_series()
-    shifted = any(constant_within(guess.values - slots, shape.page) for slots in (shape.position, rank))
-    return shifted or bool(named("position", [guess.name]))
+    is_shifted = any(constant_within(guess.values - slots, shape.page) for slots in (shape.position, rank))
+    return is_shifted or bool(named("position", [guess.name]))
 
 
-def is_history(guess: Guess, shape: Shape) -> bool:
+def as_history(guess: Guess, raw: pl.Series, shape: LogShape) -> Guess | None:
     """A list of item ids that belongs to the page. Small numbered tags overlap with numbered items too, but are few."""
-    ids = {text for cell in guess.lists for text in cell}
-    if guess.kind != "tags" or not (shared := len(ids & shape.items)):
-        return False
-    if shape.page.is_duplicated().any() and not constant_within(guess.values, shape.page):
-        return shared >= 0.5 * len(ids) and bool(_NAMES_A_HISTORY.search(words(guess.name)))
-    many = len(ids) >= min(0.05 * len(shape.items), 200)
-    return (shared >= 0.3 * len(ids) and many) or bool(_NAMES_A_HISTORY.search(words(guess.name)))
+    is_named, lists = bool(NAMES_A_HISTORY.search(words(guess.name))), guess.lists
+    if guess.kind != "tags" and raw.dtype == pl.String and not guess.dated:
+        lists = [next(split_joined(cell), [cell]) for cell in sampled_cells(raw) if cell not in shape.items]
+        is_joined = sum(len(pieces) > (1 if is_named else 2) for pieces in lists) > len(lists) / 10
+        lists = lists if is_joined and (guess.kind != "number" or is_named) else []
+    ids = {text for cell in lists for text in cell}
+    if not (shared := len(ids & shape.items)):
+        return None
+    if guess.kind != "tags":
+        is_history = shared >= 0.3 * len(ids) and (is_named or constant_within(raw, shape.page))
+    elif shape.page.is_duplicated().any() and not constant_within(guess.values, shape.page):
+        is_history = shared >= 0.5 * len(ids) and is_named
+    else:
+        is_history = is_named or (shared >= 0.3 * len(ids) and len(ids) >= min(0.05 * len(shape.items), 200))
+    return Guess(guess.name, "history", guess.values if guess.kind == "tags" else raw, lists) if is_history else None
 
 
-def group_of(guess: Guess, shape: Shape | None) -> str:
+def group_of(guess: Guess, shape: LogShape | None) -> str:
     """By what the column is constant within."""
+    name = words(guess.name)
     if guess.kind in ("history", "vector"):
         return "behaviour" if guess.kind == "history" else "vectors"
     if shape and constant_within(guess.values, shape.page):
         firsts = shape.page.is_first_distinct()
         of_user = shape.user is not None and constant_within(guess.values.filter(firsts), shape.user.filter(firsts))
-        return "user" if of_user or named("user", [words(guess.name).partition("_")[0]]) else "context"
+        if NAMES_A_QUERY.fullmatch(name) or (guess.kind == "text" and not of_user):
+            return "query"
+        return "user" if of_user or named("user", [name.partition("_")[0]]) else "context"
+    if shape and guess.kind == "number" and _NAMES_A_SCORE.fullmatch(name):
+        return "upstream"
+    if guess.kind == "text":
+        return "item_text"
     if shape is None or constant_within(guess.values, shape.item):
         return "item_statistics" if guess.kind == "number" else "item"
     return "cross"
@@ -123,7 +191,6 @@ def split_large(groups: dict[str, list[Guess]]) -> dict[str, list[Guess]]:
         stems = [re.split(r"[_\d]", words(guess.name))[0] for guess in members]
         common = {stem for stem, count in Counter(stems).most_common(4) if stem.isalpha() and 4 <= count < len(members)}
         for guess, stem in zip(members, stems, strict=True):
-            result.setdefault(
-                f"{group}_{stem}" if stem in common and len(members) > _LARGE_GROUP else group, []
-            ).append(guess)
+            has_own_group = stem in common and len(members) > _LARGE_GROUP
+            result.setdefault(f"{group}_{stem}" if has_own_group else group, []).append(guess)
     return result

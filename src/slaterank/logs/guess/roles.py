@@ -1,4 +1,4 @@
-"""Which column is the page, the item, a label and so on: by the names that logs commonly use."""
+"""Which column is the page, the item and so on: by the names that logs commonly use, and by the values."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import polars as pl
 
 from slaterank.errors import ConfigError, nearest
-from slaterank.io.cast import find_name
+from slaterank.io.formats.raw import find_name, fold
 from slaterank.logs.guess.sample import Guess, Sample, words
 
 _ID = "_?(id|key|no|num|number|uuid|code)"
@@ -17,6 +17,10 @@ _ITEMS = (
     "item|product|sku|goods|listing|prop|property|hotel|offer|article|doc|document|movie|video|ad|candidate|content"
 )
 _USERS = "user|u|customer|visitor|shopper|member|buyer|client|account"
+EARLIER_STAGE = (
+    "upstream|recall|retrieval|retriever|first_stage|stage_?1|l1|base|baseline|orig|original|initial|prior"
+    "|engine|es|solr|bm25|live|ranker|model|prerank|pre"
+)
 NAMES = {  # in order of preference
     "page": [*(stem + _ID for stem in _PAGES.split("|")), "page|request|slate|search|session|query|group"],
     "item": [
@@ -24,9 +28,11 @@ NAMES = {  # in order of preference
         "item|sku|product|asin|article|listing|offer|doc",
         r"\w+_(sku|asin)",
     ],
+    "upstream_rank": [f"({EARLIER_STAGE})_?(rank|ranking)", "upstream_(position|pos|order)"],
     "position": [
         "(position|pos|slot)(_(index|idx|no|number))?",
-        "(shown|display|displayed|item|list|page|result)_(position|pos|slot|rank)",
+        "(shown?|display|displayed|item|list|page|result|impression|imp|expo|serp|search|abs|absolute|product|feed)_?(position|pos|slot|rank)",
+        "((item|product|result)_)?(list|result|display)_(index|idx)|(item|product)_index|ordinal",
         "rank",
     ],
     "user": [*(stem + _ID for stem in _USERS.split("|")), "user|customer|visitor|shopper|buyer"],
@@ -37,13 +43,9 @@ NAMES = {  # in order of preference
     ],
     "price": ["price", "(item|unit|sale|selling|current|final|offer|product)_price|price_[a-z]{3}|price_cents"],
     "weight": ["(sample|sampling|row|importance)_weight"],
+    "shuffled": ["(is_|was_)?(shuffled?|randomi[sz]ed|random(_order)?)(_(bool|flag))?"],
 }
-_FUNNEL = [
-    "click(s|ed)?|clk|tap(s|ped)?",
-    "(add(ed)?_?(to_?)?)?(cart|basket)(s|ed)?|atc",
-    "order(s|ed)?|purchase[sd]?|buy|bought|book(ing|ings|ed)?|conver(sion|sions|ted)|sale|sold",
-]
-_ANY_LABEL = "label|target|y|relevance|relevant|rel|outcome|liked?"
+_NEARLY_ALL = 0.98
 
 
 def named(role: str, names: Iterable[str]) -> list[str]:
@@ -53,53 +55,97 @@ def named(role: str, names: Iterable[str]) -> list[str]:
 
 def spelled(name: str, flag: str, columns: Sequence[str]) -> str:
     if not (found := find_name(name, columns)):
-        raise ConfigError(f"--{flag} {name}: there is no such column. {nearest(name, columns)}")
+        raise ConfigError(f"--{flag.replace('_', '-')} {name}: there is no such column. {nearest(name, columns)}")
     return found
 
 
-def find_labels(log: Sample, taken: Iterable[str]) -> list[str]:
-    """In funnel order."""
-    counts = [name for name, guess in log.columns.items() if name not in taken and _could_be_label(guess)]
+def find_roles(log: Sample, listed: dict[str, Guess], given: dict[str, str], labels: list[str]) -> dict[str, str]:
+    """`listed` are the catalogue's columns, and `given` the roles that the user named."""
+    found: dict[str, str] = {}
+    for role in NAMES:
+        columns = log.columns | listed if role == "price" else log.columns
+        others = given | found
+        others.pop("upstream_rank" if role == "position" else role, None)  # one column may have both roles
+        taken = set(map(fold, (*others.values(), *labels)))
+        names = [name for name in columns if fold(name) not in taken and _fits(role, columns[name])]
+        if role in given:
+            found[role] = spelled(given[role], role, list(columns))
+        elif best := _likeliest(role, names, log, found):
+            found[role] = best
+        elif role in ("page", "item"):
+            raise ConfigError(_not_found(role, list(columns)))
+    return _settle_upstream(found, log, given)
 
-    values = {name: log.columns[name].values for name in counts}
-    rare = [name for name in counts if values[name].max() == 1 or 2 * (values[name] > 0).sum() < len(values[name])]
-    funnel = [found[0] for stem in _FUNNEL if (found := [name for name in rare if _is_named(stem, name)])]
-    if labels := funnel or [name for name in counts if _is_named(_ANY_LABEL, name)][:1]:
-        return labels
-    hint = f" These could be one: {', '.join(counts[:10])}." if counts else ""
+
+def _likeliest(role: str, names: list[str], log: Sample, found: dict[str, str]) -> str | None:
+    likely = named(role, names)
+    if role == "page":
+        return min(likely, key=lambda name: _page_fault(name, log), default=None)
+    if role == "position" and not likely:
+        pages = log.ids(found["page"])
+        likely = sorted(
+            (n for n in names if _counts_slots(log.columns[n], pages)), key=lambda n: n == found.get("upstream_rank")
+        )
+    return next(iter(likely), None)
+
+
+def _page_fault(name: str, log: Sample) -> int:
+    """0 if the column can name a page view. A URL or a visit repeats positions, and a row id never repeats."""
+    pages = log.ids(name)
+    if not pages.is_duplicated().any():
+        return 2
+    within = [*named("position", log.columns), *named("item", log.columns)]
+    return int(
+        bool(within)
+        and pl.DataFrame({"page": pages, "at": log.ids(within[0])}).drop_nulls().is_duplicated().sum()
+        > 0.1 * len(pages)
+    )
+
+
+def _settle_upstream(found: dict[str, str], log: Sample, given: dict[str, str]) -> dict[str, str]:
+    """Shuffling moves an item away from its rank, so then one column cannot be both."""
+    if "shuffled" not in found or found.get("upstream_rank", "") != found.get("position"):
+        return found
+    if "shuffled" not in given and not (log.columns[found["shuffled"]].values > 0).any():
+        return {role: name for role, name in found.items() if role != "shuffled"}
+    if "position" not in given and not named("position", [found["position"]]):
+        return {role: name for role, name in found.items() if role != "position"}
     raise ConfigError(
-        f"No label column was recognised. Name each with --label, such as click before order."
-        f" The log needs the rows where nothing is_positive too.{hint}"
+        f"--upstream-rank {found['position']}: this is the position,"
+        f" and the log has shuffled rows ('{found['shuffled']}')."
+        " There the position is not the live ranker's rank. Log that rank in a column of its own."
     )
 
 
-def is_outcome(guess: Guess) -> bool:
-    return _is_named("|".join(_FUNNEL), guess.name) and _could_be_label(guess) and guess.values.max() == 1
+def _not_found(role: str, columns: list[str]) -> str:
+    message = (
+        f"No {role} column was recognised. Name it with --{role}, among:"
+        f" {', '.join(name[:40] for name in columns[:40])}."
+    )
+    if any(":" in name for name in columns):
+        message += " Headers must be plain names: item_id, and not item_id:token."
+    return f"{message} The log needs a header, and one row per shown item."
 
 
-def counts_slots(guess: Guess, pages: pl.Series) -> bool:
-    """On every page it runs 0, 1, 2 and so on, or from 1."""
-    if guess.kind != "number" or guess.values.null_count() or pages.n_unique() * 2 > len(pages):
+def _counts_slots(guess: Guess, pages: pl.Series) -> bool:
+    """On every page it runs on in steps of 1, and most pages start where a list or one of its pages would."""
+    if guess.kind != "number" or guess.values.null_count() > len(pages) / 2 or pages.n_unique() * 2 > len(pages):
         return False
-    frame = pl.DataFrame({"page": pages, "at": guess.values})
+    frame = pl.DataFrame({"page": pages, "at": guess.values}).drop_nulls()
     offsets = frame.select(pl.col("at") - pl.col("at").rank("ordinal").over("page")).to_series()
-    return max((offsets == -1).sum(), (offsets == 0).sum()) >= 0.98 * len(offsets)
+    runs_on = offsets == frame.select(pl.col("at").min().over("page") - 1).to_series()
+    starts_at_top = max((offsets == -1).sum(), (offsets == 0).sum())
+    return runs_on.sum() >= _NEARLY_ALL * len(offsets) and starts_at_top >= 0.2 * len(offsets)
 
 
-def _is_named(stem: str, name: str) -> bool:
-    return bool(re.fullmatch(f"((is|has|was|did|label)_)?({stem})(_(bool|flag|label|ind))?", words(name)))
-
-
-def fits(role: str, guess: Guess) -> bool:
+def _fits(role: str, guess: Guess) -> bool:
     if role in ("page", "item", "user"):
-        return guess.kind in ("category", "number")
-    if role == "time" and guess.kind == "number" and not guess.dated and guess.values.is_between(1e5, 1e7).any():
+        return guess.kind in ("category", "number") or (role == "page" and guess.kind == "text")
+    if guess.kind != "number":
+        return False
+    if role == "time" and not guess.dated and guess.values.is_between(1e5, 1e7).any():
         return False  # neither day numbers nor Unix time
-    return guess.kind == "number" and (role == "price" or bool(guess.problem) or not guess.values.null_count())
-
-
-def _could_be_label(guess: Guess) -> bool:
-    numbers = guess.values.drop_nulls()
-    return (
-        guess.kind == "number" and (numbers == numbers.round()).all() and (numbers == 0).any() and (numbers > 0).any()
-    )
+    if role == "shuffled":
+        return guess.values.drop_nulls().is_in([0.0, 1.0]).all()
+    may_be_missing = role in ("price", "position", "upstream_rank") and guess.values.null_count() < len(guess.values)
+    return may_be_missing or role == "price" or bool(guess.problem) or not guess.values.null_count()

@@ -1,0 +1,57 @@
+"""The arguments and options that several commands share, and the checks of where a command writes."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from slaterank.errors import ConfigError
+from slaterank.io.atomic import check_writable
+from slaterank.io.discovery import list_files
+from slaterank.io.storage import Place, locate
+
+# Places are `str`, since `Path` would turn s3://bucket into s3:/bucket.
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="A trained or exported model folder.")]
+ConfigPath = Annotated[Path, Argument(metavar="CONFIG", help="A config, as `init` writes it.")]
+LogPath = Annotated[str, Argument(metavar="LOG", help="A file, folder, glob or s3:// URL: Parquet, CSV or JSON Lines.")]
+OutFile = Annotated[str, Option(help="The file to write: .parquet, .csv, .tsv or .jsonl.")]
+OutFolder = Annotated[str, Option(help="The folder to write.")]
+Items = Annotated[str | None, Option(help="A newer item catalogue, in place of the model's own.")]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a config key.")]
+Start = Annotated[str | None, Option("--from", metavar="MODEL", help="Continue from this model.")]
+PreparedFolder = Annotated[str | None, Option(help="A folder that `prepare` wrote, in place of the logs.")]
+WorkerCount = Annotated[int | None, Option(min=1, help="Processes that share the work.")]
+Cluster = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler, in place of --workers.")]
+Beam = Annotated[int, Option(help="Partial pages to keep. 1 is greedy.")]
+Shortlist = Annotated[int, Option(help="Candidates to score again at each slot. 0 is all, and exact.")]
+By = Annotated[str | None, Option(help="A column to slice by, such as country.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON only.")]
+Role = Annotated[str | None, Option(help="The column in this role, if the guess is wrong.")]
+
+
+def pairs(flag: str, given: list[str] | None, example: str) -> dict[str, str]:
+    """The values of a repeated flag of the form NAME=VALUE."""
+    found: dict[str, str] = {}
+    for text in given or []:
+        name, _, value = text.partition("=")
+        if not name or not value:
+            raise ConfigError(f"{flag} {text}: write {example}.")
+        if found.setdefault(name, value) != value:
+            raise ConfigError(f"{flag} names '{name}' twice. Give it once; a folder or glob can hold several files.")
+    return found
+
+
+def output(out: str | Path, *inputs: str | None, is_folder: bool = False) -> Place:
+    """Before the work starts, refuse an output that cannot be written, or that is an input or a file of one."""
+    place = locate(out)
+    for source in (locate(source) for source in inputs if source and place.exists()):
+        if any(_is_same(place, other) for other in [source, *([] if is_folder else list_files(source))]):
+            raise ConfigError(f"{out} is also an input, and would be lost. Write to another place.")
+    check_writable(place, is_folder)
+    return place
+
+
+def _is_same(one: Place, other: Place) -> bool:
+    if isinstance(one, Path) and isinstance(other, Path):
+        return other.exists() and one.samefile(other)
+    return one == other

@@ -1,0 +1,1 @@
+"""Business rules: what each allows, how they are combined, and the look-ahead that meets them all."""

@@ -1,0 +1,65 @@
+"""From a backend's relevance logits to probabilities: pair effects, position bias and the funnel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from slaterank.decoding.backend import STACK_ROWS, Backend, shown_by_steps, stacks
+from slaterank.decoding.pair_effects import PairEffects
+from slaterank.errors import ModelError
+from slaterank.features.layout import Inputs, Layout
+from slaterank.logs.labels import NO_PARENT
+from slaterank.logs.pages import slots_of_rows
+
+_LONGEST_AT_ONCE = 256  # a longer page is scored slot by slot
+_LOGIT_CLIP = 30
+
+
+@dataclass
+class PositionBias:
+    """Past the last slot of either array, its last value goes on."""
+
+    logits: np.ndarray  # [slots, targets]: learned, and added to the relevance logits
+    examination: np.ndarray  # [slots]: θ, measured or given. It multiplies the probabilities
+
+
+@dataclass
+class Scorer:
+    backend: Backend
+    layout: Layout
+    position_bias: PositionBias
+    pair_effects: PairEffects
+
+    @property
+    def stack_rows(self) -> int:
+        return 1 if self.backend.one_page_per_call else STACK_ROWS
+
+    def shown_logits(self, inputs: Inputs, lengths: np.ndarray) -> np.ndarray:
+        """[rows, targets]: relevance logits of pages in the order given."""
+        logits = np.empty((len(inputs.ids), len(self.layout.targets)), np.float32)
+        for stack in stacks(lengths, self.stack_rows):
+            rows = stack.rows[stack.real]
+            states = self.backend.encode(inputs.take(rows))
+            if stack.rows.shape[1] > _LONGEST_AT_ONCE:
+                logits[rows] = shown_by_steps(self.backend, states, stack.packed_rows)[stack.real]
+            else:
+                logits[rows] = self.backend.shown(states, stack.packed_rows)[stack.real]
+        check_finite(logits)
+        return logits + self.pair_effects.shown(
+            self.pair_effects.categories(inputs, self.layout), slots_of_rows(lengths)
+        )
+
+    def probabilities(self, logits: np.ndarray, slots: np.ndarray | int) -> np.ndarray:
+        """Relevance logits [..., targets] in `slots` [...], from 0 -> each target's probability."""
+        bias = self.position_bias
+        biased = logits + bias.logits.take(slots, axis=0, mode="clip")
+        probabilities = 1 / (1 + np.exp(-np.maximum(biased, -_LOGIT_CLIP)))
+        examined = bias.examination.take(slots, mode="clip")
+        for target, parent in enumerate(self.layout.targets.parents.tolist()):
+            probabilities[..., target] *= examined if parent == NO_PARENT else probabilities[..., parent]
+        return probabilities
+
+
+def check_finite(logits: np.ndarray) -> None:
+    if not np.isfinite(logits).all():
+        raise ModelError("The model gave a score that is not finite. Check the library versions, or train it again.")

@@ -1,0 +1,73 @@
+"""The report's charts, as SVG data URLs. Users' names never go into one."""
+
+import base64
+import io
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from slaterank.evaluation.lift import Examination
+from slaterank.evaluation.tradeoffs import Tradeoff
+from slaterank.model.ranker import Record
+
+_BLUE, _ORANGE = "#2563eb", "#ea580c"
+_SMALL = (3.8, 3)
+
+
+def learning_curves(record: Record) -> str | None:
+    if not record.steps and not record.rounds:
+        return None
+    figure = Figure((9, 2.8), layout="constrained")
+    held_out = "each day, before training on it" if record.rounds and "day" in record.rounds[0] else "validation"
+    lines = ((record.steps, "training", _BLUE, ""), (record.rounds, held_out, _ORANGE, "o"))
+    for axes, metric, title in zip(figure.subplots(1, 2), ("auc", "logloss"), ("AUC", "log loss"), strict=True):
+        for points, name, colour, marker in lines:
+            steps, values = np.array([[point["step"], point[metric]] for point in points], float).reshape(-1, 2).T
+            axes.plot(steps, values, label=name, color=colour, marker=marker)
+        axes.set(xlabel="step", ylabel=title)
+    figure.axes[0].legend(frameon=False)
+    return _image(figure)
+
+
+def calibration(bins: np.ndarray) -> str:
+    axes = (figure := Figure(_SMALL, layout="constrained")).subplots()
+    axes.axline((0, 0), slope=1, color="#999", linewidth=1)
+    axes.plot(*bins.T, marker="o", color=_BLUE)
+    axes.set(xlabel="predicted", ylabel="observed")
+    return _image(figure)
+
+
+def position_bias(examination: Examination | None, of_model: np.ndarray) -> str:
+    """`of_model` is the factor that the model itself gives each slot."""
+    axes = (figure := Figure((5.4, 3), layout="constrained")).subplots()
+    axes.plot(np.arange(len(of_model)) + 1, of_model, color=_ORANGE, label="in the model")
+    if examination:
+        slots = np.flatnonzero(examination.scope.covers(np.arange(examination.rates.shape[1])))
+        rates = examination.rates[:, slots]
+        axes.plot(
+            slots + 1,
+            rates[0],
+            marker="o",
+            color=_BLUE,
+            label="given" if examination.clicks is None else "on shuffled rows",
+        )
+        axes.fill_between(slots + 1, *np.quantile(rates, [0.025, 0.975], axis=0), color=_BLUE, alpha=0.15, linewidth=0)
+    axes.set(xlabel="slot", ylabel="examined, against the first slot", ylim=(0, None))
+    axes.legend(frameon=False)
+    return _image(figure)
+
+
+def tradeoffs(points: list[Tradeoff]) -> str:
+    axes = (figure := Figure((5.4, 3), layout="constrained")).subplots()
+    axes.plot([point.first_label for point in points], [point.gmv for point in points], marker="o", color=_BLUE)
+    for number, point in enumerate(points, 1):
+        axes.annotate(str(number), (point.first_label, point.gmv), xytext=(5, 3), textcoords="offset points")
+    axes.set(xlabel="first label, a page", ylabel="GMV a page")
+    return _image(figure)
+
+
+def _image(figure: Figure) -> str:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,142 @@
+"""The lift: the relative change in each label and in GMV, had the model ordered the shown items.
+
+It is doubly robust under the position-based model. With θ a slot's examination rate, and r the model's prediction for
+the first slot, each item earns
+
+    θ(new) · r(on the new page) + θ(new) / θ(logged) · (outcome − θ(logged) · r(as shown))
+
+which is θ(new) · (r(new) − r(shown)) + θ(new) / θ(logged) · outcome. θ is resampled together with the pages.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from slaterank.config import Config
+from slaterank.evaluation.scorecard import LIFT, Draws, Outcomes
+from slaterank.evaluation.sums import BUCKETS, DRAWS, resampling
+from slaterank.logs.labels import Targets, row_weights
+from slaterank.logs.pages import Pages
+from slaterank.logs.positions import ShuffleCounts, add_padded, first_slots, shuffled_rows
+
+NOT_PLACED = -1
+_NEARLY_ALL = 0.99
+_Z_SUM = 1.96 + 0.84  # for a two-sided test at 5%, with 80% power
+_SKETCH = 4_096  # the smallest hashes of users, from which their number is estimated
+
+
+@dataclass
+class LiftScope:
+    """Which rows the lift may move."""
+
+    position_base: int | None
+    is_covered: np.ndarray  # per slot; the last value goes on
+    on_shuffled_pages: bool
+
+    def slots(self, pages: Pages, config: Config) -> np.ndarray:
+        return pages.slots + pages.spread(first_slots(pages, config, self.position_base))
+
+    def pages(self, pages: Pages, config: Config) -> np.ndarray:
+        return ~np.logical_or.reduceat(shuffled_rows(pages, config), pages.starts) | self.on_shuffled_pages
+
+    def covers(self, slots: np.ndarray) -> np.ndarray:
+        return self.is_covered.take(slots, mode="clip")
+
+
+@dataclass
+class Examination:
+    scope: LiftScope
+    rates: np.ndarray  # [1 + DRAWS, slots]: θ, and 1 where it is unknown. The last value goes on
+    clicks: float | None  # on shuffled rows; None if the user gave θ
+
+
+class Reordering(NamedTuple):
+    """Per row of a chunk, for one ranker."""
+
+    slots: np.ndarray  # on its page, or NOT_PLACED
+    changes: dict[str, np.ndarray]  # per label and for gmv: r on the new page, less r as shown
+
+
+def estimate_examination(log: Iterable[Pages], config: Config, position_base: int | None) -> Examination | None:
+    """From the log's shuffled rows, or else from the config."""
+    counts = ShuffleCounts(np.zeros((BUCKETS, 0, 0)), np.zeros((0, 0)))
+    shuffled_pages = movable_pages = 0
+    for pages in log if config.columns.shuffled else ():
+        shuffled = shuffled_rows(pages, config)
+        slots = pages.slots + pages.spread(first_slots(pages, config, position_base))
+        clicks = Targets(config).logged(pages)[:, 0] * row_weights(pages, config)
+        counts += ShuffleCounts.count(slots, pages.lengths, shuffled, clicks, pages.units(config) % BUCKETS, BUCKETS)
+        shuffled_pages += int(np.logical_or.reduceat(shuffled, pages.starts).sum())
+        movable_pages += int((pages.lengths > 1).sum())
+    all_shuffled = shuffled_pages >= _NEARLY_ALL * movable_pages > 0
+    if counts.clicks.any() and len(covered := counts.covered_slots()):
+        draws = (resampling() @ counts.clicks.reshape(BUCKETS, -1)).reshape(-1, *counts.pages.shape)
+        rates = np.ones((1 + DRAWS, covered[-1] + 2))
+        rates[:, covered] = ShuffleCounts(draws, counts.pages).examination()
+        is_covered = np.isin(np.arange(covered[-1] + 2), covered)
+        return Examination(LiftScope(position_base, is_covered, all_shuffled), rates, float(counts.clicks.sum()))
+    if given := config.model.position_bias:
+        rates = np.tile(np.array(given) / given[0], (1 + DRAWS, 1))
+        return Examination(LiftScope(position_base, np.ones(1, bool), all_shuffled), rates, None)
+    return None
+
+
+class LiftSums:
+    def __init__(self, examination: Examination) -> None:
+        self._examination = examination
+        self._logged: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(BUCKETS))
+        self._context: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((BUCKETS, 1)))  # by new slot
+        # Per draw of θ: with the pages of the same draw, and with the pages as they are.
+        self._moved: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, 1 + DRAWS)))
+        self._unit_sketch = np.zeros(0, np.int64)
+        self.rows = self.fixed_rows = 0
+
+    def add(self, pages: Pages, config: Config, outcomes: Outcomes, reordering: Reordering) -> None:
+        scope, rates = self._examination.scope, self._examination.rates
+        counted, logged_slots = pages.spread(scope.pages(pages, config)), scope.slots(pages, config)
+        new_slots = logged_slots - pages.slots + reordering.slots
+        is_removed = counted & (reordering.slots == NOT_PLACED)
+        is_moved = counted & ~is_removed & scope.covers(logged_slots) & scope.covers(new_slots)
+        buckets, last = outcomes.rows.bucket, rates.shape[1] - 1
+        for name, changes in reordering.changes.items():
+            earned = outcomes.gains[name] * outcomes.weights * counted
+            self._logged[name] += np.bincount(buckets, earned, BUCKETS)
+            rows = np.flatnonzero((earned > 0) & (is_moved | is_removed))
+            ratios = (
+                rates[:, new_slots[rows].clip(0, last)] / rates[:, logged_slots[rows].clip(0, last)] * is_moved[rows]
+            )
+            gained = (ratios - 1) * earned[rows]
+            self._moved[name] += [(gained * resampling()[:, buckets[rows]]).sum(axis=1), gained.sum(axis=1)]
+            context = np.zeros((BUCKETS, last + 1))
+            np.add.at(
+                context, (buckets[is_moved], new_slots[is_moved].clip(0, last)), (changes * outcomes.weights)[is_moved]
+            )
+            self._context[name] = add_padded(self._context[name], context)
+        self.rows += int(counted.sum())
+        self.fixed_rows += int((counted & ~scope.covers(logged_slots)).sum())
+        self._unit_sketch = np.union1d(self._unit_sketch, pages.units(config)[counted])[:_SKETCH]
+
+    def draws(self) -> Draws:
+        """Noise in θ biases 1 / θ upwards. The draws of θ alone measure that bias, and it is taken out."""
+        rates, found = self._examination.rates, {}
+        for name, logged in self._logged.items():
+            context, totals = self._context[name], resampling() @ logged
+            together = self._moved[name][0] + ((resampling() @ context) * rates).sum(axis=1)
+            theta_alone = self._moved[name][1] + rates @ context.sum(axis=0)
+            bias = theta_alone[1:].mean() - theta_alone[0]
+            corrected = together - bias * np.append(1, np.full(DRAWS, 2))
+            found[name, LIFT, "all"] = corrected / np.where(totals > 0, totals, np.nan)
+        return found
+
+    def units_needed(self, name: str, lift: float) -> float | None:
+        """Per arm, for an A/B test as long as this log to show `lift`. Units are users, or else pages."""
+        sums, sketch = self._logged[name], self._unit_sketch
+        if abs(lift) < 1e-6 or not sums.any():
+            return None
+        units = len(sketch) if len(sketch) < _SKETCH else (_SKETCH - 1) * 2**62 / float(sketch[-1])
+        sum_of_squares = sums.var() * BUCKETS  # of the units' own totals, since they fall into buckets at random
+        squared_variation = max(units * sum_of_squares / sums.sum() ** 2 - 1, 0.0)
+        return float(2 * _Z_SUM**2 * squared_variation / lift**2)

@@ -1,0 +1,109 @@
+"""How a candidate matches a history: on raw ids, and on what the catalogue says of the history's items."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from slaterank.features.catalogue import CodedRows, View
+from slaterank.features.derived.family import Context, DerivedField
+from slaterank.features.hashing import distinct_runs, short
+from slaterank.features.kinds import FeatureSet
+from slaterank.features.statistics import Statistics
+
+_OWN_INPUTS = ("length", "holds the item", "how often", "how recently")
+_INPUTS = {
+    "id": ("any", "share"),
+    "set": ("any", "share"),
+    "vector": ("mean cosine", "max cosine", "last cosine"),
+    "number": ("difference from the mean",),
+}
+
+
+class HistoryMatches:
+    def __init__(self, features: FeatureSet, statistics: Statistics) -> None:
+        self._histories = features.that_are("history")
+        self._matched = [feature for feature in features.that_are(*_INPUTS) if feature.name in statistics.listed]
+        self._views = {feature.name: View.of(feature) for feature in features.declared.values()}
+        self.views: list[View] = []
+        self.fields = []
+        for history in self._histories:
+            self.fields.append(DerivedField("@matches", history.name, len(_OWN_INPUTS)))
+            for feature in self._matched:
+                size = len(_INPUTS[feature.nature])
+                self.fields.append(DerivedField("@matches", f"{history.name}: {feature.name}", size))
+
+    def compute(self, context: Context) -> list[np.ndarray]:
+        rows, columns = context.rows, []
+        for feature in self._histories:
+            hashes, of_row = distinct_runs(rows[self._views[feature.name]])
+            history = _History(hashes, rows.find(hashes), of_row, (hashes != 0).sum(axis=1)[of_row])
+            columns += history.own_inputs(rows.item_hashes)
+            columns += self._catalogue_inputs(history, rows)
+        return columns
+
+    def _catalogue_inputs(self, history: "_History", rows: CodedRows) -> list[np.ndarray]:
+        if rows.catalogue is None:
+            return []
+        columns = []
+        numbers = [self._views[feature.name] for feature in self._matched if feature.nature == "number"]
+        past_numbers = [rows.catalogue.coded(view)[history.catalogue_rows] for view in numbers]
+        differences = iter(history.differences([rows[view] for view in numbers], past_numbers))
+        for feature in self._matched:
+            view = self._views[feature.name]
+            if feature.nature == "number":
+                columns.append(next(differences))
+            elif feature.nature == "vector":
+                columns += history.similarity(rows[view], rows.catalogue.coded(view))
+            else:
+                columns += history.overlap(rows[view], rows.catalogue.coded(view))
+        return columns
+
+
+@dataclass
+class _History:
+    """A history column with its repeats removed, since the rows of a page mostly share one."""
+
+    hashes: np.ndarray  # [distinct, length], newest first; 0 is padding
+    catalogue_rows: np.ndarray  # [distinct, length]
+    of_row: np.ndarray  # [rows], ascending
+    lengths: np.ndarray  # [rows]
+
+    def own_inputs(self, item_hashes: np.ndarray) -> list[np.ndarray]:
+        same = self.hashes[self.of_row] == item_hashes
+        holds = same.any(axis=1)
+        recency = holds / np.sqrt(1 + same.argmax(axis=1))
+        return [np.log1p(self.lengths), holds, np.log1p(same.sum(axis=1)), recency]
+
+    def differences(self, numbers: list[np.ndarray], past_numbers: list[np.ndarray]) -> np.ndarray:
+        """[n, rows]: how far each number is above the mean of the history's items. All go at once, for speed."""
+        if not numbers:
+            return np.zeros(0)
+        past = np.array(past_numbers)
+        known = ~np.isnan(past)
+        means = np.where(known, past, 0).sum(axis=2) / np.where(known.any(axis=2), known.sum(axis=2), np.nan)
+        differences = np.array(numbers) - means[:, self.of_row]
+        return np.where(np.isnan(differences), 0, differences)
+
+    def overlap(self, hashes: np.ndarray, catalogue: np.ndarray) -> list[np.ndarray]:
+        past = catalogue[self.catalogue_rows]
+        pool = np.sort((np.arange(len(past))[:, None, None] << 32 | short(past))[past != 0])
+        given = hashes != 0
+        wanted = (self.of_row[:, None] << 32 | short(hashes))[given]
+        counts = np.zeros(hashes.shape, np.float32)
+        counts[given] = pool.searchsorted(wanted, "right") - pool.searchsorted(wanted)
+        size = np.maximum(given.sum(axis=1), 1)
+        return [(counts > 0).sum(axis=1) / size, np.sqrt(counts.sum(axis=1) / size / np.maximum(self.lengths, 1))]
+
+    def similarity(self, vectors: np.ndarray, catalogue: np.ndarray) -> list[np.ndarray]:
+        cosines = np.zeros((len(vectors), self.hashes.shape[1]), np.float32)
+        squared_norms = np.ones(self.hashes.shape, np.float32)
+        known = catalogue[self.catalogue_rows, -1] == 0
+        bounds = np.searchsorted(self.of_row, np.arange(len(self.hashes) + 1)).tolist()
+        for at in np.flatnonzero(known.any(axis=1)).tolist():
+            rows, past = slice(bounds[at], bounds[at + 1]), catalogue[self.catalogue_rows[at]]
+            cosines[rows], squared_norms[at] = vectors[rows] @ past.T, np.einsum("ij,ij->i", past, past)
+        known = known[self.of_row] & (vectors[:, -1:] == 0)
+        own_squared_norms = np.einsum("ij,ij->i", vectors, vectors)[:, None]
+        cosines *= known / np.sqrt(squared_norms[self.of_row] * own_squared_norms + 1e-6)
+        best = np.where(known, cosines, -1).max(axis=1) * known.any(axis=1)
+        return [cosines.sum(axis=1) / np.maximum(known.sum(axis=1), 1), best, cosines[:, 0]]

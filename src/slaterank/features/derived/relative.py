@@ -1,0 +1,128 @@
+"""An item relative to the other candidates of its page: the rank of each number, and its likeness to them."""
+
+import numpy as np
+
+from slaterank.features.catalogue import CodedRows, View
+from slaterank.features.derived.family import Context, DerivedField
+from slaterank.features.hashing import short
+from slaterank.features.kinds import FeatureSet
+from slaterank.features.kinds.number import UpstreamRank
+from slaterank.features.statistics import ShownOrder, Statistics
+from slaterank.logs.pages import page_of_rows, page_starts
+
+_LOGISTIC_SCALE = 1.7  # a logistic curve of this slope is close to the normal distribution's
+_FEEDBACK_SHARPNESS = 8  # a candidate that covers a tenth less of the query counts about half as much
+_SMALLEST_WEIGHT = 1e-3
+
+
+class Relative:
+    def __init__(self, features: FeatureSet, statistics: Statistics) -> None:
+        numbers = [feature for feature in features.that_are("number") if feature.name in statistics.varying]
+        numbers = [feature for feature in numbers if not isinstance(feature, UpstreamRank)]  # it is a rank already
+        likened = [feature for feature in features.declared.values() if feature.name in statistics.likened]
+        self._numbers = [View.of(feature) for feature in numbers]
+        self._likened = [(View.of(feature), feature.nature) for feature in likened]
+        self.fields = [DerivedField("@relative", feature.name, 1) for feature in (*numbers, *likened)]
+        self.views: list[View] = []
+
+    def compute(self, context: Context) -> list[np.ndarray]:
+        rows = context.rows
+        weights = np.ones(rows.count) if context.reference is None else context.reference
+        columns = (
+            [page_ranks(np.array([rows[view] for view in self._numbers]), rows.lengths, weights)]
+            if self._numbers
+            else []
+        )
+        for view, nature in self._likened:
+            likeness = mean_cosine if nature == "vector" else shared_share
+            columns.append(likeness(rows[view], rows.lengths, weights))
+        return columns
+
+
+class Feedback:
+    """Pseudo-relevance feedback: likeness to the candidates that match the query best, such as a film's sequels."""
+
+    def __init__(self, features: FeatureSet, statistics: Statistics) -> None:
+        has_query = any(name in features.declared for name in statistics.queries)
+        names = [
+            name
+            for name in statistics.searched
+            if name in statistics.likened and name in features.declared and has_query
+        ]
+        self._likened = [View.of(features.declared[name]) for name in names]
+        self.fields = [DerivedField("@relative", f"{name} ~ best matches", 1) for name in names]
+        self.views: list[View] = []
+
+    def compute(self, context: Context) -> list[np.ndarray]:
+        assert context.query_coverage is not None
+        rows, coverage = context.rows, context.query_coverage
+        best = np.maximum.reduceat(coverage, page_starts(rows.lengths)).repeat(rows.lengths)
+        weights = np.exp(_FEEDBACK_SHARPNESS * (coverage - best))
+        return [shared_share(rows[view], rows.lengths, weights) for view in self._likened]
+
+
+def reference_weights(rows: CodedRows, features: FeatureSet, shown: ShownOrder | None) -> np.ndarray | None:
+    """How likely each candidate is to be among those that the live ranker would show.
+
+    The relative inputs are learned on shown pages, which hold the live ranker's best. A larger set of candidates also
+    holds worse ones, beside which every item looks better. These weights make the set count like a shown page.
+    """
+    if shown is None or rows.lengths.max() <= shown.length:
+        return None
+    known = [name for name in shown.weights if name in features.declared]
+    if not known:
+        return None
+    numbers = np.array([rows[View.of(features.declared[name])] for name in known])
+    slots = np.array([shown.weights[name] for name in known]) @ np.where(np.isnan(numbers), 0.5, numbers)
+    ordered = slots[np.lexsort((slots, page_of_rows(rows.lengths)))]
+    last_shown = ordered[page_starts(rows.lengths) + np.minimum(rows.lengths, shown.length) - 1]
+    excess = _LOGISTIC_SCALE * (slots - last_shown.repeat(rows.lengths)) / shown.noise
+    weights = np.maximum(1 / (1 + np.exp(excess.clip(max=30))), _SMALLEST_WEIGHT)
+    return np.where((rows.lengths > shown.length).repeat(rows.lengths), weights, 1)
+
+
+def page_ranks(numbers: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Float32 [n, rows] from 0 to 1 -> [rows, n]: the share of its page that each is above, less the share below.
+
+    Missing gives 0. Of rank, z-score and distance from the mean, the rank moves least with the number of candidates.
+    """
+    known, starts = ~np.isnan(numbers), page_starts(lengths)
+    sortable = np.where(known, numbers, np.float32(2)).view(np.int32)  # the bits of positive floats sort as they do
+    keys = page_of_rows(lengths) << 32 | sortable
+    order = (keys.argsort(axis=1) + np.arange(len(numbers))[:, None] * numbers.shape[1]).ravel()
+    counted = weights * known
+    running = np.append(0, counted.ravel()[order].cumsum())
+    sorted_keys = keys.ravel()[order]
+    opens_tie = np.append(True, sorted_keys[1:] != sorted_keys[:-1])
+    opens_tie[:: numbers.shape[1]] = True
+    bounds = running[np.append(np.flatnonzero(opens_tie), len(order))]
+    twice_middle = np.empty(len(order))
+    twice_middle[order] = (bounds[:-1] + bounds[1:])[opens_tie.cumsum() - 1]
+    before_page = running[:-1].reshape(numbers.shape)[:, starts].repeat(lengths, axis=1)
+    total = np.maximum(np.add.reduceat(counted, starts, axis=1), 1e-9).repeat(lengths, axis=1)
+    return (((twice_middle.reshape(numbers.shape) - 2 * before_page) / total - 1) * known).T
+
+
+def shared_share(hashes: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The root of the share of the other candidates that have a value of the row's, averaged over its values."""
+    rows, at = hashes.nonzero()
+    value = np.unique(page_of_rows(lengths)[rows] << 32 | short(hashes[rows, at]), return_inverse=True)[1]
+    others = np.bincount(value, weights[rows])[value] - weights[rows]
+    mean = np.bincount(rows, others, len(hashes)) / np.maximum(np.bincount(rows, minlength=len(hashes)), 1)
+    return np.sqrt(np.where(mean > 1e-9, mean, 0) / _others_weight(lengths, weights))
+
+
+def mean_cosine(vectors: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    squared_norms = np.einsum("ij,ij->i", vectors, vectors)
+    scales = ((1 - vectors[:, -1]) / np.sqrt(squared_norms + 1e-6)).astype(np.float32)
+    shares = (scales * weights).astype(np.float32)
+    totals = np.empty(len(vectors), np.float32)
+    for start, length in zip(page_starts(lengths).tolist(), lengths.tolist(), strict=True):
+        page = slice(start, start + length)
+        totals[page] = vectors[page] @ (shares[page] @ vectors[page])
+    with_others = scales * (totals - shares * squared_norms)
+    return np.where(lengths.repeat(lengths) > 1, with_others / _others_weight(lengths, weights), 0)
+
+
+def _others_weight(lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.maximum(np.add.reduceat(weights, page_starts(lengths)).repeat(lengths) - weights, _SMALLEST_WEIGHT)

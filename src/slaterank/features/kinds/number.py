@@ -1,0 +1,130 @@
+"""Numbers, booleans and dates. A value is coded as its place among the training quantiles."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from slaterank.config import Feature
+from slaterank.features.block import Values
+from slaterank.features.kinds.protocol import FeatureKind, InputShape, Nature, RowContext, SavedState, WarmStart
+from slaterank.io.cast import number_column
+from slaterank.io.notation import Notation, to_number
+
+_KNOTS = 65
+_SUMMARY_POINTS = 1_024  # a column with fewer distinct values is summarised exactly
+_KEPT_POINTS = 128  # of the summary, for a later warm start
+_OUTLIER_SHARE = 0.001  # at each end, that an even scale leaves out
+_HUGE = 1e150  # differences of numbers within this cannot overflow
+
+
+class Number:
+    nature: Nature = "number"
+
+    def __init__(self, name: str, spec: Feature) -> None:
+        self.name, self.spec, self.column = name, spec, number_column(name)
+        self.load(SavedState({"knots": [], "points": [], "weights": []}))
+
+    def from_array(self, array: pa.Array) -> Values:
+        return array.to_numpy(zero_copy_only=False)
+
+    def parse(self, value: Any, notation: Notation) -> float:
+        return to_number(value, notation)
+
+    def from_cells(self, cells: list[Any]) -> Values:
+        numbers = np.array(cells, np.float64)
+        numbers[np.isinf(numbers)] = np.nan
+        return numbers
+
+    def observe(self, series: pl.Series, rows: RowContext) -> pl.DataFrame:
+        points, counts = np.unique(series.drop_nulls().to_numpy().clip(-_HUGE, _HUGE), return_counts=True)
+        return _thinned(points, counts.astype(np.float64), _SUMMARY_POINTS)
+
+    def merge(self, summaries: pl.DataFrame) -> pl.DataFrame:
+        points, index = np.unique(summaries["point"].to_numpy(), return_inverse=True)
+        return _thinned(points, np.bincount(index, summaries["weight"].to_numpy()), _SUMMARY_POINTS)
+
+    def fit(self, summary: pl.DataFrame, start: WarmStart | None) -> None:
+        """On a warm start the earlier distribution fades, so that the bins follow a drifting number smoothly."""
+        if start:
+            earlier = start.feature.distribution.with_columns(pl.col("weight") * start.decay)
+            summary = self.merge(pl.concat([earlier, summary]))
+        points, weights = summary["point"].to_numpy(), summary["weight"].to_numpy()
+        kept = _thinned(points, weights, _KEPT_POINTS)
+        knots = self._knots_of(points, weights) if len(points) else []
+        self.load(SavedState({"knots": knots, "points": kept["point"].to_list(), "weights": kept["weight"].to_list()}))
+
+    def code(self, values: Values) -> np.ndarray:
+        assert isinstance(values, np.ndarray)
+        if len(self.knots) < 2:
+            return np.where(np.isnan(values), np.nan, 0.5).astype(np.float32)
+        return np.interp(values, self.knots, self._levels).astype(np.float32)
+
+    def to_inputs(self, coded: np.ndarray) -> np.ndarray:
+        return coded[:, None]
+
+    @property
+    def shape(self) -> InputShape:
+        spec = self.spec
+        width = {"piecewise": spec.bins + 1, "linear": 2, "bucket": spec.dim}[spec.encoding]
+        return InputShape(spec.encoding, "numbers", 1, width)
+
+    @property
+    def distribution(self) -> pl.DataFrame:
+        columns = {"point": self._state["points"], "weight": self._state["weights"]}
+        return pl.DataFrame(columns, {"point": pl.Float64, "weight": pl.Float64})
+
+    def save(self) -> SavedState:
+        return SavedState(self._state)
+
+    def load(self, state: SavedState) -> None:
+        self._state = state.values
+        self.knots = np.array(state.values["knots"])
+        self._levels = np.linspace(0, 1, len(self.knots))
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": ["number", "boolean", "string", "null"], "description": "A number, or an ISO date."}
+
+    def _knots_of(self, points: np.ndarray, weights: np.ndarray) -> list[float]:
+        """Quantiles; or, for an even scale, the range without its outliers."""
+        if self.spec.encoding == "linear" or self.spec.binning == "width":
+            low, high = _quantiles(points, weights, np.array([_OUTLIER_SHARE, 1 - _OUTLIER_SHARE]))
+            knots = np.array([low, high]) if low < high else points[[0, -1]]
+        else:
+            knots = _quantiles(points, weights, np.linspace(0, 1, max(_KNOTS, self.spec.bins + 1)))
+        return np.unique(knots).tolist()
+
+
+class UpstreamRank(Number):
+    """A request holds candidates that the live ranker never showed. Their rank codes as 1 + log(rank / last shown)."""
+
+    def code(self, values: Values) -> np.ndarray:
+        assert isinstance(values, np.ndarray)
+        if len(self.knots) < 2:
+            return super().code(values)
+        below_first = values - self.knots[0] + 1
+        excess = np.log(np.maximum(below_first / (self.knots[-1] - self.knots[0] + 1), 1))
+        return super().code(values) + excess.astype(np.float32)
+
+
+def _quantiles(points: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    ends = weights.cumsum()
+    at = ends.searchsorted(np.round(levels * (ends[-1] - 1)), "right")
+    return points[np.where(levels < 1, np.minimum(at, len(points) - 1), -1)]
+
+
+def _thinned(points: np.ndarray, weights: np.ndarray, size: int) -> pl.DataFrame:
+    """About `size` of the sorted points, each with the weight of its neighbours. The two extremes always stay."""
+    if len(points) > size:
+        middles = weights.cumsum() - weights / 2
+        bins = (middles / weights.sum() * size).astype(int) + 1
+        bins[0], bins[-1] = 0, size + 2
+        starts = np.flatnonzero(np.diff(bins, prepend=-1))
+        centres = (starts + np.append(starts[1:], len(points)) - 1) // 2
+        points, weights = points[centres], np.add.reduceat(weights, starts)
+    return pl.DataFrame({"point": points, "weight": weights}, {"point": pl.Float64, "weight": pl.Float64})
+
+
+def create(name: str, spec: Feature, item: FeatureKind) -> list[FeatureKind]:
+    return [Number(name, spec)]

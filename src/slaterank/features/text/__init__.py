@@ -1,0 +1,1 @@
+"""Text as terms and character n-grams, and as the vectors of a pretrained model."""

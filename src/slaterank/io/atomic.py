@@ -1,0 +1,136 @@
+"""Writes that are whole or absent, and the locks that keep two writers apart."""
+
+import errno
+import fcntl
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from slaterank.errors import ConfigError
+from slaterank.io.storage import Place, S3Path, s3
+
+_held_folders: set[tuple[Path, int]] = set()  # with the thread that holds each, which may take it again
+
+
+@contextmanager
+def replacing(place: Place, durable: bool = True) -> Iterator[Path]:
+    """A local path to write to. It takes the place of `place` once it is complete and, if `durable`, on the disk."""
+    if isinstance(place, S3Path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield (local := Path(folder) / "upload")
+            _upload(local, place)
+        return
+    place.parent.mkdir(parents=True, exist_ok=True)
+    partial = place.with_name(f".{place.name}.partial")  # one fixed name, so the next run clears a killed run's
+    with _locked_file(partial):
+        try:
+            yield partial
+            _publish(partial, place, durable)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+
+
+def write_bytes(place: Place, data: bytes | memoryview, durable: bool = True) -> None:
+    with replacing(place, durable) as partial:
+        partial.write_bytes(data)
+
+
+@contextmanager
+def locked_folder(place: Place, wait: bool = False) -> Iterator[None]:
+    """Create a folder and be its only writer. The system frees the lock if the process dies.
+
+    A folder that this call made is removed again if it stays empty. Object storage has no locks.
+    """
+    if isinstance(place, S3Path) or (holder := (place.resolve(), threading.get_ident())) in _held_folders:
+        yield
+        return
+    folder, is_new = holder[0], not place.exists()
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        if _lock(descriptor, folder, wait):
+            break
+    _held_folders.add(holder)
+    try:
+        yield
+    finally:
+        _held_folders.discard(holder)
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+        os.close(descriptor)
+
+
+def check_writable(place: Place, is_folder: bool = False) -> None:
+    """Fail before the work starts, and not after it."""
+    try:
+        if isinstance(place, S3Path):
+            probe = (place if is_folder else place.parent) / f".probe-{uuid.uuid4().hex}"
+            s3().open_output_stream(probe.key).close()
+            probe.unlink()
+            return
+        if place.exists() and place.is_dir() != is_folder:
+            raise OSError(f"It is {'not ' * is_folder}a folder")
+        folder = (place if is_folder else place.parent).absolute()
+        existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise ConfigError(f"{place} cannot be written: {error.strerror or error}. Choose another place.") from None
+
+
+@contextmanager
+def _locked_file(path: Path) -> Iterator[None]:
+    """A second writer of the same file waits for the first."""
+    while not _lock(descriptor := os.open(path, os.O_CREAT | os.O_WRONLY, 0o666), path, wait=True):
+        pass
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, path: Path, wait: bool) -> bool:
+    """False, with the descriptor closed, if the earlier holder renamed or removed the path meanwhile."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        os.close(descriptor)
+        raise ConfigError(f"Another command is writing {path}. Wait for it, or choose another --out.") from None
+    except OSError:  # some network file systems have no locks
+        return True
+    with suppress(FileNotFoundError):
+        if os.path.samestat(os.fstat(descriptor), path.stat()):
+            return True
+    os.close(descriptor)
+    return False
+
+
+def _publish(partial: Path, target: Path, durable: bool) -> None:
+    if durable:
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+    try:
+        partial.replace(target)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        shutil.copyfile(partial, target)  # the target is itself a mount point, and can only be filled
+        partial.unlink()
+
+
+def _upload(local: Path, target: S3Path) -> None:
+    """An upload that fails half way still publishes its part, so it goes to a hidden key and is then copied."""
+    hidden = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with local.open("rb") as source, s3().open_output_stream(hidden.key, compression=None) as sink:
+            shutil.copyfileobj(source, sink, 8 << 20)
+        s3().copy_file(hidden.key, target.key)
+    finally:
+        with suppress(OSError):
+            hidden.unlink()

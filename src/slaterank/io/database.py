@@ -1,0 +1,57 @@
+"""A temporary DuckDB database, for joins and sums beyond memory. It is handed Arrow data, and never a user's path."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import polars as pl
+
+from slaterank.errors import SlaterankError
+
+MEMORY_LIMIT = "1GB"  # of DuckDB's own buffers; beyond it, work spills to the temporary folder
+_THREADS = 4  # at most, since each needs a share of that memory
+_BATCH_ROWS = 65_536
+
+
+class Database:
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+
+    def load(self, table: str, frames: Iterable[pl.DataFrame]) -> None:
+        """Append frames that have one schema, creating the table at the first."""
+        for frame in frames:
+            self._connection.register("incoming", frame.to_arrow())
+            self._connection.execute(f"CREATE TABLE IF NOT EXISTS {table} AS SELECT * FROM incoming LIMIT 0")
+            self._connection.execute(f"INSERT INTO {table} SELECT * FROM incoming")
+            self._connection.unregister("incoming")
+
+    def run(self, sql: str, **parameters: Any) -> None:
+        self._connection.execute(sql, parameters)
+
+    def rows(self, sql: str, **parameters: Any) -> list[tuple[Any, ...]]:
+        return list(self._connection.execute(sql, parameters).fetchall())
+
+    def value(self, sql: str, **parameters: Any) -> Any:
+        return self.rows(sql, **parameters)[0][0]
+
+    def frames(self, sql: str) -> Iterator[pl.DataFrame]:
+        for batch in self._connection.sql(sql).to_arrow_reader(_BATCH_ROWS):
+            yield pl.DataFrame(batch)
+
+
+@contextmanager
+def open_database() -> Iterator[Database]:
+    import duckdb
+
+    with tempfile.TemporaryDirectory(prefix="slaterank-") as folder:
+        settings: dict[str, Any] = {"memory_limit": MEMORY_LIMIT, "threads": min(_THREADS, pl.thread_pool_size())}
+        settings |= {"temp_directory": folder, "preserve_insertion_order": False}
+        # Otherwise it would download its extensions.
+        settings |= {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+        with duckdb.connect(":memory:", config=settings) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            try:
+                yield Database(connection)
+            except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
+                raise SlaterankError(f"There is not enough memory, or room in TMPDIR: {error}") from None

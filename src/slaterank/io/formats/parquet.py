@@ -1,0 +1,32 @@
+"""Parquet, read in batches so that one giant row group needs no more memory than small ones."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow.parquet as pq
+
+from slaterank.errors import DataError
+from slaterank.io.formats import raw
+from slaterank.io.formats.arrow_types import series_of_arrow
+from slaterank.io.formats.raw import RawBatch, Wanted
+from slaterank.io.storage import Place
+
+
+def read_parquet(file: Place, wanted: Wanted, row_groups: Sequence[int] | None = None) -> Iterator[RawBatch]:
+    # Spark's INT96 times would wrap around as nanoseconds, from the year 2262 on.
+    options = {"buffer_size": 1 << 20, "pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
+    with file.open("rb") as opened, pq.ParquetFile(opened, **options) as parquet:
+        names = parquet.schema_arrow.names
+        chosen = [name for name in names if wanted(name)] or names[:1]
+        if twice := [name for name in chosen if names.count(name) > 1]:
+            raise DataError(f"{file} has two columns named '{twice[0]}'. Rename one.")
+        start = sum(parquet.metadata.row_group(at).num_rows for at in range(row_groups[0] if row_groups else 0))
+        for part in parquet.iter_batches(raw.BATCH_ROWS // 2, row_groups, chosen, use_threads=False):
+            columns = {name: series_of_arrow(part.column(name), str(file), name) for name in chosen}
+            yield RawBatch(str(file), names, columns, part.num_rows, start)
+            start += part.num_rows
+
+
+def row_group_sizes(file: Place) -> list[int]:
+    with file.open("rb") as opened:
+        metadata = pq.read_metadata(opened)
+    return [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]

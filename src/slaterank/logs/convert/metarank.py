@@ -1,0 +1,53 @@
+"""Metarank's events: items, users, rankings and interactions, one JSON object per line."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from slaterank.errors import DataError, shown
+from slaterank.io.formats.json_lines import read_objects
+from slaterank.io.storage import Place
+from slaterank.logs.convert.tables import Record, moment
+
+
+def read(file: Place) -> Iterator[Record]:
+    for events in read_objects(file):
+        for number, event in events.items():
+            yield from _records(event, f"{file}, line {number:,}")
+
+
+def _records(event: dict[str, Any], where: str) -> Iterator[Record]:
+    user, time = event.get("user") or event.get("session"), moment(event.get("timestamp"), where)
+    match event.get("event"):
+        case "item":
+            yield Record("item", {"item_id": event.get("item"), **_fields(event, where), "time": time}, where)
+        case "user":
+            yield Record("user", {"user_id": user, **_fields(event, where), "time": time}, where)
+        case "interaction":
+            keys = {"page_id": event.get("ranking"), "item_id": event.get("item"), "user_id": user, "time": time}
+            yield Record("event", {**keys, "type": event.get("type")}, where)
+        case "ranking":
+            context = _fields(event, where)
+            for position, item in enumerate(_objects(event, "items", where), 1):
+                keys = {
+                    "page_id": event.get("id"),
+                    "item_id": item.get("id"),
+                    "position": position,
+                    "user_id": user,
+                    "time": time,
+                }
+                judged = {"grade": item["label"]} if "label" in item else {}
+                relevancy = {"relevancy": item["relevancy"]} if "relevancy" in item else {}
+                yield Record("shown", keys | context | _fields(item, where) | relevancy | judged | keys, where)
+        case other:
+            raise DataError(f"{where}: the event {shown(other)} is not item, user, ranking or interaction.")
+
+
+def _fields(owner: dict[str, Any], where: str) -> dict[str, Any]:
+    return {str(field.get("name")): field.get("value") for field in _objects(owner, "fields", where)}
+
+
+def _objects(owner: dict[str, Any], key: str, where: str) -> list[dict[str, Any]]:
+    objects = owner.get(key) or []
+    if not isinstance(objects, list) or not all(isinstance(entry, dict) for entry in objects):
+        raise DataError(f"{where}: `{key}` must be a list of objects, not {shown(objects)}.")
+    return objects

@@ -1,0 +1,64 @@
+"""OpenSearch's User Behavior Insights: queries and events, one JSON object per line, in one file or several.
+
+The page is the `query_id`. UBI's own `page_id` is a URL. A page's items are its impressions, or else its query's hits.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from slaterank.errors import DataError, shown
+from slaterank.io.formats.json_lines import read_objects
+from slaterank.io.storage import Place
+from slaterank.logs.convert.tables import Record, moment
+
+_HIT_KEYS = ("query_response_hit_ids", "query_response_object_ids", "query_response_objects_ids")
+
+
+def read(file: Place) -> Iterator[Record]:
+    for documents in read_objects(file):
+        for number, document in documents.items():
+            document = _object(document, "_source") or document  # as a search exports it
+            where = f"{file}, line {number:,}"
+            yield from _event(document, where) if "action_name" in document else _query(document, where)
+
+
+def _query(document: dict[str, Any], where: str) -> Iterator[Record]:
+    if document.get("query_id") is None:  # such as the `index` lines of a bulk file
+        return
+    shared = {"user_id": document.get("client_id"), "time": moment(document.get("timestamp"), where)}
+    yield Record("page", {"page_id": document["query_id"], **shared, "query": _text(document.get("user_query"))}, where)
+    hits: Any = next((document[key] for key in _HIT_KEYS if document.get(key)), [])
+    if not isinstance(hits, list):
+        raise DataError(f"{where}: the query's hits must be a list of ids, not {shown(hits)}.")
+    for position, item in enumerate(hits, 1):
+        yield Record(
+            "listed", {"page_id": document["query_id"], "item_id": item, "position": position, **shared}, where
+        )
+
+
+def _event(document: dict[str, Any], where: str) -> Iterator[Record]:
+    attributes = _object(document, "event_attributes")
+    item = _object(attributes, "object").get("object_id")
+    if item is None:  # such as a search or a page exit
+        return
+    keys = {"page_id": document.get("query_id"), "item_id": item}
+    shared = {
+        "user_id": document.get("client_id") or document.get("user_id"),
+        "time": moment(document.get("timestamp"), where),
+    }
+    if document["action_name"] != "impression":
+        yield Record("event", keys | shared | {"type": document["action_name"]}, where)
+    elif keys["page_id"] is not None:
+        ordinal = _object(attributes, "position").get("ordinal")
+        position = ordinal.get("index") if isinstance(ordinal, dict) else ordinal
+        yield Record(
+            "shown", keys | {"position": position} | shared | {"query": _text(document.get("user_query"))}, where
+        )
+
+
+def _object(owner: dict[str, Any], key: str) -> dict[str, Any]:
+    return owner[key] if isinstance(owner.get(key), dict) else {}
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else str(value)

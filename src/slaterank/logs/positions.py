@@ -1,0 +1,101 @@
+"""Where a log's rows stood: their true slots, and how often each slot is examined."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from slaterank import limits
+from slaterank.config import Config
+from slaterank.logs.pages import Pages, page_of_rows
+
+EXAMINED_SLOTS = 100  # examination rates are estimated for so many slots at most
+_PSEUDO_CLICKS = 0.5  # per slot, so that a slot without a click has a rate above 0
+
+
+def first_slots(pages: Pages, config: Config, base: int | None) -> np.ndarray:
+    """Per page, how many slots lie above its top row: 24 for page two of a result list of 24.
+
+    `base` is the position that the log gives the very first slot. With None, every page starts at the top.
+    """
+    if base is None:
+        return np.zeros(len(pages), np.int64)
+    starts, is_later, is_clear = page_start_positions(pages, config)
+    return np.where(is_later & is_clear, np.nan_to_num(starts) - base, 0).clip(0, limits.PAGE_ITEMS).astype(np.int64)
+
+
+def page_start_positions(pages: Pages, config: Config) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Per page: its smallest position; whether that is below the top; and whether its positions count slots.
+
+    Whole numbers with few gaps count slots. Others, such as pixel offsets, only order the rows.
+    """
+    positions = pages.numbers(config.columns.position)
+    starts, ends = np.fmin.reduceat(positions, pages.starts), np.fmax.reduceat(positions, pages.starts)
+    is_clear = (starts % 1 == 0) & (ends - starts < 2 * pages.lengths)
+    return starts, starts > 1, is_clear
+
+
+def shuffled_rows(pages: Pages, config: Config) -> np.ndarray:
+    return pages.numbers(config.columns.shuffled) > 0
+
+
+@dataclass
+class ShuffleCounts:
+    """What shuffled rows say of position bias. Within a page's shuffled set, every slot gets the same items.
+
+    So `clicks[k, j]`, the clicks in slot k on pages that also shuffled slot j, is to `clicks[j, k]` as θ(k) is to θ(j).
+    Each page counts by one over the size of its set. Leading axes, if any, are resampling buckets or draws.
+    """
+
+    clicks: np.ndarray  # [..., slots, slots]
+    pages: np.ndarray  # [slots, slots]: how many pages shuffled both
+
+    @classmethod
+    def count(
+        cls,
+        slots: np.ndarray,
+        lengths: np.ndarray,
+        shuffled: np.ndarray,
+        clicks: np.ndarray,
+        buckets: np.ndarray | None = None,
+        bucket_count: int = 1,
+    ) -> "ShuffleCounts":
+        rows = np.flatnonzero(shuffled & (slots < EXAMINED_SLOTS))
+        size = int(slots[rows].max(initial=-1)) + 1
+        page = np.unique(page_of_rows(lengths)[rows], return_inverse=True)[1]
+        members = np.zeros((page.max(initial=-1) + 1, size))
+        members[page, slots[rows]] = 1
+        shares = members / members.sum(axis=1, keepdims=True)
+        clicked = clicks[rows] > 0
+        bucket = np.zeros(clicked.sum(), int) if buckets is None else buckets[rows[clicked]]
+        table = np.zeros((bucket_count, size, size))
+        np.add.at(table, (bucket, slots[rows[clicked]]), shares[page[clicked]] * clicks[rows[clicked], None])
+        return cls(table[0] if buckets is None else table, members.T @ members)
+
+    def __add__(self, other: "ShuffleCounts") -> "ShuffleCounts":
+        return ShuffleCounts(add_padded(self.clicks, other.clicks), add_padded(self.pages, other.pages))
+
+    def covered_slots(self) -> np.ndarray:
+        """The largest set of slots that shuffles connect with each other. Only their rates can be compared."""
+        reach = self.pages > 0
+        for _ in range(max(1, len(reach)).bit_length()):
+            reach = reach @ reach
+        sizes = reach.sum(axis=1)
+        return np.flatnonzero(reach[sizes.argmax()]) if sizes.max(initial=0) > 1 else np.zeros(0, int)
+
+    def examination(self) -> np.ndarray:
+        """[..., covered slots]: θ, relative to the first of them. It balances the clicks exchanged between slots."""
+        covered = self.covered_slots()
+        pages = self.pages[np.ix_(covered, covered)]
+        flows = self.clicks[..., covered[:, None], covered] + _PSEUDO_CLICKS * pages / pages.sum(axis=1, keepdims=True)
+        system = flows - np.eye(len(covered)) * flows.sum(axis=-2, keepdims=True)
+        first = np.eye(len(covered))[0]
+        system[..., 0, :] = first
+        return np.linalg.solve(system, first)
+
+
+def add_padded(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The sum of two arrays, where each counts as zero beyond its own shape."""
+    total = np.zeros(np.maximum(one.shape, other.shape), np.result_type(one, other))
+    for part in (one, other):
+        total[tuple(map(slice, part.shape))] += part
+    return total

@@ -1,0 +1,71 @@
+"""The columns that have a role in a log, and how each is read."""
+
+import re
+from typing import Any
+
+import polars as pl
+
+from slaterank.config import Config
+from slaterank.io import cells
+from slaterank.io.cast import ID_LIST, convert_cells, id_column, label_column, number_column, raw_column, time_column
+from slaterank.io.columns import Column
+from slaterank.io.notation import Notation
+
+_DECIMAL = re.compile(r"-?\d+\.\d+")
+_TRUTH_VALUES = {"true": "1", "yes": "1", "Yes": "1", "t": "1", "false": "0", "no": "0", "No": "0", "f": "0"}
+
+
+def page_column(config: Config) -> Column:
+    return id_column(config.columns.page, filled=True)
+
+
+def item_column(config: Config) -> Column:
+    return id_column(config.columns.item, filled=True)
+
+
+def echo_columns(config: Config) -> list[Column]:
+    """The page and item ids as they came in, to be handed back."""
+    return [raw_column(config.columns.page), raw_column(config.columns.item)]
+
+
+def position_columns(config: Config) -> list[Column]:
+    return [number_column(config.columns.position)] if config.columns.position else []
+
+
+def time_columns(config: Config) -> list[Column]:
+    return [time_column(config.columns.time, filled=True)] if config.columns.time else []
+
+
+def outcome_columns(config: Config) -> list[Column]:
+    """What training and evaluation read besides the features. Days before any shuffling may lack that column."""
+    roles = config.columns
+    columns = [label_column(name) for name in (*config.labels, roles.weight) if name]
+    columns += [id_column(roles.user, optional=True)] if roles.user else []
+    return columns + [number_column(name, optional=True) for name in (roles.shuffled, roles.upstream_rank) if name]
+
+
+def rule_column(config: Config, name: str) -> Column:
+    """Any column as the list of values that rules compare. The cell of a category is never split."""
+    feature = config.features.get(name)
+    is_single = name == config.columns.item or (feature is not None and feature.kind in ("category", "text"))
+    return Column("rule", name, _rule_lists, size=1 if is_single else None)
+
+
+def rule_value(value: Any) -> str | None:
+    """One spelling for each value, so that `false`, 0 and "no" agree, and so do 9.5 and "9.50"."""
+    text = cells.to_id(value) if not isinstance(value, float) or abs(value) < 2**53 else repr(value)
+    if text and _DECIMAL.fullmatch(text):
+        text = repr(float(text))
+    return _TRUTH_VALUES.get(text or "", text)
+
+
+def rule_values(cell: Any, column: Column) -> list[str] | None:
+    entries = [cell] if column.size == 1 else cells.split_list(cell)
+    values = [text for entry in entries or () if (text := rule_value(entry)) is not None]
+    return values if values or (entries == [] and column.size is None) else None
+
+
+def _rule_lists(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
+    if series.dtype == pl.Float32:
+        series = series.cast(pl.String)
+    return convert_cells(series, lambda cell: rule_values(cell, column), ID_LIST)

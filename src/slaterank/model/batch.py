@@ -1,0 +1,162 @@
+"""Scoring and ranking whole logs, as streams of frames in the input's order."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from slaterank.decoding.decode import Search
+from slaterank.decoding.rules.constraints import Constraints
+from slaterank.decoding.search import Candidates, build_pages, value_weights
+from slaterank.errors import ConfigError
+from slaterank.features.block import block_of_frame
+from slaterank.features.columns import feature_columns, optional_where_listed
+from slaterank.features.encoder import DataIssues, Encoded
+from slaterank.io.columns import Column
+from slaterank.io.external_sort import KEY, ExternalSort
+from slaterank.io.progress import track
+from slaterank.io.reading import Source
+from slaterank.logs.pages import CHUNK_ROWS, FIRST, ROW, Log, Pages, shown_order
+from slaterank.logs.positions import first_slots
+from slaterank.logs.roles import echo_columns, item_column
+from slaterank.model.explain import explain
+from slaterank.model.ranker import Ranker
+from slaterank.model.storing import PortableRanker
+from slaterank.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_ISSUE_NOTES = {
+    "unlisted": "have an unknown item, with no row in the catalogue",
+    "unpriced": "have a missing or negative price, so their gmv is 0",
+    "repeated": "repeat an item of their page, which is placed once",
+    "broken": "break a rule that could not be met; see breaks_rule",
+    "excluded": "are excluded by a rule",
+}
+Result = tuple[pl.DataFrame, DataIssues]
+
+
+@dataclass
+class _RankJob:
+    model: PortableRanker
+    search: Search
+    explains: bool
+
+
+def predict_frames(ranker: Ranker, source: Source, workers: Workers) -> Iterator[pl.DataFrame]:
+    config, encoder = ranker.config, ranker.encoder
+    columns = [*echo_columns(config), *optional_where_listed(feature_columns(encoder.features), encoder.catalogue)]
+    pages = Log(source, config, columns, shown_order(config, encoder.statistics.order_leaks))
+    return _in_input_order(workers.map(_predict_pages, PortableRanker(ranker), pages), pages)
+
+
+def rank_frames(
+    ranker: Ranker, source: Source, search: Search, explains: bool, workers: Workers
+) -> Iterator[pl.DataFrame]:
+    pages = Log(source, ranker.config, [*echo_columns(ranker.config), *ranking_columns(ranker)], within=[])
+    return _in_input_order(workers.map(_rank_pages, _RankJob(PortableRanker(ranker), search, explains), pages), pages)
+
+
+def ranking_columns(ranker: Ranker) -> list[Column]:
+    """What building a page reads: the features, the price, the boost and the rules' columns."""
+    encoder, config = ranker.encoder, ranker.config
+    columns = feature_columns(encoder.features)
+    for role, view in encoder.value_views.items():
+        columns.append(replace(view.parser.column, optional=role == "price" and "gmv" not in config.value))
+    columns += [parser.column for parser in ranker.rule_columns(config.rank.rules)]
+    return optional_where_listed(columns, encoder.catalogue)
+
+
+def encode_with_rules(ranker: Ranker, pages: Pages) -> tuple[Encoded, Constraints]:
+    rules = ranker.config.rank.rules
+    block = block_of_frame(pages.frame, pages.lengths, [*ranker.encoder.parsers, *ranker.rule_columns(rules)])
+    encoded = ranker.encoder.encode(block)
+    constraints, empty_columns = ranker.constraints(rules, block, encoded)
+    encoded.issues.update({("no rule values", name): block.rows for name in empty_columns})
+    return encoded, constraints
+
+
+def shown_slots(ranker: Ranker, pages: Pages) -> np.ndarray:
+    """Each row's slot as the model counts it, from 0."""
+    return pages.slots + pages.spread(first_slots(pages, ranker.config, ranker.encoder.statistics.position_base))
+
+
+def order_by_id(pages: Pages, item_key: str) -> np.ndarray:
+    """The rows, with each page's in the order of their ids: whole numbers by size, then text."""
+    ids = pages.frame[item_key]
+    digits = pl.select(pl.when(ids.str.contains("^[0-9]+$")).then(ids.str.len_bytes())).to_series()
+    keys = pl.DataFrame({"page": pages.spread(pages.starts), "digits": digits, "id": ids, "row": pages.frame[ROW]})
+    return keys.select(pl.arg_sort_by(keys.columns, nulls_last=True)).to_series().to_numpy()
+
+
+def report_issues(issues: DataIssues, origin: str, rows: int) -> None:
+    if unknown := [f"{name} {count:,}" for (what, name), count in issues.items() if what == "unknown" and count]:
+        log.warning(f"{origin}: of {rows:,} rows, these hold an id unknown to training: {', '.join(unknown)}.")
+    if empty := [name for (what, name), count in issues.items() if what == "missing" and count == rows]:
+        log.warning(f"{origin}: these features are missing in every row: {', '.join(empty)}.")
+    if empty := [name for (what, name), count in issues.items() if what == "no rule values" and count == rows]:
+        log.warning(f"{origin}: no candidate has a value in these rules' columns: {', '.join(empty)}.")
+    for (what, _), count in issues.items():
+        if count and what in _ISSUE_NOTES:
+            log.warning(f"{origin}: {count:,} rows {_ISSUE_NOTES[what]}.")
+
+
+def _predict_pages(model: PortableRanker, pages: Pages) -> Result:
+    ranker = model.ranker
+    encoded = ranker.encoder.encode_pages(pages)
+    logits = ranker.scorer.shown_logits(encoded.inputs, pages.lengths)
+    probabilities = ranker.scorer.probabilities(logits, shown_slots(ranker, pages))
+    issues = DataIssues({key: rows for key, rows in encoded.issues.items() if key[0] != "unpriced"})
+    return _result(ranker, pages.frame, pages.frame[ROW].to_numpy(), ranker.label_columns(probabilities)), issues
+
+
+def _rank_pages(job: _RankJob, pages: Pages) -> Result:
+    ranker, item_key = job.model.ranker, item_column(job.model.ranker.config).key
+    frame = pages.frame[order_by_id(pages, item_key)].with_columns(pages.frame[FIRST])
+    distinct = Pages(frame.filter(frame[FIRST] | frame[item_key].ne_missing(frame[item_key].shift(1))))
+    encoded, constraints = encode_with_rules(ranker, distinct)
+    weights = value_weights(ranker.config, encoded, ranker.config.value)
+    placed = build_pages(ranker.scorer, Candidates(encoded.inputs, distinct.lengths, weights, constraints), job.search)
+
+    columns: dict[str, Any] = {"rank": placed.slot + 1, "value": placed.value}
+    columns |= ranker.label_columns(placed.probabilities)
+    if ranker.config.rank.rules:
+        columns["breaks_rule"] = placed.breaks_rule
+        if job.explains or any(rule.form != "at_most" for rule in ranker.config.rank.rules):
+            columns["rule"] = pl.Series(placed.rule.tolist(), dtype=pl.String)
+    if job.explains:
+        parts = explain(ranker, encoded.inputs.take(placed.row), weights[placed.row], placed.logits, placed.value)
+        columns |= {f"why_{part}": values for part, values in parts.items()}
+    counts = {
+        "repeated": len(frame) - len(distinct.frame),
+        "broken": placed.breaks_rule.sum(),
+        "excluded": constraints.excluded.sum(),
+    }
+    encoded.issues.update({(what, ""): int(count) for what, count in counts.items()})
+    page_order = distinct.spread(pages.per_page(ROW))[placed.row]
+    return _result(ranker, distinct.frame[placed.row], page_order, columns), encoded.issues
+
+
+def _result(ranker: Ranker, rows: pl.DataFrame, order: np.ndarray, columns: dict[str, Any]) -> pl.DataFrame:
+    ids = {column.name: rows[column.key] for column in echo_columns(ranker.config)}
+    if clash := ids.keys() & columns.keys():
+        raise ConfigError(f"The id column '{clash.pop()}' has the name of a result column. Rename it.")
+    return pl.DataFrame({**ids, **columns, KEY: order})
+
+
+def _in_input_order(results: Iterable[Result], pages: Log) -> Iterator[pl.DataFrame]:
+    ordered, issues, empty = ExternalSort(), DataIssues(), pl.DataFrame()
+    for frame, own_issues in track(results, "scoring", -(-pages.rows // CHUNK_ROWS)):
+        ordered.add(frame)
+        issues.update(own_issues)
+        empty = frame.clear()
+    is_empty = True
+    for frame in ordered:
+        is_empty = False
+        yield frame.drop(KEY)
+    if is_empty:  # the rules excluded everything
+        yield empty.drop(KEY)
+    report_issues(issues, pages.origin, pages.rows)

@@ -1,0 +1,57 @@
+"""Splitting an item's value into parts that add up to it: a base, each group, the items above and the slot."""
+
+import numpy as np
+
+from slaterank.decoding.backend import STACK_ROWS, KVCache
+from slaterank.decoding.scorer import Scorer
+from slaterank.features.layout import Inputs
+from slaterank.model.ranker import Ranker
+from slaterank.model.sample import sample_rows
+
+_PATHS = 12  # orders of the groups that are averaged. Each starts from another training row, and has its reverse
+
+
+def explain(
+    ranker: Ranker, inputs: Inputs, value_weights: np.ndarray, logits: np.ndarray, values: np.ndarray
+) -> dict[str, np.ndarray]:
+    """For placed items, with their relevance logits and values on the page.
+
+    The groups' parts are sampled Shapley values of the item alone in the first slot. They start from a typical
+    training row, which gives the base, and put the item's own groups in, one after another.
+    """
+    scorer, layout = ranker.scorer, ranker.encoder.layout
+    groups = list(layout.groups)
+    columns = {group: layout.columns_of(field for field in layout.fields if field.group == group) for group in groups}
+
+    def value_alone(rows: Inputs) -> np.ndarray:
+        return (scorer.probabilities(_logits_alone(scorer, rows), 0) * value_weights).sum(axis=1)
+
+    own_value, background = value_alone(inputs), sample_rows(ranker)
+    parts = {name: np.zeros(len(values)) for name in ("base", *groups)}
+    for start, order in zip(np.linspace(0, len(background.ids) - 1, _PATHS), _orders(groups), strict=True):
+        mixed = background.take(np.full(len(values), int(start)))
+        before = value_alone(mixed)
+        parts["base"] += before / _PATHS
+        for group in order:
+            for array, at in columns[group].items():
+                getattr(mixed, array)[:, at] = getattr(inputs, array)[:, at]
+            after = own_value if group == order[-1] else value_alone(mixed)
+            parts[group] += (after - before) / _PATHS
+            before = after
+    in_context = (scorer.probabilities(logits, 0) * value_weights).sum(axis=1)
+    return parts | {"@above": in_context - own_value, "@slot": values - in_context}
+
+
+def _orders(groups: list[str]) -> list[list[str]]:
+    rng = np.random.default_rng(0)
+    orders = [[groups[at] for at in rng.permutation(len(groups))] for _ in range(_PATHS // 2)]
+    return orders + [order[::-1] for order in orders]
+
+
+def _logits_alone(scorer: Scorer, inputs: Inputs) -> np.ndarray:
+    backend, logits = scorer.backend, [np.zeros((0, len(scorer.layout.targets)))]
+    for start in range(0, len(inputs.ids), STACK_ROWS):
+        states = backend.encode(inputs.take(np.s_[start : start + STACK_ROWS]))
+        rows = np.arange(len(states.vector))[None]
+        logits.append(backend.step(states, rows, KVCache.allocate(1, 0, backend.cache_widths))[0][0])
+    return np.concatenate(logits)

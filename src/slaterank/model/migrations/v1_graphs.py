@@ -1,0 +1,45 @@
+"""The graphs of a format 1 export as a backend. They pack all states in one array, and hold the position bias."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from slaterank.decoding.backend import ItemStates, KVCache
+from slaterank.decoding.onnx_backend import Graph
+from slaterank.decoding.scorer import PositionBias
+from slaterank.features.layout import Inputs, Layout
+from slaterank.io.arrays import Buffer
+
+_DOMINANT = 1e8
+
+
+class PackedGraphs:
+    def __init__(self, layout: Layout, graphs: Mapping[str, Buffer], int8: bool, threads: int | None) -> None:
+        self.name, self.one_page_per_call = "onnx-int8" if int8 else "onnx", int8
+        self._encode, self._shown, self._step = (Graph(graphs[name], threads) for name in ("encode", "shown", "step"))
+        self.cache_widths: tuple[int, ...] = (self._step.session.get_outputs()[1].shape[2], 0, 0)
+        self.position_bias = PositionBias(self._position_logits(layout), np.ones(1))
+
+    def encode(self, inputs: Inputs) -> ItemStates:
+        (packed,) = self._encode(inputs._asdict())
+        return ItemStates(packed, *[np.zeros((len(packed), 1), np.float32)] * (len(ItemStates._fields) - 1))
+
+    def shown(self, states: ItemStates, rows: np.ndarray) -> np.ndarray:
+        (logits,) = self._shown({"states": states.vector[rows]})
+        return logits - self.position_bias.logits.take(np.arange(rows.shape[1]), axis=0, mode="clip")
+
+    def step(self, states: ItemStates, rows: np.ndarray, cache: KVCache) -> tuple[np.ndarray, KVCache]:
+        logits, entries = self._step({"states": states.vector[rows], "cache": cache.keys})
+        position_logits = self.position_bias.logits.take(cache.keys.shape[1], axis=0, mode="clip")
+        return logits - position_logits, KVCache(entries, entries[..., :0], entries[..., :0])
+
+    def _position_logits(self, layout: Layout) -> np.ndarray:
+        """An item vector so large that it swamps all that the decoder adds leaves only the slot to move the logits."""
+        width = layout.config.model.width
+        probe = np.zeros_like(self.encode(layout.blank(2)).vector[None, :1])
+        probe[..., :width] = _DOMINANT * np.cos(np.arange(width))
+        cache = np.zeros((1, layout.slots, self.cache_widths[0]), np.float32)
+        logits = np.vstack(
+            [self._step({"states": probe, "cache": cache[:, :slot]})[0][0] for slot in range(layout.slots)]
+        )
+        return (logits - logits[0]).astype(np.float64)

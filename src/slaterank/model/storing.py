@@ -1,0 +1,162 @@
+"""A `Ranker` to the files of its folder and back: YAML, JSON, Parquet, safetensors and ONNX. None is a pickle."""
+
+import hashlib
+import json
+from contextlib import nullcontext
+from dataclasses import replace
+
+import yaml
+from pydantic import BaseModel
+
+from slaterank.config import Config, parse_config
+from slaterank.decoding.pair_effects import PairEffects
+from slaterank.decoding.scorer import PositionBias
+from slaterank.errors import ModelError
+from slaterank.features.catalogue import Catalogue
+from slaterank.features.columns import open_catalogue
+from slaterank.features.encoder import Encoder
+from slaterank.features.layout import Inputs
+from slaterank.features.saving import code_catalogue, encoder_of_files, encoder_to_files
+from slaterank.io.arrays import Arrays, Buffer, arrays_of, arrays_to_bytes
+from slaterank.io.atomic import locked_folder
+from slaterank.io.reading import Source
+from slaterank.io.storage import Place
+from slaterank.model.edits import with_edits_of
+from slaterank.model.folder import CONFIG, Files, ReadFile, read_folder, version_of, write_folder
+from slaterank.model.migrations import upgrade_files
+from slaterank.model.ranker import Ranker, Record, TrainingState
+from slaterank.model.seen import SeenPages
+
+STATE = "state.json"
+# `rank` may be edited in place. It does not come last, so that a half-written file always lacks a section.
+_SECTIONS = ("data", "columns", "labels", "gains", "groups", "model", "rank", "train")
+
+
+class State(BaseModel):
+    network_digest: str
+    record: Record
+
+
+def save_ranker(ranker: Ranker, place: Place, keeps_edits: bool = False) -> None:
+    """With `keeps_edits`, what was edited in the `rank` section of the model at `place` stays."""
+    trained_rank = ranker.config.rank.model_dump(mode="json")
+    with locked_folder(place, wait=True) if keeps_edits else nullcontext():
+        write_folder(
+            place,
+            to_files(with_config(ranker, with_edits_of(place, ranker.config)) if keeps_edits else ranker),
+            trained_rank,
+        )
+
+
+def open_ranker(
+    place: Place, items: Source = None, threads: int | None = None, read_file: ReadFile | None = None
+) -> Ranker:
+    manifest, files = read_folder(place, read_file)
+    try:
+        ranker = of_files(upgrade_files(manifest.format, files))
+        ranker.version, ranker.threads = version_of(manifest, files), threads
+        _ = ranker.scorer
+    except ModuleNotFoundError as error:
+        raise ModelError(f"{place} needs {error.name}. Install it, or use a folder from `slaterank export`.") from None
+    except Exception as error:  # each file's library has errors of its own
+        raise ModelError(f"{place} cannot be opened: {error}") from None
+    if items is not None:
+        use_catalogue(ranker, read_newer_catalogue(ranker, items))
+    return ranker
+
+
+def read_newer_catalogue(ranker: Ranker, items: Source) -> Catalogue:
+    """It must have the features that the model's own has."""
+    old = ranker.encoder
+    return open_catalogue(items, old.config, old.features, old.catalogue.keys if old.catalogue else ())
+
+
+def use_catalogue(ranker: Ranker, catalogue: Catalogue) -> None:
+    old = ranker.encoder
+    ranker.encoder = Encoder(old.config, old.statistics, old.features, old.counts, catalogue)
+    code_catalogue(ranker.encoder, old)
+
+
+def with_config(ranker: Ranker, config: Config) -> Ranker:
+    """The same model under a config that differs only in what needs no training."""
+    return replace(ranker, encoder=ranker.encoder.changed(config))
+
+
+def to_files(ranker: Ranker) -> dict[str, Buffer]:
+    arrays: dict[str, Arrays] = {
+        "position-bias": vars(ranker.position_bias) if ranker.position_bias else {},
+        "pair-effects": ranker.pair_effects.tables,
+        "sample": ranker.sample._asdict() if ranker.sample else {},
+        "decoder": ranker.decoder_weights,
+    }
+    if training := ranker.training:
+        arrays |= {"weights": training.weights, "optimiser": training.optimiser}
+        arrays |= {"running-sums": training.running_sums, "seen": vars(training.seen)}
+    return {
+        CONFIG: config_to_yaml(ranker.config),
+        STATE: State(network_digest=network_digest(ranker.config), record=ranker.record).model_dump_json().encode(),
+        **encoder_to_files(ranker.encoder),
+        **{f"{name}.safetensors": arrays_to_bytes(own) for name, own in arrays.items() if own},
+        **{f"{name}.onnx": graph for name, graph in ranker.graphs.items()},
+    }
+
+
+def of_files(files: Files) -> Ranker:
+    config = parse_config(bytes(files[CONFIG]).decode("utf-8-sig"), CONFIG)
+    state = State.model_validate_json(bytes(files[STATE]))
+    if "train" not in config.model_fields_set or "rank" not in config.model_fields_set:
+        raise ModelError(f"{CONFIG} lacks its `rank` or `train` section, so it seems to be half written.")
+    if state.network_digest not in (network_digest(config), ""):
+        raise ModelError(f"{CONFIG} has been changed in its labels, groups or model. Only `rank` may be edited.")
+
+    def arrays(name: str) -> Arrays:
+        return arrays_of(files[f"{name}.safetensors"]) if f"{name}.safetensors" in files else {}
+
+    training = None
+    if weights := arrays("weights"):
+        training = TrainingState(weights, arrays("optimiser"), arrays("running-sums"), SeenPages(**arrays("seen")))
+    bias, sample = arrays("position-bias"), arrays("sample")
+    return Ranker(
+        encoder_of_files(config, files),
+        state.record,
+        PositionBias(**bias) if bias else None,
+        PairEffects(dict(sorted(arrays("pair-effects").items()))),
+        Inputs(**{name: array.copy() for name, array in sample.items()}) if sample else None,
+        training,
+        {name.removesuffix(".onnx"): data for name, data in files.items() if name.endswith(".onnx")},
+        arrays("decoder"),
+    )
+
+
+def config_to_yaml(config: Config) -> bytes:
+    raw = config.model_dump(mode="json")
+    return yaml.safe_dump({name: raw[name] for name in _SECTIONS}, sort_keys=False, allow_unicode=True).encode()
+
+
+def network_digest(config: Config) -> str:
+    """Of what the weights depend on. It lists its keys, so that a key added in a later release does not change it."""
+    model = config.model
+    features = [
+        (group, name, spec.kind, spec.encoding, spec.bins, spec.dim, spec.max_length)
+        for group, members in config.groups.items()
+        for name, spec in members.items()
+    ]
+    sizes = (model.width, model.layers, model.heads, model.hidden, model.tokenizer, model.mixer, model.energy_norm)
+    options = (model.funnel, sorted(model.gates), sorted(model.tokens.items()), sorted(model.derived), model.residual)
+    gains = sorted((label, sorted(own.items())) for label, own in config.gains.items())
+    described = (config.columns.item, config.labels, gains, features, sizes, options)
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+
+class PortableRanker:
+    """A ranker that can be sent to worker processes, which rebuild it from its files."""
+
+    def __init__(self, ranker: Ranker) -> None:
+        self.ranker = ranker
+
+    def __getstate__(self) -> dict[str, bytes]:
+        return {name: bytes(data) for name, data in to_files(self.ranker).items() if name != "optimiser.safetensors"}
+
+    def __setstate__(self, files: dict[str, bytes]) -> None:
+        self.ranker = of_files(files)
+        self.ranker.threads = 1

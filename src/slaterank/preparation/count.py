@@ -1,0 +1,196 @@
+"""Stage 3: the statistics of one shard's training pages, in a form that can be merged."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import polars as pl
+from pydantic import BaseModel
+
+from slaterank.config import Config
+from slaterank.features.block import block_of_frame
+from slaterank.features.catalogue import Catalogue, CodedRows
+from slaterank.features.derived.counts import CountTable, CountTables, tables_of_arrays, tables_to_arrays
+from slaterank.features.derived.rates import rate_keys
+from slaterank.features.derived.text_matches import document_frequencies, frequency_table_name, terms_view
+from slaterank.features.hashing import combine
+from slaterank.features.kinds import FeatureSet
+from slaterank.features.kinds.protocol import FeatureKind, RowContext
+from slaterank.io.arrays import Arrays, arrays_of, arrays_to_bytes
+from slaterank.io.atomic import write_bytes
+from slaterank.logs.audit import Audit
+from slaterank.logs.labels import Targets, row_weights, weighted_outcomes
+from slaterank.logs.pages import HASH, Pages, page_of_rows
+from slaterank.logs.positions import ShuffleCounts, add_padded, first_slots, shuffled_rows
+from slaterank.preparation.parse import DAY
+from slaterank.preparation.regroup import read_pages
+from slaterank.preparation.selection import Selection
+from slaterank.preparation.workspace import Workspace
+
+Name = TypeVar("Name")
+FOLDS = 5
+_CHUNK_ROWS = 32_768
+_VARYING_ROWS = 1_024  # of a chunk, that show which features differ within a page
+
+
+class Counted(BaseModel):
+    key: str
+    audit: dict[str, int] = {}
+    varying: list[str] = []
+    days: list[int] = []
+    has_seen: bool = False
+
+
+@dataclass
+class CountJob:
+    workspace: Workspace
+    config: Config
+    catalogue_key: str | None
+    selection: Selection
+    by_day: bool  # rates come from earlier days, and else from other folds
+    position_base: int | None
+
+    @cached_property
+    def catalogue(self) -> Catalogue | None:
+        key = self.catalogue_key
+        return Catalogue(self.workspace.file("parsed", key, "parquet").read_bytes()) if key else None
+
+    def periods(self, pages: Pages) -> np.ndarray:
+        return pages.frame[DAY].to_numpy().astype(np.int64) if self.by_day else pages.units(self.config) % FOLDS
+
+
+@dataclass
+class ShardTask:
+    key: str
+    pages_key: str
+
+
+@dataclass
+class ShardCounts:
+    summaries: dict[str, pl.DataFrame] = field(default_factory=dict)  # per feature
+    rates: dict[tuple[str, int, bool], CountTable] = field(default_factory=dict)  # per key, period and "seen before"
+    documents: CountTables = field(default_factory=dict)
+    slots: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # per slot: impressions, then positives
+    shuffles: ShuffleCounts = field(default_factory=lambda: ShuffleCounts(np.zeros((0, 0)), np.zeros((0, 0))))
+
+    def to_bytes(self) -> bytes:
+        tables = {f"rates/{period}/{int(seen)}/{name}": table for (name, period, seen), table in self.rates.items()}
+        arrays: Arrays = tables_to_arrays(tables | self.documents)
+        for name, frame in self.summaries.items():
+            arrays[f"summary/{name}"] = np.frombuffer(frame.write_ipc_stream(None).getvalue(), np.uint8)
+        return arrays_to_bytes(
+            arrays | {"slots": self.slots, "clicks": self.shuffles.clicks, "pages": self.shuffles.pages}
+        )
+
+    @classmethod
+    def read(cls, workspace: Workspace, key: str, with_summaries: bool = True) -> "ShardCounts":
+        arrays = arrays_of(workspace.file("counts", key, "safetensors").read_bytes())
+        counts = cls(slots=arrays["slots"], shuffles=ShuffleCounts(arrays["clicks"], arrays["pages"]))
+        for name, table in tables_of_arrays(arrays).items():
+            if name.startswith("rates/"):
+                _, period, seen, own_name = name.split("/", 3)
+                counts.rates[own_name, int(period), seen == "1"] = table
+            else:
+                counts.documents[name] = table
+        for name in (name for name in arrays if name.startswith("summary/") and with_summaries):
+            counts.summaries[name.removeprefix("summary/")] = pl.read_ipc_stream(io.BytesIO(arrays[name].tobytes()))
+        return counts
+
+
+def page_index(pages: Pages) -> pl.DataFrame:
+    return pages.frame.select(pl.col("^@.*$"))[pages.starts]
+
+
+def count_shard(job: CountJob, task: ShardTask) -> Counted:
+    pages = read_pages(job.workspace, task.pages_key)
+    pages = pages.select(job.selection.is_trained_on(page_index(pages)))
+    counter = _Counter(job)
+    for chunk in pages.chunks(_CHUNK_ROWS) if len(pages.frame) else ():
+        counter.add(chunk)
+    write_bytes(job.workspace.file("counts", task.key, "safetensors"), counter.counts.to_bytes())
+    result = Counted(
+        key=task.key,
+        audit=counter.audit.counts,
+        varying=sorted(counter.varying),
+        days=np.unique(pages.frame[DAY].to_numpy()).tolist(),
+        has_seen=counter.has_seen,
+    )
+    return job.workspace.finish("counts", task.key, result)
+
+
+def sum_tables(total: dict[Name, CountTable], new: dict[Name, CountTable]) -> None:
+    for name, table in new.items():
+        total[name] = total[name] + table if name in total else table
+
+
+class _Counter:
+    def __init__(self, job: CountJob) -> None:
+        self._job, self._features = job, FeatureSet(job.config)
+        self.counts, self.audit, self.has_seen = ShardCounts(), Audit(job.config), False
+        self.varying: set[str] = set()
+        listed = job.catalogue.keys if job.catalogue else {}
+        self._unlisted = [f for f in self._features.that_are("id", "set") if f.column.key not in listed]
+
+    def add(self, pages: Pages) -> None:
+        config = self._job.config
+        parsers = [
+            feature for feature in self._features.all.values() if feature.nature == "id" or feature in self._unlisted
+        ]
+        rows = CodedRows(block_of_frame(pages.frame, pages.lengths, parsers), self._features.item, self._job.catalogue)
+        outcomes = weighted_outcomes(pages, config)
+        self.audit.add(pages)
+        self._count_slots(pages, outcomes)
+        self._observe_features(pages, rows)
+        # Whether a text is the query is settled only by the whole log. Here, each is counted that may still be.
+        queries = [f.name for f in self._unlisted if f.spec.kind == "text" and f.name not in self.varying]
+        if "rates" in config.model.derived:
+            self._count_rates(pages, rows, outcomes, queries)
+        if queries:
+            first_rows = np.unique(rows.item_hashes[:, 0], return_index=True)[1]
+            searched = (f for f in self._unlisted if f.name not in (*queries, config.columns.item))
+            found = {
+                frequency_table_name(f.name): document_frequencies(rows[terms_view(f)][first_rows]) for f in searched
+            }
+            sum_tables(self.counts.documents, found)
+
+    def _count_slots(self, pages: Pages, outcomes: np.ndarray) -> None:
+        config = self._job.config
+        slots = pages.slots + pages.spread(first_slots(pages, config, self._job.position_base))
+        per_slot = np.stack([np.bincount(slots, column) for column in outcomes.T], axis=1)
+        self.counts.slots = add_padded(self.counts.slots, per_slot)
+        clicks = Targets(config).logged(pages)[:, 0] * row_weights(pages, config)
+        self.counts.shuffles += ShuffleCounts.count(slots, pages.lengths, shuffled_rows(pages, config), clicks)
+
+    def _observe_features(self, pages: Pages, rows: CodedRows) -> None:
+        priorities = combine(combine(pages.frame[HASH].to_numpy() | 1, pages.slots), pages.slots * 0)
+        context = RowContext(page_of_rows(pages.lengths), priorities)
+        continues_page = pages.slots[:_VARYING_ROWS] > 0
+        for name, feature, series in self._filled(pages, rows):
+            summary = feature.observe(series, context)
+            earlier = self.counts.summaries.get(name)
+            self.counts.summaries[name] = summary if earlier is None else feature.merge(pl.concat([earlier, summary]))
+            head = series.head(_VARYING_ROWS)
+            if name not in self.varying and (head.ne_missing(head.shift(1)).to_numpy() & continues_page).any():
+                self.varying.add(name)
+
+    def _filled(self, pages: Pages, rows: CodedRows) -> Iterator[tuple[str, FeatureKind, pl.Series]]:
+        for name, feature in self._features.all.items():
+            if feature.nature != "history":
+                series = pages.frame[feature.column.key]
+                yield name, feature, rows.catalogue.fill(series, rows.catalogue_rows) if rows.catalogue else series
+
+    def _count_rates(self, pages: Pages, rows: CodedRows, outcomes: np.ndarray, queries: list[str]) -> None:
+        is_seen = pages.spread(self._job.selection.is_seen(page_index(pages)))
+        self.has_seen |= bool(is_seen.any())
+        groups = self._job.periods(pages) * 2 + is_seen
+        rated = [name for name, feature in self._features.all.items() if feature.nature == "id"]
+        for key in rate_keys(self._features, rated, queries):
+            hashes = key.keys(rows)
+            at_row, at_column = hashes.nonzero()
+            for group in np.unique(groups).tolist():
+                chosen = groups[at_row] == group
+                table = CountTable.summed(hashes[at_row[chosen], at_column[chosen]], outcomes[at_row[chosen]])
+                sum_tables(self.counts.rates, {(key.name, group // 2, bool(group % 2)): table})

@@ -1,0 +1,103 @@
+"""Stage 5: a shard's pages as the network's inputs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from zlib import crc32
+
+import numpy as np
+from pydantic import BaseModel
+
+from slaterank.config import Config, changed
+from slaterank.features.block import block_of_frame
+from slaterank.features.derived.counts import CountTables, tables_of_arrays
+from slaterank.features.encoder import Encoder
+from slaterank.features.saving import encoder_of_files
+from slaterank.io.arrays import arrays_of
+from slaterank.logs.labels import row_weights
+from slaterank.logs.pages import Pages
+from slaterank.logs.positions import first_slots
+from slaterank.preparation.count import CountJob, page_index
+from slaterank.preparation.merge import Merged
+from slaterank.preparation.parse import DAY
+from slaterank.preparation.regroup import read_pages
+from slaterank.preparation.shards import Examples, RecordFormat, Segment, write_shard
+from slaterank.preparation.workspace import Workspace
+
+_CHUNK_ROWS = 4_096  # small enough for the processor's cache
+
+
+class EncodedShard(BaseModel):
+    key: str
+    pages_key: str
+    segments: list[Segment] = []
+    moments: list[list[float]] = []  # of the derived inputs: their sums, and their sums of squares
+    issues: list[tuple[str, str, int]] = []
+    digest: int = 0  # of all but the dense inputs, whose last bits may differ between machines
+
+
+@dataclass
+class EncodeJob:
+    counting: CountJob
+    merged: Merged
+    from_catalogue: list[str]  # features that only the catalogue has, and that the shards leave out
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return read_encoder(self.counting.workspace, self.counting.config, self.merged)
+
+
+@dataclass
+class EncodeTask:
+    key: str
+    pages_key: str
+    counts_key: str | None  # None for validation pages, which see the model's own counts
+    is_held_out: bool = False
+
+
+def read_encoder(workspace: Workspace, config: Config, merged: Merged) -> Encoder:
+    """With a decoder layer whatever the config says, so that the shards suit every `model.layers`."""
+    files = {name: workspace.file("encoder", merged.key, name).read_bytes() for name in merged.files}
+    return encoder_of_files(changed(config, model={"layers": 1}), files)
+
+
+def encode_shard(job: EncodeJob, task: EncodeTask) -> EncodedShard:
+    workspace, selection = job.counting.workspace, job.counting.selection
+    pages, counts = read_pages(workspace, task.pages_key), None
+    if task.counts_key:
+        pages = pages.select(selection.is_trained_on(page_index(pages)))
+        counts = tables_of_arrays(
+            arrays_of(workspace.file("rates", job.merged.key, f"{task.counts_key}.safetensors").read_bytes())
+        )
+    elif task.is_held_out:
+        pages = pages.select(selection.is_held_out(page_index(pages)))
+    result = EncodedShard(key=task.key, pages_key=task.pages_key)
+    if len(pages.frame):
+        days = pages.per_page(DAY)
+        record_format = RecordFormat(job.encoder, job.from_catalogue)
+        records = np.concatenate([record_format.pack(*part) for part in _examples(job, pages, counts, result)])
+        result.segments = write_shard(workspace.file("shards", task.key, "arrow"), records, pages.lengths, days)
+    return workspace.finish("shards", task.key, result)
+
+
+def _examples(
+    job: EncodeJob, pages: Pages, counts: CountTables | None, result: EncodedShard
+) -> Iterator[tuple[Examples, np.ndarray]]:
+    """With each row's place in the catalogue. It fills in the sums of `result`."""
+    encoder, config = job.encoder, job.counting.config
+    moments, issues = np.zeros((2, encoder.layout.sizes["dense"] - encoder.layout.first_derived)), None
+    for chunk in pages.chunks(_CHUNK_ROWS):
+        block = block_of_frame(chunk.frame, chunk.lengths, encoder.parsers)
+        encoded = encoder.encode(block, counts, None if counts is None else job.counting.periods(chunk))
+        slots = chunk.slots + chunk.spread(first_slots(chunk, config, encoder.statistics.position_base))
+        positives, weights = encoder.layout.targets.positives(chunk), row_weights(chunk, config).astype(np.float32)
+        derived = encoded.inputs.dense[:, encoder.layout.first_derived : encoder.layout.sizes["dense"]].astype(
+            np.float64
+        )
+        moments += [derived.sum(axis=0), np.einsum("ij,ij->j", derived, derived)]
+        issues = encoded.issues if issues is None else issues + encoded.issues
+        for array in (encoded.inputs.numbers, encoded.inputs.ids, positives, weights):
+            result.digest = crc32(array.tobytes(), result.digest)
+        yield Examples(encoded.inputs, chunk.lengths, slots, positives, weights), encoded.catalogue_rows
+    result.moments = moments.tolist()
+    result.issues = [(what, name, rows) for (what, name), rows in (issues or {}).items()]

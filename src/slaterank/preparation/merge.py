@@ -1,0 +1,229 @@
+"""Stage 4: the shards' statistics merged into a fitted encoder, and each shard's leak-free label counts."""
+
+import logging
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from pydantic import BaseModel
+
+from slaterank.decoding.pair_effects import CATEGORIES
+from slaterank.errors import DataError
+from slaterank.features.derived.counts import CountTable, CountTables, tables_to_arrays
+from slaterank.features.derived.rates import rate_keys
+from slaterank.features.derived.text_matches import TextMatches, catalogue_frequencies, frequency_table_name
+from slaterank.features.encoder import Encoder
+from slaterank.features.kinds import FeatureSet
+from slaterank.features.kinds.category import Category
+from slaterank.features.kinds.number import Number
+from slaterank.features.kinds.protocol import FeatureKind, WarmStart
+from slaterank.features.saving import code_catalogue, encoder_to_files
+from slaterank.features.statistics import Statistics
+from slaterank.io.arrays import arrays_to_bytes
+from slaterank.io.atomic import write_bytes
+from slaterank.logs.audit import Audit
+from slaterank.logs.labels import Targets
+from slaterank.logs.positions import ShuffleCounts, add_padded
+from slaterank.preparation.count import Counted, CountJob, ShardCounts, sum_tables
+from slaterank.preparation.rates import leak_free_counts, new_ledger
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_HALF_LIFE = 14.0  # days
+_DECAY_WITHOUT_TIME = 0.7  # of earlier statistics, per warm start
+_SLOT_PRIOR_ROWS = 10
+_PAIRED_SHARE = 0.8  # of a category's pages, that its ids with pair effects must cover
+_NAME = re.compile(r"[^\W\d_]{3}|[^\x00-\x7f]")
+_NUMBERED = re.compile(r"\d")
+_DOCUMENT_TERMS = 1_000_000
+
+
+class Merged(BaseModel):
+    key: str
+    files: list[str]
+    decay: float  # what an earlier model's statistics still count for
+
+
+@dataclass
+class Merge:
+    job: CountJob
+    counted: list[Counted]
+    start: Encoder | None  # of the model that training continues from
+    origin: str
+
+    def run(self, key: str, earlier: Encoder | None) -> Merged:
+        """`earlier` is any encoder whose embedded texts may be used again."""
+        config, workspace = self.job.config, self.job.workspace
+        features, total = FeatureSet(config), self._total(FeatureSet(config))
+        for name, feature in features.all.items():
+            feature.fit(total.summaries.get(name, pl.DataFrame()), self._warm_start(feature))
+        statistics = self._statistics(features, total)
+        catalogue = self.job.catalogue and self.job.catalogue.uncoded()
+        encoder = Encoder(config, statistics, features, {}, catalogue)
+        code_catalogue(encoder, earlier)
+        encoder.counts = self._document_counts(encoder, total) | self._label_counts(encoder, key)
+        if config.columns.time:
+            statistics.last_day = max(self._days[-1], statistics.last_day or self._days[-1])
+        files = encoder_to_files(encoder)
+        for name, data in files.items():
+            write_bytes(workspace.file("encoder", key, name), bytes(data))
+        return workspace.finish("encoder", key, Merged(key=key, files=list(files), decay=self._decay))
+
+    @property
+    def audit(self) -> Audit:
+        return Audit(self.job.config, sum((Counter(shard.audit) for shard in self.counted), Counter()))
+
+    @property
+    def _days(self) -> list[int]:
+        return sorted({day for shard in self.counted for day in shard.days})
+
+    @property
+    def _replays(self) -> bool:
+        return any(shard.has_seen for shard in self.counted)
+
+    @property
+    def _decay(self) -> float:
+        old = self.start.statistics if self.start else None
+        if old is None or old.last_day is None or not self.job.config.columns.time:
+            return _DECAY_WITHOUT_TIME
+        return float(0.5 ** (max(self._days[-1] - old.last_day, 0) / old.half_life))
+
+    @property
+    def _has_same_targets(self) -> bool:
+        return self.start is not None and self.start.layout.targets.names == Targets(self.job.config).names
+
+    def _shards(self, with_summaries: bool = False) -> Iterator[ShardCounts]:
+        return (ShardCounts.read(self.job.workspace, shard.key, with_summaries) for shard in self.counted)
+
+    def _total(self, features: FeatureSet) -> ShardCounts:
+        total, waiting = ShardCounts(), {name: list[pl.DataFrame]() for name in features.all}
+        for shard in self._shards(with_summaries=True):
+            total.slots, total.shuffles = add_padded(total.slots, shard.slots), total.shuffles + shard.shuffles
+            sum_tables(total.documents, shard.documents)
+            total.documents = {name: table.capped(_DOCUMENT_TERMS) for name, table in total.documents.items()}
+            for name, summary in shard.summaries.items():
+                parts = waiting[name] = [*waiting[name], summary]
+                if sum(map(len, parts[1:])) > max(len(parts[0]), 20_000):
+                    waiting[name] = [features.all[name].merge(pl.concat(parts))]
+        total.summaries = {name: features.all[name].merge(pl.concat(parts)) for name, parts in waiting.items() if parts}
+        return total
+
+    def _warm_start(self, feature: FeatureKind) -> WarmStart | None:
+        old = self.start.features.all.get(feature.name) if self.start else None
+        return (
+            WarmStart(old, self._decay, self._replays)
+            if old and (old.spec.kind, old.nature) == (feature.spec.kind, feature.nature)
+            else None
+        )
+
+    def _statistics(self, features: FeatureSet, total: ShardCounts) -> Statistics:
+        audit, old = self.audit, self.start.statistics if self.start else Statistics()
+        priors = self._priors(total.slots.sum(axis=0))
+        slots = total.slots * (not audit.order_leaks)
+        slot_rates = (slots[:, 1:] + _SLOT_PRIOR_ROWS * priors) / (slots[:, :1] + _SLOT_PRIOR_ROWS)
+        shuffles = total.shuffles
+        if old.shuffle_pages and not self._replays:
+            shuffles += ShuffleCounts(np.array(old.shuffle_clicks), np.array(old.shuffle_pages))
+        statistics = Statistics(
+            priors=priors.tolist(),
+            slot_rates=slot_rates.tolist() + (old.slot_rates[len(slots) :] if self._has_same_targets else []),
+            order_leaks=audit.order_leaks,
+            position_base=self.job.position_base,
+            in_upstream_order=audit.in_upstream_order,
+            shuffle_clicks=shuffles.clicks.tolist(),
+            shuffle_pages=shuffles.pages.tolist(),
+            half_life=old.half_life or max(_SHORTEST_HALF_LIFE, (self._days[-1] - self._days[0]) / 2),
+            last_day=old.last_day,
+            varying=sorted({*old.varying, *(name for shard in self.counted for name in shard.varying)}),
+        )
+        self._choose_derived_inputs(statistics, features)
+        return statistics
+
+    def _priors(self, totals: np.ndarray) -> np.ndarray:
+        targets = Targets(self.job.config)
+        if not totals[0]:
+            raise DataError(
+                f"The weight column '{self.job.config.columns.weight}' is 0 in every row. Give weights above 0."
+            )
+        for label, at in zip(targets.labels, targets.first, strict=True):
+            if not totals[1 + at] and not (self.start and label in self.start.config.labels):
+                raise DataError(
+                    f"{self.origin}: the label '{label}' has no positive in training. Give more data, or drop it."
+                )
+        if self.start and self._has_same_targets:
+            return np.array(self.start.statistics.priors)
+        return (totals[1:] + 0.5) / (totals[0] + 1)
+
+    def _choose_derived_inputs(self, statistics: Statistics, features: FeatureSet) -> None:
+        keys = self.job.catalogue.keys if self.job.catalogue else {}
+        statistics.listed = [name for name, feature in features.declared.items() if feature.column.key in keys]
+        of_item = {*statistics.listed, *statistics.varying} - {features.item.name}
+        with_ids = [feature for feature in features.that_are("id", "set") if isinstance(feature, Category)]
+        statistics.rated = [name for name, feature in features.all.items() if feature.nature == "id"]
+        statistics.queries = [f.name for f in with_ids if f.spec.kind == "text" and f.name not in of_item]
+        years = [feature for feature in features.that_are("number") if _holds_years(feature)]
+        searchable = [*filter(_holds_names, with_ids), *years] if statistics.queries else []
+        statistics.searched = [feature.name for feature in searchable if feature.name in of_item]
+        statistics.likened = [f.name for f in features.that_are("id", "set", "vector") if f.name in of_item]
+        statistics.paired = [f.name for f in with_ids if f.nature == "id" and f.name in of_item and _has_few_ids(f)]
+
+    def _document_counts(self, encoder: Encoder, total: ShardCounts) -> CountTables:
+        statistics, counts = encoder.statistics, {}
+        for name in map(frequency_table_name, statistics.searched):
+            counts[name] = total.documents.get(name, CountTable.empty(1))
+            if self.start and name in self.start.counts:
+                counts[name] = (self.start.counts[name] * self._decay + counts[name]).capped(_DOCUMENT_TERMS)
+        if encoder.catalogue:
+            counts |= catalogue_frequencies(
+                TextMatches(encoder.features, statistics), encoder.catalogue.coded, statistics.listed
+            )
+        return counts
+
+    def _label_counts(self, encoder: Encoder, key: str) -> CountTables:
+        """Write each shard's counts, and return those that the model keeps.
+
+        Where seen pages are replayed, the kept counts already hold their labels. So training gets fresh ones, and only
+        the new pages are added to the kept ones.
+        """
+        statistics, by_day = encoder.statistics, self.job.by_day
+        keys = rate_keys(encoder.features, statistics.rated, statistics.queries)
+        empty = CountTable.empty(1 + len(statistics.priors))
+        kept = self.start.counts if self.start and self._has_same_targets else {}
+        ledgers = {
+            k.name: new_ledger(k, kept.get(k.name, empty), by_day, statistics.half_life, statistics.last_day)
+            for k in keys
+        }
+        for_training = ledgers
+        if self._replays:
+            for_training = {k.name: new_ledger(k, empty, by_day, statistics.half_life, None) for k in keys}
+            continued = {name: ledger for name, ledger in ledgers.items() if name in kept}
+            deque(leak_free_counts(self._shards, continued, unseen_only=True), 0)
+            ledgers = for_training | continued
+        for shard, tables in zip(self.counted, leak_free_counts(self._shards, for_training), strict=True):
+            tables = dict.fromkeys(ledgers, empty) | tables
+            write_bytes(
+                self.job.workspace.file("rates", key, f"{shard.key}.safetensors"),
+                arrays_to_bytes(tables_to_arrays(tables)),
+            )
+        return {name: ledger.final() for name, ledger in ledgers.items()}
+
+
+def _holds_names(feature: Category) -> bool:
+    """Whether its values are words that a query may hold, and not codes such as `shop-17`."""
+    ids = feature.vocabulary.table["id"].slice(0, 1_000).to_pylist()
+    names = [text for text in ids if _NAME.search(text) and (" " in text or not _NUMBERED.search(text))]
+    return feature.spec.kind == "text" or 2 * len(names) > len(ids)
+
+
+def _holds_years(feature: FeatureKind) -> bool:
+    """A query may name a year, as in `dune 2021`."""
+    knots = feature.knots[1:] if isinstance(feature, Number) else np.zeros(0)  # the lowest may stand for "unknown"
+    return len(knots) > 2 and bool(((knots % 1 == 0) & (knots > 1800) & (knots < 2100)).all())
+
+
+def _has_few_ids(feature: Category) -> bool:
+    rows, pages = (feature.vocabulary.table[name].to_numpy() for name in ("row", "pages"))
+    return bool(pages[(rows > 1) & (rows < CATEGORIES)].sum() >= _PAIRED_SHARE * pages.sum() > 0)

@@ -1,0 +1,280 @@
+"""Running the stages in order, from a config to a prepared folder."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+from pydantic import BaseModel
+
+from slaterank.config import Config, changed
+from slaterank.errors import ConfigError, DataError, SlaterankError
+from slaterank.features.catalogue import Catalogue
+from slaterank.features.columns import feature_columns, open_catalogue, optional_where_listed, value_views
+from slaterank.features.encoder import Encoder
+from slaterank.features.kinds import FeatureSet
+from slaterank.io.atomic import check_writable, locked_folder, write_bytes
+from slaterank.io.columns import Column, merge_columns
+from slaterank.io.formats.raw import find_name
+from slaterank.io.reading import Source, describe, is_stored
+from slaterank.io.storage import Place
+from slaterank.io.typed import check_source
+from slaterank.logs import roles
+from slaterank.logs.pages import HASH
+from slaterank.model.ranker import Ranker
+from slaterank.model.seen import SeenPages
+from slaterank.preparation.count import Counted, CountJob, ShardTask, count_shard
+from slaterank.preparation.encode import EncodedShard, EncodeJob, EncodeTask, encode_shard, read_encoder
+from slaterank.preparation.merge import Merge, Merged
+from slaterank.preparation.parse import Parsed, ParseJob, input_files, parse_split, parse_tasks
+from slaterank.preparation.prepared import Manifest, Prepared, has_same_network, read_manifest, settings_of
+from slaterank.preparation.regroup import Regrouped, RegroupJob, plan_shards, read_index, regroup
+from slaterank.preparation.selection import Selection, select_pages
+from slaterank.preparation.workspace import MANIFEST, STAGES, Workspace, key_of
+from slaterank.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_FEWEST_DAYS = 3  # for rates from earlier days; a shorter log uses folds
+
+
+@dataclass
+class Sources:
+    train: Source
+    valid: Source
+    items: Source
+
+    @classmethod
+    def of(cls, config: Config, train: Source = None, valid: Source = None, items: Source = None) -> "Sources":
+        pairs = zip((train, valid, items), (config.data.train, config.data.valid, config.data.items), strict=True)
+        sources = cls(*(declared if given is None else given for given, declared in pairs))
+        if sources.train is None:
+            raise ConfigError("There is nothing to train on. Set data.train in the config.")
+        return sources
+
+
+class _StoredCatalogue(BaseModel):
+    vector_widths: dict[str, int]
+
+
+def following(config: Config, earlier_residual: bool) -> Config:
+    """The resolved config. Where it omits `model.residual`, it takes that of the run that it continues."""
+    return changed(config, model={} if "residual" in config.model.model_fields_set else {"residual": earlier_residual})
+
+
+def prepare(
+    config: Config, sources: Sources, out: Place, workers: Workers, start: Ranker | None = None
+) -> Prepared | None:
+    """`config` is resolved. None if `start` has seen every page, and has this very network."""
+    if out.exists() and not (
+        out.is_dir() and all(e.name in (MANIFEST, *STAGES, "lost+found") or e.name[0] == "." for e in out.iterdir())
+    ):
+        raise ConfigError(f"{out} exists and is not a prepared folder, so it is left alone. Choose another --out.")
+    check_writable(out, is_folder=True)
+    with locked_folder(out):
+        run = _Preparation(config, sources, Workspace(out), workers, start)
+        manifest = run.manifest()
+        write_bytes(out / MANIFEST, manifest.model_dump_json().encode())
+        run.workspace.remove_unused()
+    return Prepared(run.workspace, manifest, config, start) if manifest.encoder else None
+
+
+class _Preparation:
+    def __init__(
+        self, config: Config, sources: Sources, workspace: Workspace, workers: Workers, start: Ranker | None
+    ) -> None:
+        self.config, self.sources, self.workspace, self.workers, self.start = config, sources, workspace, workers, start
+        self._origin = describe(sources.train)
+        self._inputs = {role: input_files(source) for role, source in vars(sources).items() if source is not None}
+        self._start_version = start.version if start else None
+        old_columns = feature_columns(start.encoder.features) if start else []
+        self._widths = {column.key: column.size for column in old_columns if column.type == "vector" and column.size}
+        self._with_values: set[str] = set()
+        self._catalogue_key, self._catalogue = self._store_catalogue()
+
+    def manifest(self) -> Manifest:
+        config, start = self.config, self.start
+        manifest = Manifest(
+            settings=settings_of(config), inputs=self._inputs, start=self._start_version, origin=self._origin
+        )
+        shards = self._pages("train")
+        valid_shards = self._pages("valid") if self.sources.valid is not None else []
+        seen = start.training.seen if start and start.training else SeenPages()
+        may_skip = start is not None and has_same_network(start.config, config)
+        holds_out = self.sources.valid is None and config.train.order != "time"
+        selection = select_pages(self.workspace, shards, seen, may_skip, holds_out, self._origin)
+        if selection is None:
+            return manifest.model_copy(update={"skips_seen": True})
+        self._warn_of_shared_pages(shards, valid_shards, selection)
+        job = CountJob(
+            self.workspace,
+            config,
+            self._catalogue_key,
+            selection,
+            self._rates_by_day(shards),
+            self._position_base(shards),
+        )
+        counted = self._count(job, shards)
+        manifest.encoder = self._merge(job, counted)
+        manifest.skips_seen, manifest.replays, manifest.cut = selection.skips_seen, selection.replays, selection.cut
+        listed = self._catalogue.keys if self._catalogue else {}
+        features = FeatureSet(config).declared
+        manifest.from_catalogue = [n for n, f in features.items() if f.column.key in listed.keys() - self._with_values]
+        manifest.train, manifest.valid = self._encode(
+            EncodeJob(job, manifest.encoder, manifest.from_catalogue), shards, counted, valid_shards
+        )
+        return manifest
+
+    def _store_catalogue(self) -> tuple[str | None, Catalogue | None]:
+        config, old = self.config, self.start.encoder if self.start else None
+        inherited = old.catalogue if old and old.config.columns.item == config.columns.item else None
+        if self.sources.items is None and inherited is None:
+            return None, None
+        key = key_of("catalogue", self._inputs.get("items"), self._start_version, settings_of(config))
+        file = self.workspace.file("parsed", key, "parquet")
+        if (stored := self.workspace.result("parsed", key, _StoredCatalogue)) is None:
+            catalogue = (
+                inherited
+                if self.sources.items is None
+                else open_catalogue(self.sources.items, config, FeatureSet(config), sizes=self._widths)
+            )
+            assert catalogue
+            write_bytes(file, bytes(catalogue.to_bytes()))
+            stored = self.workspace.finish("parsed", key, _StoredCatalogue(vector_widths=catalogue.vector_widths()))
+        self._widths |= stored.vector_widths
+        return key, Catalogue(file.read_bytes())
+
+    def _columns(self) -> list[Column]:
+        config = self.config
+        columns = feature_columns(FeatureSet(config))
+        # A log of the past may well lack today's boosts.
+        columns += [replace(view.parser.column, optional=role == "boost") for role, view in value_views(config).items()]
+        columns = [
+            replace(c, size=self._widths.get(c.key, c.size)) for c in optional_where_listed(columns, self._catalogue)
+        ]
+        keys = [roles.page_column(config), roles.item_column(config), *roles.position_columns(config)]
+        return merge_columns([*keys, *roles.time_columns(config), *columns, *roles.outcome_columns(config)])
+
+    def _pages(self, role: str) -> list[Regrouped]:
+        """Parse and regroup one of the logs."""
+        source, columns = getattr(self.sources, role), self._columns()
+        config = self.config
+        if role == "valid" and config.columns.time:  # validation pages need no time
+            config = config.model_copy(update={"columns": config.columns.model_copy(update={"time": None})})
+            columns = [column for column in columns if column.type != "time"]
+        job = ParseJob(self.workspace, config, source, columns)
+        workers = self.workers if is_stored(source) else Workers()
+        parts = self.workspace.run("parsed", parse_split, Parsed, job, parse_tasks(job, role), workers)
+        self._check_parts(parts, columns, role)
+        regrouping = RegroupJob(self.workspace, config, describe(source))
+        tasks = plan_shards(regrouping, parts, self._columns(), self.workers)
+        shards = self.workspace.run("pages", regroup, Regrouped, regrouping, tasks, self.workers)
+        if long_pages := sum(shard.long_pages for shard in shards):
+            log.warning(
+                f"{describe(source)}: {long_pages:,} page ids have rows a day or more apart."
+                " If ids start again each day,"
+                " make them unique: rows with one id are read as one page."
+            )
+        return [shard for shard in shards if shard.pages]
+
+    def _check_parts(self, parts: list[Parsed], columns: list[Column], role: str) -> None:
+        names = list({name: None for part in parts for name in part.names})
+        check_source(describe(getattr(self.sources, role)), columns, names)
+        for part in parts:
+            self._with_values |= set(part.with_values)
+            for key, width in part.vector_widths.items():
+                if self._widths.setdefault(key, width) != width:
+                    raise DataError(
+                        f"{part.origin}, column '{key.partition(':')[2]}': has length {width},"
+                        " but this vector has length"
+                        f" {self._widths[key]}. Use one embedding throughout."
+                    )
+        if role == "train":
+            self._warn_of_absent_columns(names)
+
+    def _warn_of_absent_columns(self, names: list[str]) -> None:
+        for column in dict.fromkeys(rule.column for rule in self.config.rank.rules):
+            if not find_name(column, names) and not (self._catalogue and self._catalogue.key_of(column)):
+                log.warning(
+                    f"The rules' column '{column}' is not in the log or the catalogue. Candidates must bring it."
+                )
+        for role in ("shuffled", "upstream_rank"):
+            if (name := getattr(self.config.columns, role)) and not find_name(name, names):
+                log.warning(f"{self._origin} has no column '{name}', which columns.{role} names.")
+
+    def _warn_of_shared_pages(
+        self, shards: list[Regrouped], valid_shards: list[Regrouped], selection: Selection
+    ) -> None:
+        if not valid_shards:
+            return
+        valid = np.sort(np.concatenate([read_index(self.workspace, shard.key)[HASH] for shard in valid_shards]))
+        shared = 0
+        for index in (read_index(self.workspace, shard.key) for shard in shards):
+            hashes = index[HASH].to_numpy()[selection.is_trained_on(index)]
+            shared += int((valid.searchsorted(hashes, "right") > valid.searchsorted(hashes)).sum())
+        if shared:
+            log.warning(
+                f"{describe(self.sources.valid)}: {shared:,} validation pages are also in training, which flatters it."
+            )
+
+    def _rates_by_day(self, shards: list[Regrouped]) -> bool:
+        continued = self.config.train.order == "time" or (
+            self.start and self.start.encoder.statistics.last_day is not None
+        )
+        days = {day for shard in shards for day in shard.days}
+        return bool(self.config.columns.time and (continued or len(days) >= _FEWEST_DAYS))
+
+    def _position_base(self, shards: list[Regrouped]) -> int | None:
+        """The top slot's position, if the log shows it and has pages that start further down."""
+        if self.start and self.start.encoder.statistics.position_base is not None:
+            return self.start.encoder.statistics.position_base
+        lowest = min((shard.lowest_position for shard in shards if shard.lowest_position is not None), default=None)
+        return int(lowest or 0) if lowest in (0, 1) and any(shard.later_pages for shard in shards) else None
+
+    def _count(self, job: CountJob, shards: list[Regrouped]) -> list[Counted]:
+        common = (
+            settings_of(self.config),
+            job.catalogue_key,
+            job.by_day,
+            job.position_base,
+            self._start_version,
+            job.selection.skips_seen,
+        )
+        tasks = [ShardTask(key_of(shard.key, job.selection.cut_for(shard), common), shard.key) for shard in shards]
+        return self.workspace.run("counts", count_shard, Counted, job, tasks, self.workers)
+
+    def _merge(self, job: CountJob, counted: list[Counted]) -> Merged:
+        merge = Merge(job, counted, self.start.encoder if self.start else None, self._origin)
+        audit = merge.audit
+        audit.report(self._origin)
+        if unclear := audit.counts["later pages" if job.position_base is None else "unclear later pages"]:
+            log.warning(
+                f"{self._origin}: {unclear:,} pages start below position 1, but the log is not clear about their true"
+                " slots, so each is trained on as a first page. Number slots from 1 across a whole result list."
+            )
+        if job.selection.replays:
+            log.info("Pages seen before are trained on again, since the network has changed.")
+        key = key_of([shard.key for shard in counted])
+        return self.workspace.result("encoder", key, Merged) or merge.run(key, merge.start or self._last_encoder())
+
+    def _last_encoder(self) -> Encoder | None:
+        """That of the folder's last run, whose embedded texts can be used again."""
+        with suppress(SlaterankError, OSError):
+            manifest = read_manifest(self.workspace.place)
+            uses_text_model = any(spec.model for spec in self.config.features.values())
+            if uses_text_model and manifest.encoder and manifest.settings == settings_of(self.config):
+                return read_encoder(self.workspace, self.config, manifest.encoder)
+        return None
+
+    def _encode(
+        self, job: EncodeJob, shards: list[Regrouped], counted: list[Counted], valid_shards: list[Regrouped]
+    ) -> tuple[list[EncodedShard], list[EncodedShard]]:
+        def task(shard: Regrouped, counts_key: str | None, is_held_out: bool = False) -> EncodeTask:
+            key = key_of(job.merged.key, job.from_catalogue, shard.key, counts_key, is_held_out)
+            return EncodeTask(key, shard.key, counts_key, is_held_out)
+
+        train = [task(shard, own.key) for shard, own in zip(shards, counted, strict=True) if own.days]
+        valid = [task(shard, None) for shard in valid_shards]
+        valid += [task(shard, None, True) for shard in shards if job.counting.selection.cut_for(shard)]
+        results = self.workspace.run("shards", encode_shard, EncodedShard, job, train + valid, self.workers)
+        return results[: len(train)], [shard for shard in results[len(train) :] if shard.segments]

@@ -1,0 +1,207 @@
+"""Stage 2: whole pages, by day and then by hash. The shards depend on the log's content, and not on its files."""
+
+import io
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from slaterank.config import Config
+from slaterank.io.atomic import replacing
+from slaterank.io.columns import Column
+from slaterank.logs.labels import page_fingerprints
+from slaterank.logs.pages import HASH, ROW, TIME, Pages, shown_order, to_pages
+from slaterank.logs.positions import page_start_positions
+from slaterank.logs.roles import time_columns
+from slaterank.preparation.parse import DAY, Parsed
+from slaterank.preparation.workspace import Workspace, key_of
+from slaterank.workers import Workers
+
+FINGERPRINT = "@fingerprint"
+MOST_SHARD_ROWS, _FEWEST_SHARD_ROWS = 131_072, 8_192
+_SHARD_BYTES = 48 << 20
+_TYPICAL_BYTES = {"id": 16, "tags": 96, "history": 320, "text": 96}  # of a cell; other cells have 8
+_SMALL_DAYS_SHARE = 4  # small days are packed together until they fill one such part of a shard
+_HASH_RANGE = 2**62
+_PAGES_PER_SEARCH = 250_000
+_ROW_BITS = 40  # a row's place in the input is its split's number, then its row in the split
+
+
+class Regrouped(BaseModel):
+    key: str
+    rows: int = 0
+    pages: int = 0
+    days: list[int] = []
+    long_pages: int = 0  # whose rows lie a day or more apart
+    lowest_position: float | None = None
+    later_pages: int = 0  # that clearly continue a list
+
+
+@dataclass
+class RegroupJob:
+    workspace: Workspace
+    config: Config
+    origin: str
+
+
+@dataclass
+class RegroupTask:
+    days: list[int]
+    hashes: tuple[int, int]
+    batches: list[tuple[str, list[int]]] = field(default_factory=list)  # per parsed split, in the log's order
+    moved: dict[int, int] = field(default_factory=dict)  # the first day of each page that spans days, by its hash
+    key: str = ""
+
+
+def plan_shards(job: RegroupJob, parts: list[Parsed], columns: list[Column], workers: Workers) -> list[RegroupTask]:
+    rows_of_day: Counter[int] = Counter()
+    for part in parts:
+        for day, _, _, rows in part.batches:
+            rows_of_day[day] += rows
+    strays = _stray_rows(job.workspace, parts, workers) if len(rows_of_day) > 1 else []
+    for _, _, day, first_day, rows in strays:
+        rows_of_day.update({day: -rows, first_day: rows})
+    tasks = _cut(+rows_of_day, _shard_rows(columns))
+    _assign_batches(tasks, parts, strays)
+    for task in tasks:
+        task.key = key_of(
+            task.days, task.hashes, task.batches, sorted(task.moved.items()), job.config.columns, job.config.labels
+        )
+    return tasks
+
+
+def regroup(job: RegroupJob, task: RegroupTask) -> Regrouped:
+    frame, config = _read_rows(job.workspace, task), job.config
+    if not len(frame):
+        return job.workspace.finish("pages", task.key, Regrouped(key=task.key))
+    pages = to_pages(frame, config, job.origin, [DAY, HASH], shown_order(config))
+    earliest = latest = np.full(len(pages), np.nan)
+    for column in time_columns(config):
+        times = pages.frame[column.key].to_numpy()
+        earliest, latest = np.minimum.reduceat(times, pages.starts), np.maximum.reduceat(times, pages.starts)
+    index = pl.DataFrame({HASH: pages.per_page(HASH), FINGERPRINT: page_fingerprints(pages, config), TIME: earliest})
+    frame = pages.frame.drop(ROW).with_columns(
+        pl.Series(name, pages.spread(index[name].to_numpy())) for name in (FINGERPRINT, TIME)
+    )
+    _write(job.workspace, task.key, "arrow", frame.with_row_index(ROW))
+    _write(job.workspace, task.key, "index.arrow", index)
+    starts, is_later, is_clear = page_start_positions(pages, config)
+    result = Regrouped(
+        key=task.key,
+        rows=len(frame),
+        pages=len(pages),
+        days=np.unique(pages.per_page(DAY)).tolist(),
+        long_pages=int((latest - earliest >= 1).sum()),
+        lowest_position=None if np.isnan(starts).all() else float(np.nanmin(starts)),
+        later_pages=int((is_later & is_clear).sum()),
+    )
+    return job.workspace.finish("pages", task.key, result)
+
+
+def read_pages(workspace: Workspace, key: str) -> Pages:
+    return Pages(pl.read_ipc(io.BytesIO(workspace.file("pages", key, "arrow").read_bytes())))
+
+
+def read_index(workspace: Workspace, key: str) -> pl.DataFrame:
+    """Each page's hash, fingerprint and time."""
+    return pl.read_ipc(io.BytesIO(workspace.file("pages", key, "index.arrow").read_bytes()))
+
+
+def _write(workspace: Workspace, key: str, ending: str, frame: pl.DataFrame) -> None:
+    table, options = frame.to_arrow(), pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with (
+        replacing(workspace.file("pages", key, ending)) as path,
+        pa.ipc.new_file(str(path), table.schema, options=options) as writer,
+    ):
+        writer.write_table(table)
+
+
+def _shard_rows(columns: list[Column]) -> int:
+    sizes = (4 * (c.size or 64) if c.type == "vector" else _TYPICAL_BYTES.get(c.type, 8) for c in columns)
+    return min(MOST_SHARD_ROWS, max(_FEWEST_SHARD_ROWS, _SHARD_BYTES // sum(sizes)))
+
+
+def _cut(rows_of_day: Counter[int], shard_rows: int) -> list[RegroupTask]:
+    """A large day is cut into ranges of hashes, and small ones are packed from the first day on."""
+    tasks: list[RegroupTask] = []
+    packed_rows = shard_rows
+    for day, rows in sorted(rows_of_day.items()):
+        if packed_rows < shard_rows // _SMALL_DAYS_SHARE and packed_rows + rows <= shard_rows:
+            tasks[-1].days.append(day)
+            packed_rows += rows
+            continue
+        pieces = -(-rows // shard_rows)
+        tasks += [RegroupTask([day], bounds) for bounds in _hash_ranges(pieces)]
+        packed_rows = rows
+    return tasks
+
+
+def _hash_ranges(pieces: int) -> list[tuple[int, int]]:
+    return list(pairwise(_HASH_RANGE * at // pieces for at in range(pieces + 1)))
+
+
+Stray = tuple[int, int, int, int, int]  # a page's hash, a split, a later day there, the page's first day, and rows
+
+
+def _stray_rows(workspace: Workspace, parts: list[Parsed], workers: Workers) -> list[Stray]:
+    """Rows that fall on a later day than their page's first. Only the splits' small indexes are read."""
+    keys = [part.key if part.pages else "" for part in parts]
+    ranges = _hash_ranges(-(-sum(part.pages for part in parts) // _PAGES_PER_SEARCH))
+    return [stray for found in workers.map(_find_strays, (workspace, keys), ranges) for stray in found]
+
+
+def _find_strays(shared: tuple[Workspace, list[str]], hashes: tuple[int, int]) -> list[Stray]:
+    workspace, keys = shared
+    indexes = []
+    for at, key in enumerate(keys):
+        if key:
+            with workspace.file("parsed", key, "parquet").open("rb") as file:
+                parquet = pq.ParquetFile(file)
+                ends = [parquet.metadata.row_group(g).column(0).statistics for g in range(parquet.num_row_groups)]
+                groups = [g for g, end in enumerate(ends) if end.max >= hashes[0] and end.min < hashes[1]]
+                index = pl.DataFrame(parquet.read_row_groups(groups, use_threads=False))
+            indexes.append(index.filter(pl.col(HASH).is_between(*hashes, closed="left")).with_columns(split=at))
+    index = pl.concat(indexes).with_columns(first=pl.col(DAY).min().over(HASH))
+    return index.filter(pl.col(DAY) > pl.col("first")).select(HASH, "split", DAY, "first", "rows").rows()
+
+
+def _assign_batches(tasks: list[RegroupTask], parts: list[Parsed], strays: list[Stray]) -> None:
+    tasks_of_day = defaultdict(list)
+    for task in tasks:
+        for day in task.days:
+            tasks_of_day[day].append(task)
+    days_wanting: dict[tuple[int, int], set[int]] = defaultdict(set)
+    for page, split, day, first_day, _ in strays:
+        days_wanting[split, day].add(first_day)
+        for task in (*tasks_of_day[day], *tasks_of_day[first_day]):
+            if task.hashes[0] <= page < task.hashes[1]:
+                task.moved[page] = first_day
+    for split, part in enumerate(parts):
+        chosen: dict[int, tuple[RegroupTask, list[int]]] = {}
+        for at, (day, low, high, _) in enumerate(part.batches):
+            wanting = {id(task): task for own in {day, *days_wanting[split, day]} for task in tasks_of_day[own]}
+            for task in (task for task in wanting.values() if low < task.hashes[1] and high >= task.hashes[0]):
+                chosen.setdefault(id(task), (task, []))[1].append(at)
+        for task, batches in chosen.values():
+            task.batches.append((part.key, batches))
+
+
+def _read_rows(workspace: Workspace, task: RegroupTask) -> pl.DataFrame:
+    frames = []
+    day = (
+        pl.col(HASH).replace_strict(task.moved, default=pl.col(DAY), return_dtype=pl.Int32)
+        if task.moved
+        else pl.col(DAY)
+    )
+    is_ours = pl.col(HASH).is_between(*task.hashes, closed="left") & pl.col(DAY).is_in(task.days)
+    for split, (key, batches) in enumerate(task.batches):
+        with workspace.file("parsed", key, "arrow").open("rb") as file:
+            reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+            frame = pl.DataFrame(pa.Table.from_batches([reader.get_batch(at) for at in batches]))
+        frames.append(frame.with_columns(day.alias(DAY), pl.col(ROW) + (split << _ROW_BITS)).filter(is_ours))
+    return pl.concat(frames, rechunk=True) if frames else pl.DataFrame()

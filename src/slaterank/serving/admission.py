@@ -1,0 +1,100 @@
+"""Which requests are worked on.
+
+Pages are built one at a time in a thread, so the event loop is free to refuse at once.
+"""
+
+import asyncio
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fastapi import HTTPException, Request
+from starlette.requests import ClientDisconnect
+
+from slaterank import limits
+
+T = TypeVar("T")
+CLIENT_LEFT = 499  # nginx's status for it. Nobody receives it, but the metrics count it
+_TIMED_REQUESTS = 15
+_MARGIN = 1.15  # on the estimated wait, so that an admitted request is seldom late
+_PROBE_SECONDS = 1  # of idleness, after which one request is tried anyway, in case the estimate is stale
+
+
+class Admission:
+    def __init__(self, deadline_ms: float | None) -> None:
+        self._deadline = None if deadline_ms is None else deadline_ms / 1000
+        self._thread = ThreadPoolExecutor(1)
+        self._waiting = self._upload_bytes = 0
+        self._durations: deque[float] = deque(maxlen=_TIMED_REQUESTS)
+        self._last_finish = 0.0
+
+    async def run(self, request: Request, work: Callable[[bytes], T]) -> T:
+        """`work` of the request's body, unless the request is refused, abandoned or late."""
+        start = time.perf_counter()
+        self._admit(start)
+        body = await self._read_body(request)
+        self._admit(start)  # a slow upload holds no place in the queue
+        self._waiting += 1
+        job = asyncio.get_running_loop().run_in_executor(self._thread, self._timed, work, body)
+        departure = asyncio.ensure_future(request.receive())
+        try:
+            left = None if self._deadline is None else start + self._deadline - time.perf_counter()
+            await asyncio.wait((job, departure), timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            if departure.done():
+                raise HTTPException(CLIENT_LEFT, "The client has left.")
+            if not job.done():
+                raise self._late()
+            return job.result()
+        finally:
+            self._waiting -= 1
+            job.cancel()  # one that has not begun is never computed
+            departure.cancel()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _admit(self, start: float) -> None:
+        if self._waiting >= limits.QUEUE:
+            raise _unavailable(f"The queue of {limits.QUEUE} requests is full.")
+        now = time.perf_counter()
+        is_probe = not self._waiting and now - self._last_finish > _PROBE_SECONDS
+        if self._deadline is not None and self._durations and not is_probe:
+            wait = (self._waiting + 1) * statistics.median(tuple(self._durations))
+            if now - start + wait * (_MARGIN if self._waiting else 1) > self._deadline:
+                raise self._late()
+
+    def _timed(self, work: Callable[[bytes], T], body: bytes) -> T:
+        start = time.perf_counter()
+        result = work(body)
+        self._last_finish = time.perf_counter()
+        self._durations.append(self._last_finish - start)
+        return result
+
+    def _late(self) -> HTTPException:
+        return _unavailable(f"The page cannot be built within the deadline of {1000 * (self._deadline or 0):g} ms.")
+
+    async def _read_body(self, request: Request) -> bytes:
+        too_large = HTTPException(413, f"body: is over the limit of {limits.BODY_BYTES:,} bytes.")
+        if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+            raise too_large
+        body = bytearray()
+        try:
+            async for part in request.stream():
+                body += part
+                self._upload_bytes += len(part)
+                if len(body) > limits.BODY_BYTES:
+                    raise too_large
+                if self._upload_bytes > limits.UPLOAD_BYTES and len(body) > limits.UPLOAD_BYTES // limits.CONNECTIONS:
+                    raise _unavailable("Too many large bodies are being uploaded.")
+        except ClientDisconnect:
+            raise HTTPException(400, "body: was cut off.") from None
+        finally:
+            self._upload_bytes -= len(body)
+        return bytes(body)
+
+
+def _unavailable(reason: str) -> HTTPException:
+    return HTTPException(503, reason, {"Retry-After": "1"})

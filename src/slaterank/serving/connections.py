@@ -1,0 +1,61 @@
+"""Bounding connections: a silent one is closed, and at the cap the longest silent one makes room for a new one."""
+
+import asyncio
+import resource
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from slaterank import limits
+
+BACKLOG = 128  # asyncio accepts up to so many at once, before any can be closed
+_OTHER_DESCRIPTORS = 64
+
+
+def connection_cap() -> int:
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    room = (
+        limits.CONNECTIONS if descriptors == resource.RLIM_INFINITY else descriptors - 3 * BACKLOG - _OTHER_DESCRIPTORS
+    )
+    return max(limits.QUEUE + 1, min(limits.CONNECTIONS, room))
+
+
+class BoundedProtocol(H11Protocol):
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.heard_at = self.loop.time()
+        self._timer: asyncio.TimerHandle = self.loop.call_later(limits.SILENT_SECONDS, self._close_if_silent)
+        if len(self.connections) > connection_cap():
+            waiting = (
+                other
+                for other in self.connections
+                if isinstance(other, BoundedProtocol) and not other.is_being_answered
+            )
+            min(waiting, key=lambda other: other.heard_at).drop()
+
+    def data_received(self, data: bytes) -> None:
+        self.heard_at = self.loop.time()
+        super().data_received(data)
+
+    def on_response_complete(self) -> None:
+        self.heard_at = self.loop.time()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    @property
+    def is_being_answered(self) -> bool:
+        return self.cycle is not None and not self.cycle.more_body and not self.cycle.response_complete
+
+    def drop(self) -> None:
+        self.connections.discard(self)
+        self.transport.abort()
+
+    def _close_if_silent(self) -> None:
+        left = self.heard_at + limits.SILENT_SECONDS - self.loop.time()
+        if left > 0 or self.is_being_answered:
+            self._timer = self.loop.call_later(max(left, 0.1), self._close_if_silent)
+        else:
+            self.drop()

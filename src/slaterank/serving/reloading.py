@@ -1,0 +1,103 @@
+"""One arm's model, and its replacement while requests go on."""
+
+import hashlib
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from slaterank.errors import DataError, SlaterankError
+from slaterank.io.discovery import COMPRESSIONS, format_of, list_files
+from slaterank.io.storage import Place, locate, size_and_time
+from slaterank.model.answer import answer_request
+from slaterank.model.folder import signature
+from slaterank.model.ranker import Ranker
+from slaterank.model.request import RankRequest
+from slaterank.model.storing import open_ranker, read_newer_catalogue, use_catalogue
+from slaterank.serving.mapping import LARGE_BYTES, FileCache
+from slaterank.serving.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_SHRUNK = 0.75  # a catalogue that was rewritten in place, and has less than this share of its bytes, is half written
+FileState = tuple[Place, int, int, int]  # the file, its size, when it was written, and its inode
+
+
+class FollowedModel:
+    """A request takes `ranker` once, and keeps it to the end."""
+
+    def __init__(self, model: str | Path, settings: Settings) -> None:
+        self._place, self._settings = locate(model), settings
+        self._items = locate(settings.items) if settings.items else None
+        self._cache = FileCache(settings.cache) if settings.cache else None
+        self._tried = self._last_seen = self._signature()
+        self._item_files: list[FileState] = []
+        self.ranker = self._open()
+
+    def poll(self) -> str | None:
+        """Take up a change once it has stood still since the last poll. Gives `ok` or `failed` if there was one."""
+        before, self._last_seen = self._last_seen, self._signature()
+        if self._last_seen != before or self._last_seen == self._tried:
+            return None
+        self._tried = self._last_seen
+        try:
+            self.ranker = self._open()
+        except Exception as error:  # whatever is wrong with the new model, the old one must go on
+            log.warning(f"Still serving {self.ranker.version}, because the new model is broken: {error}")
+            return "failed"
+        log.info(f"Now serving {self.ranker.version} from {self._place}.")
+        return "ok"
+
+    def _open(self) -> Ranker:
+        """It answers one request before any user's, which both warms and proves it."""
+        settings = self._settings
+        ranker = open_ranker(self._place, threads=settings.threads, read_file=self._cache.read if self._cache else None)
+        if self._items:
+            self._use_items(ranker, self._items)
+        items = [{ranker.config.columns.item: name} for name in "abc"]
+        answer_request(ranker, RankRequest(items=items), settings.beam, settings.shortlist)
+        return ranker
+
+    def _use_items(self, ranker: Ranker, items: Place) -> None:
+        files, digest = _file_states(items), hashlib.sha256(ranker.version.encode())
+        for state in files:
+            self._refuse_half_written(state)
+            with state[0].open("rb") as file:
+                while data := file.read(1 << 20):
+                    digest.update(data)
+        if self._cache and sum(size for _, size, _, _ in files) >= LARGE_BYTES:
+            self._cache.use_catalogue(ranker, items, digest.hexdigest())
+        else:
+            use_catalogue(ranker, read_newer_catalogue(ranker, items))
+        if _file_states(items) != files:
+            raise DataError(f"{items} was still being written.")
+        ranker.version, self._item_files = digest.hexdigest()[: len(ranker.version)], files
+
+    def _refuse_half_written(self, state: FileState) -> None:
+        """Parquet shows by itself when it is cut short, and plain text does not."""
+        file, size, _, inode = state
+        if (
+            not self._item_files
+            or state in self._item_files
+            or format_of(file) == "parquet"
+            or file.suffix in COMPRESSIONS
+        ):
+            return
+        has_shrunk = any((file, inode) == (old[0], old[3]) and size < _SHRUNK * old[1] for old in self._item_files)
+        with file.open("rb") as opened:
+            opened.seek(max(0, size - 1))
+            ends_a_line = opened.read(1) in (b"\n", b"\r")
+        if inode and (has_shrunk or not ends_a_line):
+            raise DataError(
+                f"{file} seems half written. Write it under another name, with a final line break, and rename it."
+            )
+
+    def _signature(self) -> object:
+        with suppress(SlaterankError, OSError):
+            return signature(self._place), self._items and _file_states(self._items)
+        return None
+
+
+def _file_states(source: Place) -> list[FileState]:
+    return [
+        (file, *size_and_time(file), file.stat().st_ino if isinstance(file, Path) else 0) for file in list_files(source)
+    ]

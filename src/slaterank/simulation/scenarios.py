@@ -1,0 +1,112 @@
+"""Shops that are not shaped like our network, each with one difficulty of real logs.
+
+In all of them the live ranker knows something that no column holds, and logs only its rank. Shoppers judge an offer by
+thresholds and interactions, which suit trees.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from slaterank.simulation.shoppers import Shoppers, Visits, sigmoid
+from slaterank.simulation.world import CATEGORIES_PER_DEPARTMENT, World
+
+_BOREDOM, _BOREDOM_SLOTS = 0.55, 3  # the factor on clicks, once two of so many items above share the offer's category
+_COMPLEMENT_LOGIT = 1.2
+_CASCADE_PATIENCE = 0.92  # the share of those who have not bought that go on to the next slot
+
+
+@dataclass(frozen=True)
+class Scenario:
+    hidden: float = 0.5  # the spread, in logits, of what only the live ranker knows
+    bias: float = 0.45  # slot k is examined with probability k ** -bias
+    context: Literal["none", "boredom", "complements", "cascade"] = "boredom"
+    click_logit: float = -2.6
+    order_logit: float = -1.0
+
+
+SCENARIOS = {
+    "hidden": Scenario(hidden=1.1, click_logit=-3.0),
+    "rare-orders": Scenario(click_logit=-3.2, order_logit=-3.2),
+    "weak-bias": Scenario(bias=0.1),
+    "strong-bias": Scenario(bias=1.0),
+    "cascade": Scenario(bias=0, context="cascade"),
+    "complements": Scenario(context="complements"),
+    "no-context": Scenario(context="none"),
+}
+
+
+class ScenarioShoppers(Shoppers):
+    def __init__(self, world: World, visits: Visits) -> None:
+        super().__init__(world, visits)
+        self._scenario = scenario = SCENARIOS[world.preset]
+        item, user = visits.item, visits.user[:, None]
+        discount, is_dear = 1 - visits.price / world.list_price[item], self._log_price > world.budget[user] + 0.4
+        hidden = scenario.hidden * _fixed_noise(user, item, visits.day[:, None])
+        self.interest = (
+            scenario.click_logit
+            + hidden
+            + 0.35 * world.quality[item]
+            + 0.6 * (visits.relevance > 0.7)
+            + 0.5 * (discount > 0.2)
+            + 0.9 * np.maximum(self.taste, 0) * (world.age[user] < 45)
+            - 0.6 * is_dear * (self._rating < 4.2)
+        )
+        self.intent = (
+            scenario.order_logit
+            + 0.4 * hidden
+            + 0.4 * (world.shop_service[self._shop] > 0)
+            + 0.5 * world.free_shipping[item] * ~is_dear
+            - 0.5 * is_dear
+        )
+
+    def live_scores(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """A good ranker: it knows the true rates but for some noise. It underrates the price, and ignores context."""
+        log_rate = np.log(sigmoid(self.interest) * sigmoid(self.intent))
+        return log_rate + 0.5 * self._log_price + rng.normal(0, 0.45, self.price.shape), {}
+
+    def rates(self, offers: np.ndarray, above: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pages, slot, context = np.arange(len(offers))[:, None], above.shape[1], self._scenario.context
+        interest, own = self.interest[pages, offers], self._category[pages, offers]
+        examined = np.full(offers.shape, (1.0 + slot) ** -self._scenario.bias)
+        categories_above = self._category[pages, above]
+        if context == "boredom":
+            repeats = (categories_above[:, None, -_BOREDOM_SLOTS:] == own[..., None]).sum(axis=2)
+            examined *= np.where(repeats >= 2, _BOREDOM, 1)
+        elif context == "complements" and slot:
+            interest = interest + _COMPLEMENT_LOGIT * (categories_above[:, -1:] == _partner(own))
+        elif context == "cascade":
+            buys = sigmoid(self.interest[pages, above]) * sigmoid(self.intent[pages, above])
+            examined *= (_CASCADE_PATIENCE * (1 - buys)).prod(axis=1, keepdims=True)
+        click = examined * sigmoid(interest)
+        return click, click * sigmoid(self.intent[pages, offers])
+
+    def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        if self._scenario.context != "cascade":
+            return super().outcomes(page, rng)
+        attraction, intent = (sigmoid(np.take_along_axis(logits, page, 1)) for logits in (self.interest, self.intent))
+        luck = rng.random(page.shape)
+        click, order = luck < attraction, luck < attraction * intent
+        stops = order | (rng.random(page.shape) > _CASCADE_PATIENCE)
+        reaches = stops.cumsum(axis=1) - stops == 0
+        return click & reaches, order & reaches
+
+
+def shoppers_of(world: World, visits: Visits) -> Shoppers:
+    return (ScenarioShoppers if world.preset in SCENARIOS else Shoppers)(world, visits)
+
+
+def _partner(category: np.ndarray) -> np.ndarray:
+    """The category, of the same department, that makes this one more attractive when it stands just above."""
+    department, within = np.divmod(category, CATEGORIES_PER_DEPARTMENT)
+    return department * CATEGORIES_PER_DEPARTMENT + (within + 1 + department % 3) % CATEGORIES_PER_DEPARTMENT
+
+
+def _fixed_noise(user: np.ndarray, item: np.ndarray, day: np.ndarray) -> np.ndarray:
+    """Standard normal, and the same whenever the truth is computed again. The mixing is SplitMix64's."""
+    bits = ((user * 10_007 + item) * 1_009 + day).astype(np.uint64)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 0x9E3779B97F4A7C15)):
+        bits = (bits ^ (bits >> shift)) * np.uint64(multiplier)
+    first, second = ((bits >> 32) + 0.5) / 2**32, (bits & 0xFFFFFFFF) / 2**32
+    return np.sqrt(-2 * np.log(first)) * np.cos(2 * np.pi * second)

@@ -1,0 +1,108 @@
+"""Estimating `PairEffects` from what the trained network leaves unexplained.
+
+For each pair of categories, the positives observed are compared with those expected. Most pairs have no effect, so the
+ratios are shrunk by an empirical Bayes prior, and a table is used only if the evidence for it is strong.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from slaterank.decoding.pair_effects import CATEGORIES, REACH, PairEffects
+from slaterank.decoding.scorer import Scorer
+from slaterank.features.vocabulary import RESERVED
+from slaterank.io.arrays import Arrays
+from slaterank.logs.positions import add_padded
+
+_EFFECTS = np.linspace(-2, 2, 17)  # the prior is a distribution over these logits
+_NO_EFFECT = 8  # the index of 0 among them
+_EM_ROUNDS = 60
+_EVIDENCE = 8.0  # the gain in log likelihood that a table needs. Fitting the prior to noise alone gains about 1
+_SIGNIFICANT = 3.0  # standard errors
+
+
+class ScoredRows(NamedTuple):
+    """Whole training pages, with the network's logits."""
+
+    logits: np.ndarray
+    places: np.ndarray  # on the page, from 0
+    slots: np.ndarray
+    positives: np.ndarray
+    weights: np.ndarray
+    categories: np.ndarray  # [rows, paired fields]: embedding rows
+
+
+def fit_pair_effects(scorer: Scorer, rows: ScoredRows, earlier: Arrays, decay: float) -> tuple[PairEffects, Arrays]:
+    """And the sums behind them, which a warm start continues.
+
+    Coarse columns go first, so a fine one adds only the rest.
+    """
+    layout, effects, sums, logits = scorer.layout, PairEffects(), {}, rows.logits
+    sizes = [min(layout.tables[field.name][0], CATEGORIES) for field in layout.paired]
+    for at in np.argsort(sizes, kind="stable"):
+        name, size = layout.paired[at].name, sizes[at]
+        own = np.where(
+            (rows.categories[:, at] >= RESERVED) & (rows.categories[:, at] < size), rows.categories[:, at], 0
+        )
+        total = _pair_sums(*_scores(scorer, rows, logits), own, rows.places, size)
+        if (old := earlier.get(f"pairs/{name}")) is not None and old.shape[-1] == total.shape[-1]:
+            total = add_padded(total, old[:, :, :size, :size] * decay)
+        sums[f"pairs/{name}"] = total.astype(np.float32)
+        table = np.stack([_effects(*total[..., target]) for target in range(total.shape[-1])], axis=-1)
+        if table.any():
+            effects.tables[name] = table.astype(np.float32)
+            logits = logits + PairEffects({name: table}).shown(own[:, None], rows.places)
+    return PairEffects(dict(sorted(effects.tables.items()))), sums
+
+
+def _scores(scorer: Scorer, rows: ScoredRows, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[rows, targets] each: the log likelihood's gradient in the logit, and its Fisher information."""
+    targets, bias = scorer.layout.targets, scorer.position_bias
+    relevance = 1 / (1 + np.exp(-(logits + bias.logits.take(rows.slots, axis=0, mode="clip")).clip(-20, 20)))
+    probability = relevance * np.where(targets.is_root, bias.examination.take(rows.slots, mode="clip")[:, None], 1)
+    asked = rows.weights[:, None] * np.where(targets.is_root, True, rows.positives[:, targets.parents])
+    factor = asked * (1 - relevance) / (1 - probability)
+    return factor * (rows.positives - probability), factor * probability * (1 - relevance)
+
+
+def _pair_sums(
+    gradient: np.ndarray, information: np.ndarray, own: np.ndarray, places: np.ndarray, size: int
+) -> np.ndarray:
+    """[2, distance - 1, above, own, targets]"""
+    sums = np.zeros((2, REACH, size, size, gradient.shape[1]))
+    for distance in range(1, REACH + 1):
+        above = np.where(places >= distance, np.roll(own, distance), 0)
+        for kind, values in enumerate((gradient, information)):
+            for target in range(values.shape[1]):
+                sums[kind, distance - 1, ..., target] = np.bincount(
+                    above * size + own, values[:, target], size**2
+                ).reshape(size, size)
+    sums[:, :, 0] = sums[:, :, :, 0] = 0
+    return sums
+
+
+def _effects(gradient: np.ndarray, information: np.ndarray) -> np.ndarray:
+    """[distance - 1, above, own]. Further above, the effect is a fitted share of the neighbour's."""
+    neighbour = np.zeros(gradient.shape[1:])
+    is_seen = information[0] > 0
+    if is_seen.any():
+        expected = information[0][is_seen]
+        neighbour[is_seen] = _posterior_means(np.maximum(expected + gradient[0][is_seen], 0), expected)
+    shares = [1.0]
+    for distance in range(1, REACH):
+        slope, precision = (gradient[distance] * neighbour).sum(), (information[distance] * neighbour**2).sum()
+        shares.append(min(1.0, slope / precision) if slope > _SIGNIFICANT * np.sqrt(precision) else 0.0)
+    return np.array(shares)[:, None, None] * neighbour
+
+
+def _posterior_means(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Each count is Poisson, with mean expected × exp(effect). The effects' prior is fitted by EM."""
+    log_likelihood = observed[:, None] * _EFFECTS - expected[:, None] * np.expm1(_EFFECTS)  # relative to no effect
+    peak = log_likelihood.max(axis=1, keepdims=True)
+    likelihood = np.exp(log_likelihood - peak)
+    prior = np.where(np.arange(len(_EFFECTS)) == _NO_EFFECT, 0.9, 0.1 / (len(_EFFECTS) - 1))
+    for _ in range(_EM_ROUNDS):
+        prior = prior * (likelihood.T @ (1 / (likelihood @ prior))) / len(observed) + 1e-12
+    if (np.log(likelihood @ prior) + peak[:, 0]).sum() < _EVIDENCE:
+        return np.zeros(len(observed))
+    return likelihood @ (prior * _EFFECTS) / (likelihood @ prior)

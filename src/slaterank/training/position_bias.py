@@ -1,0 +1,64 @@
+"""How a run treats position bias: given by the user, measured on shuffled rows, learned, or left out."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from slaterank.config import Config
+from slaterank.features.statistics import Statistics
+from slaterank.logs.positions import ShuffleCounts
+
+_FEWEST_CLICKS = 100  # on shuffled rows; with fewer, the measured rates would be mostly noise
+_LOWEST_RATE = 1e-3
+
+
+class PositionPlan(NamedTuple):
+    examination: np.ndarray  # θ per slot, at most 1; the last value goes on
+    is_learned: np.ndarray  # [logged slots]: where the network's own position term applies
+    note: str
+
+
+def plan_position_bias(config: Config, statistics: Statistics) -> PositionPlan:
+    slots = np.arange(len(statistics.slot_rates))
+    if given := config.model.position_bias:
+        return PositionPlan(
+            np.array(given) / max(given), slots < 0, "Position bias is as model.position_bias gives it."
+        )
+    shuffles = ShuffleCounts(np.array(statistics.shuffle_clicks, ndmin=2), np.array(statistics.shuffle_pages, ndmin=2))
+    clicks = shuffles.clicks.sum(axis=1)
+    if clicks.sum() >= _FEWEST_CLICKS and len(covered := shuffles.covered_slots()):
+        examination = _smoothed(shuffles.examination(), covered, clicks[covered])
+        rates = ", ".join(f"{rate:.2f}" for rate in examination[:10])
+        note = f"Position bias is measured from {clicks.sum():,.0f} clicks on shuffled rows: {rates}."
+        return PositionPlan(examination, (slots > covered[-1]) & (not statistics.in_upstream_order), note)
+    remedy = (
+        "To settle it, shuffle a few pages (`serve --explore 0.05`, then columns.shuffled), or set model.position_bias."
+    )
+    if clicks.sum():
+        remedy = (
+            f"The {clicks.sum():.0f} clicks on shuffled rows are too few to settle it; {_FEWEST_CLICKS} are needed."
+        )
+    if statistics.in_upstream_order:
+        note = "The log is in its upstream order, so position bias cannot be told from the live ranker's merit."
+        return PositionPlan(
+            np.ones(1), slots < 0, f"{note} It all counts as merit, which keeps close to the live order. {remedy}"
+        )
+    note = "Unless the log's order was random, position bias cannot be told from the live ranker's merit."
+    if not config.columns.upstream_rank:
+        note += " Without columns.upstream_rank, what that ranker knows beyond the features is lost."
+    return PositionPlan(np.ones(1), slots >= 0, f"{note} {remedy}" if config.columns.position else "")
+
+
+def _smoothed(rates: np.ndarray, covered: np.ndarray, clicks: np.ndarray) -> np.ndarray:
+    """A smooth curve, plus as much of each slot's departure from it as is more than noise (empirical Bayes).
+
+    Noise in θ would be learned, with the opposite sign, as the effect of the upstream rank.
+    """
+    slots, weights = np.arange(covered[-1] + 1), clicks + 0.5
+    basis = np.column_stack([np.ones(len(slots)), np.log1p(slots), slots])[:, : max(2, min(3, len(covered) - 2))]
+    root = np.sqrt(weights)
+    curve = basis @ np.linalg.lstsq(basis[covered] * root[:, None], np.log(rates) * root)[0]
+    departures = np.log(rates) - curve[covered]
+    true_variance = max(0.0, float(np.average(departures**2 - 1 / weights, weights=weights)))
+    curve[covered] += departures * true_variance / (true_variance + 1 / weights)
+    return np.exp(curve - curve.max()).clip(_LOWEST_RATE)

@@ -1,0 +1,39 @@
+"""Standardising the derived inputs. On a warm start the scale follows the data, since counts grow from day to day."""
+
+import numpy as np
+import torch
+
+from slaterank.io.arrays import Arrays
+from slaterank.model.ranker import Ranker
+from slaterank.nn.network import Network
+from slaterank.preparation.prepared import Prepared
+
+_SMALLEST_SPREAD = 1e-4  # an input that varies less stays switched off, at gain 0
+_INHERITED_WEIGHT = 3  # in logs like the new one, of a scale that came without its moments
+
+
+def standardise_derived_inputs(network: Network, data: Prepared, start: Ranker | None) -> Arrays:
+    """Set the embedder's centre and gain from running moments, and return those."""
+    earlier = start.training.running_sums if start and start.training else {}
+    centre, gain, running = network.embedder.centre, network.embedder.gain, {}
+    new = data.moments()
+    for field in (field for field in network.layout.fields if field.is_derived):
+        name, moments = f"moments/{field.group}/{field.name}", new[field.group, field.name]
+        if name in earlier and earlier[name].shape == moments.shape:
+            moments = moments + data.decay * earlier[name]
+        else:
+            old_mean, old_gain = (values[field.columns].double().cpu().numpy() for values in (centre, gain))
+            old_square = old_mean**2 + 1 / np.where(old_gain > 0, old_gain, 1) ** 2
+            moments = moments + _INHERITED_WEIGHT * moments[0] * (old_gain > 0) * [
+                old_mean * 0 + 1,
+                old_mean,
+                old_square,
+            ]
+        mean = moments[1] / moments[0]
+        spread = np.sqrt((moments[2] / moments[0] - mean**2).clip(0))
+        centre[field.columns] = torch.from_numpy(mean)
+        gain[field.columns] = torch.from_numpy(
+            np.where(spread > _SMALLEST_SPREAD, 1 / spread.clip(_SMALLEST_SPREAD), 0)
+        )
+        running[name] = moments
+    return running

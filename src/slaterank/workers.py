@@ -1,0 +1,128 @@
+"""Running tasks in this process, in a local process pool or on a Dask cluster, through `concurrent.futures`."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from slaterank.errors import ConfigError, SlaterankError
+
+T = TypeVar("T")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS")
+_TASKS_AHEAD = 3  # per worker: enough to keep it busy, and few enough to bound the memory of waiting results
+_CONNECT_SECONDS = 20
+_unpacked: dict[str, Any] = {}  # in a worker: the last shared value
+_unpacking = threading.Lock()
+
+
+@dataclass
+class Workers:
+    executor: Executor | None = None
+    size: int = 1
+    send: Callable[[bytes], Any] = bytes  # hands a large value to the workers once, and returns its handle
+
+    @property
+    def are_elsewhere(self) -> bool:
+        return self.executor is not None
+
+    def map(self, function: Callable[..., T], shared: Any, tasks: Iterable[Any]) -> Iterator[T]:
+        """`function(shared, task)` for each task, in order. `shared` travels once per worker, and not once per task."""
+        if self.executor is None:
+            yield from (function(shared, task) for task in tasks)
+            return
+        token, handle = uuid.uuid4().hex, self.send(pickle.dumps(shared))
+        running: deque[Future[T]] = deque()
+        try:
+            for task in tasks:
+                running.append(self.executor.submit(_run, function, token, handle, task))
+                if len(running) > _TASKS_AHEAD * self.size:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        except BrokenExecutor:
+            raise SlaterankError(
+                "A worker process died. If memory ran out, use fewer workers. In a script, call this under"
+                " `if __name__ == '__main__':`. Running `prepare` again continues where it stopped."
+            ) from None
+        finally:
+            for future in running:
+                future.cancel()
+
+
+@contextmanager
+def open_workers(count: int | None = None, cluster: str | None = None) -> Iterator[Workers]:
+    if count is not None and (count < 1 or cluster):
+        raise ConfigError("Give either --workers, of 1 or more, or --cluster.")
+    if cluster:
+        with _dask(cluster) as workers:
+            yield workers
+    elif count and count > 1:
+        with _process_pool(count) as workers:
+            yield workers
+    else:
+        yield Workers()
+
+
+@contextmanager
+def _process_pool(count: int) -> Iterator[Workers]:
+    """Processes are spawned, since Polars hangs after a fork. Each inherits a limit of one thread."""
+    unset = [name for name in _THREAD_VARIABLES if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "1"))
+    context = multiprocessing.get_context("spawn")
+    try:
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(count, context, exit_with_parent) as pool:
+
+            def send(data: bytes) -> Path:
+                (path := Path(folder) / uuid.uuid4().hex).write_bytes(data)
+                return path
+
+            yield Workers(pool, count, send)
+    finally:
+        for name in unset:
+            del os.environ[name]
+
+
+@contextmanager
+def _dask(address: str) -> Iterator[Workers]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ConfigError('--cluster needs the `dask` extra: pip install "dask[distributed]"') from None
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"--cluster {address}: no Dask scheduler answers there: {error}") from None
+    with client:
+        # Unlike scattered data, a task's result is made again if the worker that holds it dies.
+        size = max(1, sum(client.nthreads().values()))
+        yield Workers(client.get_executor(pure=False), size, lambda data: client.submit(bytes, data, pure=False))
+
+
+def exit_with_parent() -> None:
+    """In a spawned process: do not outlive a parent that was killed."""
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _run(function: Callable[..., T], token: str, handle: Path | bytes, task: Any) -> T:
+    with _unpacking:
+        if token not in _unpacked:
+            _unpacked.clear()
+            _unpacked[token] = pickle.loads(handle.read_bytes() if isinstance(handle, Path) else handle)
+        shared = _unpacked[token]
+    return function(shared, task)
