@@ -1,10 +1,10 @@
 import logging
+import shutil
 
 import pytest
 from hypothesis import settings
 
 import slaterank as sr
-from slaterank.model.export import export
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -24,8 +24,14 @@ def folder(model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def exported(model, tmp_path_factory):
-    export(model).save(path := tmp_path_factory.mktemp("exported") / "model")
+    tiny.exported(model).save(path := tmp_path_factory.mktemp("exported") / "model")
     return path
+
+
+@pytest.fixture
+def served(exported, tmp_path):
+    """A copy of the exported folder, which a test may edit."""
+    return shutil.copytree(exported, tmp_path / "served")
 
 
 @pytest.fixture

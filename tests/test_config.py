@@ -50,6 +50,11 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
         sr.Config.load(tmp_path / "c.yaml")
 
 
+def test_a_config_made_in_python_raises_our_own_error():
+    with pytest.raises(sr.SlaterankError, match=r"columns\.item"):
+        sr.Config(columns={"page": "page"}, labels=["click"], groups={"g": {"x": "number"}})
+
+
 def test_a_config_saved_on_windows_is_the_same_and_its_paths_are_its_own(tmp_path):
     (tmp_path / "c.yaml").write_bytes(("\ufeff" + tiny.CONFIG + "rank:\n").replace("\n", " \r\n").encode())
     assert sr.Config.load(tmp_path / "c.yaml") == tiny.config()

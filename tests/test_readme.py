@@ -47,17 +47,19 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
 
 
 def test_the_demo_runs_from_a_wheel_and_prints_what_the_readme_shows(tmp_path):
-    shutil.copytree(ROOT / "src", tmp_path / "source/src", ignore=shutil.ignore_patterns("*.egg-info"))
+    shutil.copytree(ROOT / "src", tmp_path / "source/src", ignore=shutil.ignore_patterns("*.egg-info", "*.so"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "source")
     built = tiny.python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, tmp_path / "source")
     assert built.returncode == 0, built.stderr
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     assert (tmp_path / "site/slaterank/py.typed").exists()
+    assert bool(list(tmp_path.glob("site/slaterank/decoding/*.so"))) == bool(shutil.which("cc"))
     done = tiny.python("-m", "slaterank", "demo", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert done.returncode == 0, done.stderr
     printed, shown = (
-        re.search(r"^slaterank +([\d.]+) +([\d.]+) +([\d.]+)", text, re.M) for text in (done.stdout, README)
+        re.search(r"^best trees +\S+ +\S+ +([\d.]+).*\nslaterank +([\d.]+) +([\d.]+) +([\d.]+)", text, re.M)
+        for text in (done.stdout, README)
     )
     assert list(map(float, printed.groups())) == pytest.approx(list(map(float, shown.groups())), rel=0.02)
     assert (tmp_path / "slaterank-demo/report.html").exists()

@@ -5,12 +5,14 @@ import re
 from pathlib import Path
 
 import typer.main
+from fastapi.testclient import TestClient
 
 import slaterank as sr
 import slaterank.nn
-from slaterank.cli.commands import app
+from slaterank.cli import commands
+from slaterank.model.request import RankRequest
 from slaterank.serving.app import create_app
-from slaterank.serving.current import Settings
+from slaterank.serving.settings import Settings
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -40,20 +42,38 @@ def surface(folder):
         slaterank.nn.PageDecoder.empty_cache,
     ):
         yield signature(method.__qualname__, method)
-    for name, command in typer.main.get_command(app).commands.items():
+    yield from (f"command {parameter.opts[0]}" for parameter in typer.main.get_command(commands.app).params)
+    for name, command in typer.main.get_command(commands.app).commands.items():
         yield from (f"command {name} {parameter.opts[0]}" for parameter in command.params)
     schema = sr.Config.model_json_schema()
     for section, fields in {"Config": schema, **schema["$defs"]}.items():
         for key, field in fields["properties"].items():
             choices = field.get("enum") or field.get("items", {}).get("enum") or [""]
             yield from (f"config {section}.{key} {choice}".strip() for choice in choices)
+    app = create_app(Settings(folder))
+    yield from (f"route {method} {route.path}" for route in app.routes for method in route.methods)
+    yield from (f"request {name}" for name in RankRequest.model_fields)
+    client, rules = TestClient(app), [{"column": "absent", "exclude": [1]}]
+    answer = client.post("/rank", json={"items": [{"item": 1}], "rules": rules, "explain": True}).json()
+    yield from (f"answer {name}" for name in answer)
+    yield from (f"answer items.{name}" for name in answer["items"][0])
+    yield from (f"model {name}" for name in client.get("/model").json())
     yield from (
-        f"route {method} {route.path}" for route in create_app(Settings(folder)).routes for method in route.methods
+        f"metric {name}" for name in re.findall(r"# TYPE (\w+) (?:counter|histogram)", client.get("/metrics").text)
+    )
+
+
+def is_kept(line, offered):
+    """A signature may have gained keyword-only parameters."""
+    return line in offered or any(
+        other.startswith(line.removesuffix(")") + (", " if "*" in line else ", *, ")) for other in offered
     )
 
 
 def test_the_surface_is_as_pinned(folder):
-    assert sorted(surface(folder)) == sorted((ROOT / "tests/surface.txt").read_text().splitlines())
+    offered, pinned = set(surface(folder)), (ROOT / "tests/surface.txt").read_text().splitlines()
+    assert [line for line in pinned if not is_kept(line, offered)] == []
+    assert sorted(offered - set(pinned)) == []
 
 
 def test_the_docs_name_every_config_key_and_flag():

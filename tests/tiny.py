@@ -9,6 +9,12 @@ import polars as pl
 import yaml
 
 import slaterank as sr
+from slaterank.config import parse_config, resolve
+from slaterank.features.block import block_of_request
+from slaterank.io.notation import Notation
+from slaterank.model.export import export
+from slaterank.preparation.prepare import Sources, prepare
+from slaterank.workers import Workers
 
 ITEMS = 40
 CONFIG = """
@@ -26,7 +32,7 @@ train: {epochs: 2}
 
 
 def config(*overrides):
-    return sr.Config._parse(CONFIG, "tiny", overrides)
+    return parse_config(CONFIG, "tiny", overrides)
 
 
 def catalogue():
@@ -71,6 +77,27 @@ def project(folder, frame=None, **sections):
     raw = {**yaml.safe_load(CONFIG), "data": {"train": "log.parquet", "items": "items.parquet"}, **sections}
     (folder / "config.yaml").write_text(yaml.safe_dump(raw, sort_keys=False))
     return folder / "config.yaml"
+
+
+def prepared(folder, log, *overrides, valid=None):
+    return prepare(resolve(config(*overrides)), Sources(log, valid, catalogue()), folder, Workers())
+
+
+def exported(model, int8=False):
+    return sr.Model(export(model.internal, int8))
+
+
+def encode(model, items, **context):
+    encoder = model.internal.encoder
+    return encoder.encode(block_of_request(context, dict(enumerate(items)), encoder.parsers, Notation()))
+
+
+def with_rank(folder, **keys):
+    """Edit a model folder's `rank` section, as a user would."""
+    raw = yaml.safe_load((folder / "config.yaml").read_text())
+    raw["rank"] |= keys
+    (folder / "config.yaml").write_text(yaml.safe_dump(raw, sort_keys=False))
+    return folder
 
 
 def as_text(frame):

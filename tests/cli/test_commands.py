@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 import polars as pl
@@ -33,6 +34,8 @@ def test_evaluate_prints_only_json_or_a_table_with_the_caveat(cli, folder, tmp_p
         ("predict MODEL log.parquet --out log.parquet/o.csv", "log.parquet"),
         ("evaluate MODEL log.parquet --by contry", "Did you mean 'country'"),
         ("export MODEL --out MODEL", "would be lost"),
+        ("evaluate MODEL log.parquet --report log.parquet/r.html", "cannot be written"),
+        ("serve MODEL --arm b=upstream", "NAME=MODEL:SHARE"),
         ("simulate --out s --preset big", "big"),
     ],
 )
@@ -41,6 +44,10 @@ def test_a_mistake_exits_2_with_a_message(cli, folder, tmp_path, monkeypatch, co
     monkeypatch.chdir(tmp_path)
     code, out, err = cli(*(folder if word == "MODEL" else word for word in command.split()))
     assert (code, out) == (2, "") and message in err
+
+
+def test_the_version_is_the_packages(cli):
+    assert cli("--version")[:2] == (0, f"slaterank {version('slaterank')}\n")
 
 
 @pytest.mark.skipif(not RANKLENS.exists(), reason="RankLens is not beside the checkout")

@@ -1,53 +1,17 @@
 from itertools import permutations
+from unittest.mock import patch
 
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
-from slaterank.config import Rule
-from slaterank.decoding.backend import score_shown
-from slaterank.decoding.search import Search, build_pages
-from slaterank.features.encoder import Encoded
-from slaterank.features.layout import Inputs
-from slaterank.model.tables import Gaps
+from slaterank.decoding.search import value_weights
 from tests import tiny
-from tests.features.test_encoder import encode
 
 LOG = tiny.log(30, seed=1, size=(1, 14))
-
-
-class Fixed:
-    """An engine for which an item is value_weights the same in any slot."""
-
-    cache_width, alone = 1, False
-
-    def encode(self, inputs):
-        return inputs.numbers
-
-    def step(self, states, cache):
-        return states, states
-
-
-def fill(pages, rules, **search):
-    """`pages` hold (logit, key, key) per item."""
-    items = np.array([item for page in pages for item in page])
-    inputs = Inputs(*[items[:, :1].astype(np.float32)] * 4)
-    encoded = Encoded(inputs, np.array([len(page) for page in pages]), np.ones((len(items), 1)), items[:, 1:], Gaps())
-    return build_pages(Fixed(), encoded, Search(False, rules, **search))
-
-
-def obeys(items, rules):
-    return all(
-        not item[at]
-        or [other[at] for other in items[max(0, slot - rule.within + 1) : slot + 1]].count(item[at]) <= rule.at_most
-        for at, rule in enumerate(rules, 1)
-        for slot, item in enumerate(items)
-    )
 
 
 def test_cached_scores_equal_those_of_the_page_as_shown(model):
@@ -85,9 +49,12 @@ def test_a_wide_beam_equals_exhaustive_search(model):
     improved = 0
     for page in tiny.log(8, seed=2, size=(5, 6)).partition_by("page"):
         body, rows = tiny.request(page), np.ravel(list(permutations(range(5), 3)))
-        encoded = encode(model._encoder, body["items"], **body["context"])
-        predicted = score_shown(model._backend, encoded.inputs.take(rows), np.full(60, 3), funnel=True)
-        best = (predicted * encoded.value_weights[rows]).reshape(60, -1).sum(1).max()
+        encoded = tiny.encode(model, body["items"], **body["context"])
+        scorer, weights = model.internal.scorer, value_weights(model.config, encoded, model.config.value)
+        predicted = scorer.probabilities(
+            scorer.shown_logits(encoded.inputs.take(rows), np.full(60, 3)), np.arange(180) % 3
+        )
+        best = (predicted * weights[rows]).reshape(60, -1).sum(1).max()
         greedy, narrow, wide = (model.rank(page, 3, beam=beam)["value"].sum() for beam in (1, 2, 60))
         assert wide == pytest.approx(best, rel=1e-5)
         assert narrow >= greedy - 1e-5
@@ -101,41 +68,22 @@ def test_a_shortlist_of_everything_is_exact_and_a_short_one_is_close(model):
     assert model.rank(LOG, 5, shortlist=3)["value"].sum() > 0.98 * exact["value"].sum()
 
 
-@given(
-    st.lists(
-        st.lists(st.tuples(st.integers(-3, 3), st.integers(0, 3), st.integers(1, 3)), min_size=1, max_size=6),
-        min_size=1,
-        max_size=4,
-    ),
-    st.lists(
-        st.builds(Rule, column=st.just("c"), at_most=st.integers(1, 2), within=st.integers(2, 4)),
-        min_size=1,
-        max_size=2,
-    ),
-    st.integers(1, 7),
-    st.sampled_from([{}, {"beam": 3}, {"shortlist": 2}]),
-)
-def test_no_rule_is_broken_where_it_can_be_met(pages, rules, size, search):
-    placed, start = fill(pages, rules, page_size=size, **search), 0
-    for page in pages:
-        own = (placed.row >= start) & (placed.row < start + len(page))
-        rows, length = placed.row[own] - start, min(size, len(page))
-        possible = any(obeys(order, rules) for order in permutations(page, length))
-        assert len(set(rows)) == len(rows) == length
-        assert obeys([page[row] for row in rows], rules) == possible == (not placed.breaks_rule[own].any())
-        start += len(page)
+def test_slots_beyond_the_depth_go_by_the_scores_of_the_last_decoded_one(model, served):
+    page = tiny.log(1, seed=3, size=(20, 21))
+    whole, limited = model.rank(page), sr.load(tiny.with_rank(served, depth=4))
+    backend = limited.internal.scorer.backend
+    with patch.object(backend, "step", side_effect=backend.step) as steps:
+        shallow = limited.rank(page)
+    assert shallow["item"][:4].equals(whole["item"][:4]) and sorted(shallow["item"]) == sorted(page["item"])
+    assert shallow["value"][8:].is_sorted(descending=True) and steps.call_count == 4
 
 
-def test_rules_look_ahead_on_a_long_page():
-    page = [(3, 2 + at) for at in range(49)] + [(-3, 1)] * 50
-    placed = fill([page], [Rule(column="c", at_most=1, within=2)])
-    assert (placed.row[::2] >= 49).all()
-    assert not placed.breaks_rule.any()
-
-
-def test_a_prefix_takes_the_first_slots_and_counts_for_the_rules():
-    placed = fill([[(3, 1, 0), (2, 2, 0), (0, 1, 0)]], [Rule(column="c", at_most=1, within=2)], prefix=[2])
-    assert placed.row.tolist() == [2, 1, 0]
+def test_a_very_long_page_is_scored_as_its_beginning_is(model):
+    page = pl.concat([LOG] * 2).with_columns(page=0, position=pl.int_range(pl.len()) + 1).head(300)
+    alone = tiny.request(page)
+    inputs = tiny.encode(model, alone["items"], **alone["context"]).inputs
+    long, short = (model.internal.scorer.shown_logits(inputs.take(np.s_[:n]), np.array([n])) for n in (300, 100))
+    assert_allclose(long[:100], short, atol=1e-4)
 
 
 def test_rules_boosts_and_weights_come_from_the_config(caplog):

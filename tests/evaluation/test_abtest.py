@@ -80,3 +80,27 @@ def test_a_user_in_both_arms_and_an_empty_bucket_are_errors():
         abtest(pl.concat([users(0), users(0).head(1).with_columns(bucket=1 - pl.col("bucket"))]), TWO_ARMS)
     with pytest.raises(sr.SlaterankError, match="no row is in bucket '2'"):
         abtest(users(0), POOLED)
+
+
+def test_unequal_shares_ratio_metrics_and_slices_that_differ_only_in_spelling(cli, tmp_path):
+    log = users(0, buckets=4).with_columns(
+        bucket=pl.col("bucket") // 3, city=pl.Series(["Huế", "HUE\u0302\u0301"] * 2_000)
+    )
+    log.write_parquet(tmp_path / "log.parquet")
+    command = (
+        "abtest",
+        tmp_path / "log.parquet",
+        "--unit",
+        "user",
+        "--bucket",
+        "bucket",
+        "--control",
+        0,
+        "--treatment",
+        1,
+    )
+    assert "mismatch" in cli(*command, "--metric", "gmv")[2]
+    _, out, err = cli(*command, "--metric", "gmv/before", "--shares", "0.75,0.25", "--by", "city", "--json")
+    whole, _ = json.loads(out)["metrics"]
+    treated = log.filter(bucket=1)
+    assert "mismatch" not in err and whole["treatment"] == pytest.approx(treated["gmv"].sum() / treated["before"].sum())

@@ -7,6 +7,7 @@ import slaterank as sr
 from slaterank.evaluation import sums
 from slaterank.evaluation.evaluate import evaluate_log
 from slaterank.evaluation.sums import ALL, BUCKETS, PooledAuc, Where, interval
+from slaterank.evaluation.verdicts import notes
 from tests import tiny
 
 LOG = tiny.log(150, seed=1, size=(2, 16))
@@ -49,16 +50,73 @@ def test_the_metrics_equal_scikit_learns(model, country, tmp_path):
     assert found.select((pl.col("low") <= pl.col("value")) & (pl.col("value") <= pl.col("high"))).to_series().all()
 
 
+def test_the_intervals_are_those_of_a_plain_bootstrap_over_users(model):
+    log = LOG.with_columns(p=model.predict(LOG)["p_click"])
+    users, rng = log.partition_by("user"), np.random.default_rng(0)
+    draws = [pl.concat(users[at] for at in rng.integers(len(users), size=len(users))) for _ in range(400)]
+    oracles = {
+        "auc": lambda draw: roc_auc_score(draw["click"], draw["p"]),
+        "logloss": lambda draw: log_loss(draw["click"], draw["p"]),
+        "calibration": lambda draw: draw["p"].sum() / draw["click"].sum(),
+    }
+    found = sr.evaluate(model, LOG).filter(label="click")
+    for metric, oracle in oracles.items():
+        low, high = np.quantile(list(map(oracle, draws)), [0.025, 0.975])
+        assert found.filter(metric=metric).select("low", "high").row(0) == pytest.approx(
+            (low, high), abs=0.12 * (high - low)
+        )
+
+
+def test_a_score_column_is_a_baseline(model):
+    rows = sr.evaluate(model, LOG, baseline_score="quality").filter(label="click")
+    by_quality = LOG.select("page", "item", rank=(-pl.col("quality")).rank().over("page"))
+    baseline = dict(rows.select("metric", pl.col("value") - pl.col("diff")).rows())
+    assert baseline["auc"] == pytest.approx(roc_auc_score(LOG["click"], LOG["quality"]))
+    assert baseline["ndcg@10"] == pytest.approx(ndcg(LOG, by_quality, pl.col("click")), abs=1e-3)
+    assert baseline["logloss"] is baseline["calibration"] is None
+
+
+def test_items_that_the_model_cannot_tell_apart_get_the_mean_over_their_orders(model):
+    twins = LOG.head(1).drop("item", "position", "click").join(pl.DataFrame({"item": list("abcd")}), how="cross")
+    for clicked in "ad":
+        log = twins.with_columns(click=pl.col("item") == clicked, order=0, position=pl.int_range(1, 5))
+        assert values(sr.evaluate(model, log), label="click")["ndcg@10"] == pytest.approx(0.6404, abs=1e-4)
+
+
+def test_a_number_with_many_values_is_sliced_into_bins_and_drift_is_named(model, caplog):
+    assert sr.evaluate(model, LOG, by="quality")["slice"].n_unique() == 11
+    assert "drifted" not in caplog.text
+    sr.evaluate(model, LOG.with_columns(age=pl.col("age") + 500, country=pl.lit("new"), quality=None))
+    for finding in (
+        "'age' has drifted: 100%",
+        "'country' has drifted: it is unknown",
+        "'quality' has drifted: it is missing",
+    ):
+        assert finding in caplog.text
+
+
+def test_graded_labels_rank_by_expected_gain_and_ndcg_uses_the_gains():
+    def graded(log):
+        return log.with_columns(grade=(pl.col("quality") * 1.2 + 1).round().clip(0, 3))
+
+    config = tiny.config("labels=[grade]", "gains={grade: {1: 1, 2: 3, 3: 7}}", "columns.price=null")
+    model, log = sr.train(config, graded(tiny.log(400)), items=tiny.catalogue()), graded(LOG)
+    ranked, gain = model.rank(log), 2 ** pl.col("grade") - 1
+    assert values(sr.evaluate(model, log))["ndcg@10"] == pytest.approx(ndcg(log, ranked, gain))
+    means = log.join(ranked, ["page", "item"]).group_by("grade").agg(pl.col("value", "p_grade").mean()).sort("grade")
+    assert means["value"].is_sorted() and means["value"][3] > 4 and means["p_grade"][3] <= 1
+
+
 def test_reranked_ndcg_cannot_see_the_logged_order(model):
     best_first = LOG.with_columns(position=(-pl.col("click") - pl.col("order")).rank("ordinal").over("page"))
     one, other = (sr.evaluate(model, log).filter(metric="ndcg@10")["value"] for log in (LOG, best_first))
     assert one.to_list() == pytest.approx(other.to_list())
-    assert evaluate_log(model, best_first).reference["click", "ndcg@10", "all"][0] == pytest.approx(1)
+    assert evaluate_log(model.internal, best_first).reference["click", "ndcg@10", "all"][0] == pytest.approx(1)
 
 
 def test_pages_without_both_outcomes_are_counted(model):
     pages = LOG.group_by("page").agg(none=pl.col("click").max() == 0, only=pl.col("click").min() == 1)
-    note = evaluate_log(model, LOG).notes[0]
+    note = notes(evaluate_log(model.internal, LOG))[0]
     assert f"{pages['none'].sum()} pages with no positive" in note and f"{pages['only'].sum()} with only" in note
 
 
@@ -99,6 +157,6 @@ def test_pooled_auc_is_exact_with_ties_weights_and_spills_and_its_interval_is_th
     value, low, high = interval(pooled(scores, is_positive, weights, buckets))
     assert value == pytest.approx(roc_auc_score(is_positive, scores, sample_weight=weights), abs=1e-12)
     plain = [
-        roc_auc_score(is_positive, scores, sample_weight=weights * draw[buckets]) for draw in sums._resampling()[1:300]
+        roc_auc_score(is_positive, scores, sample_weight=weights * draw[buckets]) for draw in sums.resampling()[1:300]
     ]
     assert (low, high) == pytest.approx(np.quantile(plain, [0.025, 0.975]), abs=0.004)

@@ -27,7 +27,7 @@ def test_a_stored_config_checkpoint_and_model_can_be_continued(cli, tmp_path, fo
     shutil.copy(folder / "unfinished.checkpoint", tmp_path)
     code, _, err = cli("train", folder / "config.yaml", "--out", tmp_path / "unfinished", "--resume")
     assert code == 0 and "Resuming from step" in err
-    tiny.log(40, seed=1, first_day=5).write_parquet(new := tmp_path / "new.parquet")
+    tiny.log(40, seed=1, first_day=5).with_columns(query=pl.lit("shoes")).write_parquet(new := tmp_path / "new.parquet")
     code, _, err = cli(
         "train",
         folder / "config.yaml",
@@ -39,3 +39,30 @@ def test_a_stored_config_checkpoint_and_model_can_be_continued(cli, tmp_path, fo
         f"data.train={new}",
     )
     assert code == 0 and "All the earlier model's weights are kept" in err
+
+
+def test_a_format_1_model_can_be_exported_again_and_keeps_its_form(cli, tmp_path):
+    folder = VERSIONS[0]
+    assert cli("export", folder / "trained", "--out", tmp_path / "float")[0] == 0
+    model, predicted = sr.load(tmp_path / "float"), pl.read_parquet(folder / "predicted.parquet")
+    assert_frame_equal(model.rank(folder / "log.parquet"), pl.read_parquet(folder / "ranked.parquet"), abs_tol=1e-5)
+    assert not model.config.model.residual
+    later_pages = pl.read_parquet(folder / "log.parquet").with_columns(pl.col("position") + 8)
+    assert_frame_equal(model.predict(later_pages), predicted, abs_tol=1e-5)
+    for source in (tmp_path / "float", folder / "exported"):
+        assert cli("export", source, "--out", tmp_path / "int8", "--int8")[0] == 0
+        assert_frame_equal(sr.load(tmp_path / "int8").predict(folder / "log.parquet"), predicted, abs_tol=0.02)
+
+
+@pytest.mark.parametrize("folder", VERSIONS[1:])
+def test_a_stored_int8_model_prepared_folder_and_served_log_open_whole(tmp_path, folder):
+    log, predicted = folder / "log.parquet", pl.read_parquet(folder / "predicted.parquet")
+    assert_frame_equal(sr.load(folder / "int8").predict(log), predicted, abs_tol=0.02)
+
+    config = sr.Config.load(folder / "config.yaml", ["data.train=absent", "data.items=absent"])
+    assert_frame_equal(sr.train(config, prepared=folder / "prepared").predict(log), predicted, abs_tol=0.02)
+
+    events = {label: pl.read_parquet(log).filter(pl.col(label) > 0).select("page", "item") for label in config.labels}
+    counts = sr.join(folder / "served", events, tmp_path, config=config)
+    assert counts["written_rows"] == len(pl.read_parquet(folder / "served/*/*.parquet")) and counts["click_joined"]
+    assert len(sr.evaluate(folder / "exported", tmp_path / "log.parquet"))

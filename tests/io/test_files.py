@@ -11,9 +11,9 @@ from numpy.testing import assert_array_equal
 
 import slaterank as sr
 from slaterank.config import Csv
-from slaterank.io.cast import read_typed
+from slaterank.io.cast import id_column, number_column, time_column
 from slaterank.io.output import write_table
-from slaterank.io.schema import Column
+from slaterank.io.typed import TypedReader
 from tests import tiny
 
 LOG = tiny.log(6, seed=1)
@@ -44,9 +44,7 @@ VARIANTS = {
 
 def numbers(path, text, **options):
     path.write_text(text)
-    return pl.concat(read_typed(path, [Column("id", "id"), Column("number", "x")], Csv(**options)))[
-        "number:x"
-    ].to_list()
+    return pl.concat(TypedReader(path, [id_column("id"), number_column("x")], Csv(**options)))["number:x"].to_list()
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -108,12 +106,21 @@ def test_other_cells_of_the_file_can_settle_it(tmp_path):
 def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, separator):
     csv.writer(text := io.StringIO(), delimiter=separator).writerows([("id", "x"), *rows])
     (path := tmp_path_factory.mktemp("csv") / "a.csv").write_bytes(text.getvalue().encode())
-    assert pl.concat(read_typed(path, [Column("id", "id"), Column("number", "x")], Csv())).rows() == rows
+    assert pl.concat(TypedReader(path, [id_column("id"), number_column("x")], Csv())).rows() == rows
 
 
 def test_text_written_to_a_spreadsheet_stays_text(tmp_path):
     write_table([pl.DataFrame({"item": ["=1+1", "@x", "-5", "a"]})], tmp_path / "a.csv")
     assert (tmp_path / "a.csv").read_text().split() == ["item", "'=1+1", "'@x", "-5", "a"]
+
+
+@pytest.mark.parametrize("cells", [["1.250", "2,5"], ["2,5", "1.250"]])
+def test_the_order_of_rows_and_files_does_not_change_how_a_number_is_read(tmp_path, cells):
+    assert sorted(numbers(tmp_path / "a.csv", f"id;x\n1;{cells[0]}\n2;{cells[1]}")) == [2.5, 1250]
+    for name, cell in zip("ab", cells, strict=True):
+        (tmp_path / f"{name}.csv").write_text(f"id;x\n1;{cell}")
+    found = pl.concat(TypedReader(tmp_path, [id_column("id"), number_column("x")], Csv()))
+    assert sorted(found["number:x"]) == [2.5, 1250]
 
 
 def test_a_stray_comma_or_a_currency_sign_changes_no_other_number(tmp_path):
@@ -134,10 +141,10 @@ def test_a_stray_quote_does_not_swallow_rows(tmp_path):
     "time", [20_454, 20260101, 2026010112, 20260101120000, 1767268800, 1767268800_000, "2026-01-01T19:00+07:00"]
 )
 def test_times_in_any_unit(time):
-    (frame,) = read_typed(pl.DataFrame({"t": [time]}), [Column("time", "t")], Csv())
+    (frame,) = TypedReader(pl.DataFrame({"t": [time]}), [time_column("t")], Csv())
     assert frame.item() in (20_454, 20_454.5)
 
 
 def test_a_time_of_unknown_unit_is_refused():
     with pytest.raises(sr.SlaterankError, match="999999 is not a time"):
-        list(read_typed(pl.DataFrame({"t": [999_999]}), [Column("time", "t")], Csv()))
+        list(TypedReader(pl.DataFrame({"t": [999_999]}), [time_column("t")], Csv()))

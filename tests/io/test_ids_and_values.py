@@ -60,7 +60,11 @@ def test_odd_names_and_values_are_ordinary(cli, tmp_path):
     )
     sr.train(config, tmp_path / "log[1].csv").save(tmp_path / "model")
     model = sr.load(tmp_path / "model")
-    assert set(model._encoder.vocabularies["国家"].ids) == {"NA", "TH", "Việt Nam"}
+    assert set(model.internal.encoder.features.declared["国家"].vocabulary.table["id"].to_pylist()) == {
+        "NA",
+        "TH",
+        "Việt Nam",
+    }
     assert model.rank(log).columns == ["^x$", "*", "rank", "value", "p_คลิก"]
     assert cli("predict", tmp_path / "model", tmp_path / "log[1].csv", "--out", tmp_path / "p.csv")[0] == 0
     assert len(sr.evaluate(model, log, by="国家")) == 4 * 6

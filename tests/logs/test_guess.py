@@ -52,7 +52,6 @@ def test_roles_kinds_and_groups_are_found_and_train(init, tmp_path, suffix):
         (pl.col("position") + pl.col("age"), "a copy of the position"),
         (pl.int_range(pl.len()), "numbers the rows"),
         (pl.format("s-{}", "page"), "every page has its own value"),
-        (pl.format("a fine film of {} {}", "item", "age"), "free text"),
         (pl.lit("same"), "the same value"),
     ],
 )
@@ -60,6 +59,13 @@ def test_a_column_is_left_out_with_its_reason(init, column, reason):
     config, said = init(LOG.with_columns(extra=column))
     assert "extra" not in config.features
     assert reason in next(line for line in said.splitlines() if line.startswith("Left out extra"))
+
+
+def test_free_text_is_a_feature(init):
+    assert (
+        init(LOG.with_columns(extra=pl.format("a fine film of {} {}", "item", "age")))[0].features["extra"].kind
+        == "text"
+    )
 
 
 def test_a_score_that_the_page_was_sorted_by_stays(init):
@@ -108,3 +114,54 @@ def test_a_position_is_found_by_its_values_and_a_sales_count_is_no_label(init):
 
 def test_an_outcome_that_is_not_a_label_is_no_feature(init):
     assert "click" not in init(LOG, "--label", "order")[0].features
+
+
+@pytest.mark.parametrize(
+    ("log", "warning"),
+    [
+        (LOG.with_columns(page="user"), "positions repeat on"),
+        (LOG.with_columns(page=pl.int_range(pl.len())), "every page has one row"),
+        (LOG.with_columns(position=(-pl.col("click")).rank("ordinal").over("page")), "gives it away"),
+        (LOG.with_columns(position=pl.col("position").cast(pl.String).replace("3", "(not set)")), "lack a position"),
+    ],
+)
+def test_init_and_train_warn_of_a_log_that_would_teach_the_wrong_thing(init, caplog, log, warning):
+    config, said = init(log, suffix="csv")
+    sr.train(config)
+    assert warning in said and warning in caplog.text and config.columns.position == "position"
+
+
+def test_a_url_is_not_taken_for_the_page_and_a_running_position_is_found(init):
+    log = LOG.rename({"page": "query_id", "position": "showPos"}).with_columns(page_id=pl.format("/shop/{}", "country"))
+    config, _ = init(log.with_columns(pl.col("showPos") + 10 * (pl.col("age") % 2)))
+    assert (config.columns.page, config.columns.position) == ("query_id", "showPos")
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "gains"),
+    [
+        ("relevance", pl.col("item") % 4, {1: 1, 2: 3, 3: 7}),
+        ("rating", pl.col("item") % 5 + 1, {2: 1, 3: 3, 4: 7, 5: 15}),
+        ("clicks", pl.col("click") * (pl.col("item") % 3 + 1), None),
+    ],
+)
+def test_grades_and_stars_get_gains_and_counts_do_not(init, name, values, gains):
+    config, _ = init(LOG.with_columns(values.alias(name)).drop("click", "order"), "--label", name)
+    assert config.gains.get(name) == gains
+
+
+def test_sparse_numbers_joined_histories_and_the_upstream_ranker_are_recognised(init):
+    log = LOG.with_columns(
+        pl.col("before").cast(pl.List(pl.String)).list.join(" "),
+        gap=pl.when(pl.col("item") < 6).then(pl.col("quality") * 3),
+        upstream_rank="position",
+        upstream_score=pl.col("quality") * 2,
+        watched=pl.col("click") * 7_000 + pl.col("item") * 100,
+    )
+    config, said = init(log, suffix="csv")
+    assert (config.features["gap"].kind, config.features["before"].kind) == ("number", "history")
+    assert config.columns.upstream_rank == "upstream_rank" and set(config.groups["upstream"]) == {
+        "upstream_rank",
+        "upstream_score",
+    }
+    assert "Left out watched" in said and "--upstream-rank position" in init(LOG)[1]

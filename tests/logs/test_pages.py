@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import slaterank as sr
-from slaterank.io import spool
+from slaterank.io import external_sort
 from slaterank.logs.pages import stable_hash
 from tests import tiny
 
@@ -24,21 +24,21 @@ def test_shuffled_rows_across_files_train_the_same_model(model, tmp_path):
 def test_positions_only_order_and_predict_answers_in_input_order(model, monkeypatch, position):
     order = np.random.default_rng(0).permutation(len(LOG))
     expected = model.predict(LOG)[order]
-    monkeypatch.setattr(spool, "RUN_BYTES", 2_000)
-    monkeypatch.setattr("slaterank.io.files.BATCH_ROWS", 32)
+    monkeypatch.setattr(external_sort, "RUN_BYTES", 2_000)
+    monkeypatch.setattr("slaterank.io.formats.raw.BATCH_ROWS", 32)
     found = model.predict(LOG.with_columns(position=position)[order])
     assert found.select("page", "item").equals(expected.select("page", "item"))
     assert_allclose(tiny.scores(found), tiny.scores(expected), atol=1e-5)
 
 
 @given(st.lists(st.lists(st.integers(-5, 30), max_size=40), max_size=6))
-def test_the_spool_sorts_stably_and_never_splits_a_key(parts):
-    sorter, keys = spool.Spool(run_bytes=200), [key for part in parts for key in part]
+def test_the_external_sort_is_stable_and_never_splits_a_key(parts):
+    sorter, keys = external_sort.ExternalSort(run_bytes=200), [key for part in parts for key in part]
     rows = iter(range(len(keys)))
     for part in parts:
-        sorter.add(pl.DataFrame({spool.KEY: part, "row": [next(rows) for _ in part]}))
+        sorter.add(pl.DataFrame({external_sort.KEY: part, "row": [next(rows) for _ in part]}))
     assert [row for chunk in sorter for row in chunk["row"]] == np.argsort(keys, kind="stable").tolist()
-    assert sum(chunk[spool.KEY].n_unique() for chunk in sorter) == len(set(keys))
+    assert sum(chunk[external_sort.KEY].n_unique() for chunk in sorter) == len(set(keys))
 
 
 def test_the_hash_is_fixed():

@@ -5,8 +5,9 @@ from numpy.testing import assert_allclose
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
-from slaterank.decoding.onnx_backend import OnnxBackend
+from slaterank.decoding import native_library
 from slaterank.model import export
+from slaterank.model.export_check import check_export
 from tests import tiny
 
 LOG = tiny.log(20, seed=1, size=(1, 30))
@@ -39,20 +40,42 @@ def test_an_exported_folder_needs_no_torch_and_a_trained_one_says_that_it_does(e
     assert done.returncode == 2 and "needs torch" in done.stderr
 
 
-def test_int8_is_close_and_ignores_batch_company(model, exported, monkeypatch):
-    monkeypatch.setattr(export, "_SMALLEST_INT8", 256)
-    small = export.export(sr.load(exported), int8=True)
-    assert b"MatMulInteger" in small._parts.graphs["step"]
+@pytest.mark.parametrize("native", ["0", "1"])
+def test_int8_is_close_and_ignores_batch_company(model, exported, monkeypatch, native):
+    monkeypatch.setenv("SLATERANK_NATIVE", native)
+    monkeypatch.setattr(export, "SMALLEST_INT8", 256)
+    small = tiny.exported(sr.load(exported), int8=True)
+    assert b"MatMulInteger" in small.internal.graphs["step"]
+    assert small.internal.scorer.backend.name.startswith("native") == (native == "1" and native_library.is_available())
     assert_allclose(tiny.scores(small.predict(LOG)), tiny.scores(model.predict(LOG)), atol=0.05)
     assert pl.concat(map(small.rank, LOG.partition_by("page"))).equals(small.rank(LOG))
 
 
 def test_the_self_check_catches_a_wrong_graph(folder, exported):
-    model = sr.load(folder)
+    ranker = sr.load(folder).internal
     with torch.no_grad():
-        model._backend.network.head.trend += 0.01
+        ranker.scorer.backend.network.head.bias += 0.01
     with pytest.raises(sr.SlaterankError, match="differ from PyTorch's"):
-        export._check(model._backend, OnnxBackend(sr.load(exported)._parts.graphs, False), model._encoder.layout, False)
+        check_export(ranker, sr.load(exported).internal)
+
+
+def test_the_int8_check_refuses_a_model_that_always_says_zero_where_clicks_are_rare(folder):
+    rare, silent = (sr.load(folder).internal for _ in range(2))
+    silent.record.int8 = True
+    with torch.no_grad():
+        rare.scorer.backend.network.head.bias -= 8
+        silent.scorer.backend.network.head.bias -= 25
+    assert tiny.scores(sr.Model(rare).predict(LOG)).max() < 0.01
+    with pytest.raises(sr.SlaterankError, match="Export without --int8"):
+        check_export(rare, silent)
+
+
+def test_export_keeps_the_rules_that_were_edited_in_the_served_folder(cli, exported, served):
+    rules = [{"column": "brand", "exclude": ["b1"]}]
+    code, _, err = cli("export", exported, "--out", tiny.with_rank(served, rules=rules))
+    assert code == 0 and "Kept what was edited" in err and "rank.rules" in err
+    cli("export", exported, "--out", served)
+    assert sr.load(served).config.rank.model_dump()["rules"] == rules
 
 
 def test_an_exported_model_cannot_be_continued(exported):

@@ -1,8 +1,10 @@
+import fcntl
 import json
 import os
 import pickle
 import shutil
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import polars as pl
@@ -10,6 +12,7 @@ import pytest
 
 import slaterank as sr
 from slaterank.model import folder as on_disk
+from slaterank.model.storing import to_files
 from tests import tiny
 
 LOG = tiny.log(10, seed=1)
@@ -57,7 +60,7 @@ def test_loading_runs_no_code_even_with_matching_checksums(copy, tmp_path):
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
-    files = dict(on_disk.read_folder(copy)[0])
+    files = dict(on_disk.read_folder(copy)[1])
     code = f"!!python/object/apply:os.mkdir [{json.dumps(str(tmp_path / 'ran'))}]".encode()
     for name in files:
         on_disk.write_folder(copy, files | {name: code if name.endswith("yaml") else pickle.dumps(Touch())})
@@ -85,21 +88,58 @@ def test_saving_never_destroys_what_is_not_a_model(model, copy, tmp_path):
     assert (copy / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("failing_rename", [1, 2])
-def test_a_crash_during_the_swap_leaves_the_old_model(model, copy, monkeypatch, failing_rename):
-    version, rename, calls = sr.load(copy)._version, Path.rename, iter(range(1, 9))
+def saving_in_a_child(model, place, fatal_step=None):
+    """Fork a writer, which dies as by kill -9 before its n-th change to the disk. Gives its process id."""
+    files = to_files(model.internal)
+    if child := os.fork():
+        return child
+    steps = count()
 
-    def crash(*paths):
-        if next(calls) == failing_rename:
-            raise KeyboardInterrupt
-        return rename(*paths)
+    def fatal(call):
+        return lambda *given, **named: os._exit(9) if next(steps) == fatal_step else call(*given, **named)
 
-    monkeypatch.setattr(Path, "rename", crash)
-    with pytest.raises(KeyboardInterrupt):
-        on_disk.write_folder(copy, {"config.yaml": b"other"})
-    assert sr.load(copy)._version == version
-    model.save(copy)
-    assert [path.name for path in copy.parent.iterdir()] == ["model"]
+    try:
+        for name in ("mkdir", "fsync", "replace", "rename", "unlink", "rmdir"):
+            setattr(os, name, fatal(getattr(os, name)))
+        on_disk.write_folder(place, files)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_writer_killed_at_any_step_leaves_a_whole_model_and_the_users_files(model, copy, exported):
+    (copy / "notes.txt").write_text("mine")
+    new, clean, versions = sr.load(exported), sorted(copy.iterdir()), []
+    old_version = sr.load(copy).internal.version
+    for step in count():
+        status = os.waitstatus_to_exitcode(os.waitpid(saving_in_a_child(new, copy, step), 0)[1])
+        versions.append(sr.load(copy).internal.version)
+        assert status in (0, 9) and (copy / "notes.txt").read_text() == "mine"
+        model.save(copy)
+        assert sorted(copy.iterdir()) == clean and list(copy.parent.iterdir()) == [copy]
+        if status == 0:
+            break
+    assert step > 20 and set(versions) == {old_version, new.internal.version}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_two_writers_at_once_take_turns(model, copy, exported):
+    models = [sr.load(copy), sr.load(exported)]
+    for _ in range(10):
+        writers = [saving_in_a_child(own, copy) for own in models]
+        assert sr.load(copy).internal.version in {own.internal.version for own in models}
+        assert [os.waitpid(writer, 0)[1] for writer in writers] == [0, 0]
+
+
+def test_a_second_training_run_on_one_out_is_refused_and_the_folder_is_never_renamed(cli, copy, tmp_path):
+    command, inode = ("train", tiny.project(tmp_path, train={"epochs": 1}), "--out", copy), copy.stat().st_ino
+    descriptor = os.open(copy, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    code, _, err = cli(*command)
+    os.close(descriptor)
+    assert code == 2 and "Another command is writing" in err and "Training on" not in err
+    assert cli(*command)[0] == 0 and copy.stat().st_ino == inode  # so it may be a mount point
 
 
 def test_a_newer_catalogue_needs_no_training(model, folder):

@@ -1,17 +1,20 @@
 """Each formula against a plain NumPy version."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from slaterank.decoding.backend import probabilities
+from slaterank.logs.labels import Targets
 from slaterank.nn import GroupEnergyNorm, GroupTokenizer, PageDecoder, SelfGatedAttention
 from slaterank.nn.attention import FARTHEST
 from slaterank.nn.embedder import HistoryAttention
 from slaterank.nn.mixers import AttentionMixer, LinearMixer, RankMixer
-from slaterank.nn.network import Head
-from slaterank.training.loss import LISTWISE, page_loss
+from slaterank.nn.network import PositionTerm
+from slaterank.training.loss import LISTWISE, PageLoss
+from tests import tiny
 
 
 @pytest.fixture(autouse=True)
@@ -137,29 +140,51 @@ def test_history_attention_ignores_padding():
 
 
 def test_the_slot_term_stays_at_its_last_logged_value():
-    head = scrambled(Head(4, 2, slots=3))
-    logits = head(torch.ones(1, 6, 4), torch.arange(6))[0]
+    logits = scrambled(PositionTerm(slots=3, targets=2))(torch.arange(6))
     assert not torch.equal(logits[1], logits[2])
     assert torch.equal(logits[2], logits[5])
+
+
+def page_loss(logits, labels, weights, priors, funnel, examination=None):
+    targets = Targets(tiny.config(*([] if funnel else ["labels=[click]"])))
+    theta = torch.ones_like(weights) if examination is None else examination
+    return PageLoss(targets, priors.tolist(), logits.device)(logits, labels, weights, theta)
 
 
 def test_funnel_and_loss():
     logits, labels = torch.randn(1, 3, 2), torch.tensor([[[1.0, 1], [1, 0], [0, 0]]])
     click, order_given_click = sigmoid(logits[0].numpy()).T
     predicted = np.column_stack([click, click * order_given_click])
-    assert_allclose(probabilities(logits[0].numpy(), funnel=True), predicted, rtol=1e-5)
     pointwise = -np.log([click[0], click[1], 1 - click[2], order_given_click[0], 1 - order_given_click[1]]).sum()
     share = np.array([1.5 / 2, 1 / 1])  # the positives that such a page usually has, at least 1, over those that it has
     listwise = -(labels[0].numpy() * share * np.log(predicted / predicted.mean(0))).sum()
-    loss, _ = page_loss(logits, labels, torch.ones(1, 3), torch.tensor([0.5, 0.1]), funnel=True)
+    loss, probabilities = page_loss(logits, labels, torch.ones(1, 3), torch.tensor([0.5, 0.1]), funnel=True)
+    assert_allclose(probabilities[0], predicted, rtol=1e-5)
     assert loss.item() == pytest.approx(pointwise + LISTWISE * listwise, rel=1e-5)
 
 
-def test_the_true_probabilities_minimise_the_loss():
-    truth = torch.tensor([[[0.6], [0.3], [0.05]]])
-    logits = truth.logit().requires_grad_()
-    page_loss(logits, truth, torch.ones(1, 3), torch.tensor([0.3]), funnel=False)[0].backward()
+@pytest.mark.parametrize("theta", [[1.0, 1.0, 1.0], [1.0, 0.6, 0.3]])
+def test_the_true_probabilities_minimise_the_loss_under_any_position_bias(theta):
+    truth, theta = torch.tensor([0.3, 0.2, 0.05]), torch.tensor([theta])
+    logits, clicks = truth.logit().requires_grad_(), truth * theta[0]
+    outcomes = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 3)
+    for outcome in outcomes:
+        chance = torch.where(outcome > 0, clicks, 1 - clicks).prod()
+        arguments = (outcome[None, :, None], torch.ones(1, 3), torch.tensor([0.3]), False, theta)
+        with patch("slaterank.training.loss.LISTWISE", 0):
+            (chance * page_loss(logits[None, :, None], *arguments)[0]).backward()
     assert logits.grad.abs().max() < 1e-6
+
+
+def test_the_listwise_term_has_its_minimum_at_the_true_probabilities():
+    truth = torch.tensor([[[0.6], [0.3], [0.05]]])
+    gradients = []
+    for weight in (0, LISTWISE):
+        logits = truth.logit().requires_grad_()
+        with patch("slaterank.training.loss.LISTWISE", weight):
+            page_loss(logits, truth, torch.ones(1, 3), torch.tensor([0.3]), funnel=False)[0].backward()
+        gradients.append(logits.grad)
+    assert (gradients[1] - gradients[0]).abs().max() < 1e-6
 
 
 def test_the_listwise_term_leaves_a_page_its_level():

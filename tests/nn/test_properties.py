@@ -4,11 +4,15 @@ import torch
 from torch.testing import assert_close
 
 import slaterank as sr
-from slaterank.features.layout import Layout, Statistics
+from slaterank.features.kinds import FeatureSet
+from slaterank.features.kinds.protocol import SavedState
+from slaterank.features.layout import Layout
+from slaterank.features.statistics import Statistics
 from slaterank.nn import GroupEnergyNorm, GroupTokenizer, PageDecoder, SelfGatedAttention
 from slaterank.nn.attention import page_distances
 from slaterank.nn.embedder import VECTOR_COMPONENTS, Embedder
-from slaterank.nn.relations import MEMORIES
+from slaterank.nn.network import ItemStates, Network
+from slaterank.nn.relations import DECAYS
 from tests.nn.test_formulas import scrambled
 
 
@@ -55,16 +59,26 @@ def test_the_public_modules_train_inside_another_model():
     assert all(weight.grad.abs().sum() > 0 for part in (tokenizer, attention, decoder) for weight in part.parameters())
 
 
+def test_the_correction_starts_at_zero_and_sends_no_gradient_to_the_pointwise_head(model):
+    network = Network(model.internal.encoder.layout).eval()
+    network.start_at(torch.zeros(2))
+    states = network.encode(*map(torch.from_numpy, model.internal.sample.take(np.s_[:6])))
+    logits = network.shown(ItemStates(*(part[None] for part in states)))[0]
+    assert torch.equal(logits, states.pointwise)
+    logits.sum().backward()
+    assert network.head.weight.grad.any() and all(weight.grad is None for weight in network.pointwise.parameters())
+
+
 @torch.no_grad()
 def test_relations_count_the_repeats_and_average_the_numbers_above(model):
-    relations = model._backend.network.relations
-    traits = torch.zeros(1, 3, sum(relations.parts))
-    traits[0, :, 0], traits[0, :, relations.keys] = torch.tensor([7.0, 9, 7]), torch.tensor([1.0, 2, 4])
+    relations = model.internal.scorer.backend.network.relations
+    features = torch.zeros(1, 3, sum(relations.sizes))
+    features[0, :, 0], features[0, :, relations.keys] = torch.tensor([7.0, 9, 7]), torch.tensor([1.0, 2, 4])
     seen = []
     hook = relations.out.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0][0].unflatten(1, (-1, 3))))
-    relations(traits, traits, page_distances(3, traits.device))
+    relations(features, features, page_distances(3, features.device))
     hook.remove()
-    memory = np.array(MEMORIES)
+    memory = np.array(DECAYS)
     assert not seen[0][0].any() and not seen[0][1, 0].any()
     np.testing.assert_allclose(seen[0][2, 0], np.log1p(memory), rtol=1e-6)
     np.testing.assert_allclose(seen[0][2, -relations.numbers], (memory + 2) / (memory + 1), rtol=1e-6)
@@ -75,7 +89,8 @@ def test_training_hides_part_of_a_wide_vector_and_keeps_its_mean(width, share):
     torch.manual_seed(0)
     config = sr.Config(columns={"page": "page", "item": "item"}, labels=["click"], groups={"g": {"vec": "vector"}})
     config.model.derived = []
-    layout = Layout(config, Statistics(centres={"vec": [0] * width}), {})
+    (features := FeatureSet(config)).declared["vec"].load(SavedState({"centre": [0] * width, "scale": 1}))
+    layout = Layout(config, Statistics(), features)
     numbers, ids, dense, _ = map(torch.from_numpy, layout.blank(500))
     embedder = Embedder(layout)
     seen = embedder(numbers, ids, dense + 1)

@@ -10,8 +10,8 @@ from polars.testing import assert_frame_equal
 
 import slaterank as sr
 from slaterank import limits
-from slaterank.serving import app
-from slaterank.serving.current import Settings
+from slaterank.serving import app, service
+from slaterank.serving.settings import Settings
 from tests import tiny
 
 PAGE = tiny.log(1, seed=1, size=(12, 13))
@@ -51,7 +51,7 @@ def test_file_python_and_http_give_the_same_page(cli, exported, tmp_path, search
     )
     expected = sr.load(exported).rank(PAGE, 5, **search)
     assert_frame_equal(pl.read_parquet(tmp_path / "out.parquet"), expected)
-    assert_frame_equal(pl.DataFrame(answer["items"]), expected.drop("page"))
+    assert_frame_equal(pl.DataFrame(answer["items"]), expected.drop("page").with_columns(shuffled=False))
 
 
 def test_ids_alone_repeats_prefixes_and_unknown_fields(client):
@@ -82,6 +82,11 @@ def test_page_two_continues_page_one(client):
         ({"items": [{"item": 1, "vec": [1.0]}]}, "items[0].vec"),
         ({"items": [{"item": 1}], "context": {"before": [{}]}}, "context.before"),
         ({"items": [{"item": 1}], "prefix": [2]}, "prefix"),
+        ({"items": [{"item": 1}], "pins": {"2": 1}}, "pins"),
+        ({"items": [{"item": 1}, {"item": 2}], "pins": {"1": 1, "2": 1}}, "pins"),
+        ({"items": [], "value": {"ordr": 1}}, "value"),
+        ({"items": [], "rules": [{"column": "brand", "at_most": 1}]}, "rules[0]"),
+        ({"items": [], "rules": [{"column": "brand", "exclude": [1]}] * 17}, "rules"),
         ({"items": [{"item": 1}, {"item": 2}], "prefix": [1, 2], "page_size": 1}, "prefix"),
         ({"items": [{"item": 1}] * (limits.REQUEST_ITEMS + 1)}, "items"),
         *(({"items": [], "page_size": size}, "page_size") for size in (0, 1.5, "3", True, 10**9)),
@@ -120,11 +125,15 @@ def test_the_server_describes_its_model_and_counts_gaps(exported):
     assert "openapi.json" in client.get("/docs").text
 
 
-def test_the_key_guards_all_but_health(exported, monkeypatch):
+def test_the_key_guards_all_that_tells_of_the_model_and_a_browser_can_give_it(exported, monkeypatch):
     monkeypatch.setenv("SLATERANK_API_KEY", "open sesame")
     client = TestClient(app.create_app(Settings(exported)))
-    statuses = [client.get(path).status_code for path in ("/health", "/model", "/metrics", "/docs", "/openapi.json")]
-    assert statuses == [200, 401, 401, 401, 401]
+    statuses = [
+        client.get(path).status_code for path in ("/health", "/ready", "/docs", "/model", "/metrics", "/openapi.json")
+    ]
+    assert statuses == [200, 200, 200, 401, 401, 401]
+    assert client.get("/openapi.json").headers["WWW-Authenticate"].startswith("Basic")
+    assert [client.get("/openapi.json", auth=("", key)).status_code for key in ("wrong", "open sesame")] == [401, 200]
     given = (b"", b"Bearer wrong", b"Bearer \xe9", b"Bearer open sesame")
     assert [client.post("/rank", json=BODY, headers={"Authorization": key}).status_code for key in given] == [
         401,
@@ -135,9 +144,9 @@ def test_the_key_guards_all_but_health(exported, monkeypatch):
 
 
 def test_a_full_queue_refuses_at_once_and_loses_nothing(client, monkeypatch):
-    go, rank = threading.Event(), app.rank_request
+    go, rank = threading.Event(), service.answer_request
     monkeypatch.setattr(limits, "QUEUE", 3)
-    monkeypatch.setattr(app, "rank_request", lambda *arguments: go.wait(60) and rank(*arguments))
+    monkeypatch.setattr(service, "answer_request", lambda *arguments: go.wait(60) and rank(*arguments))
     with ThreadPoolExecutor(8) as pool:
         answers = [pool.submit(client.post, "/rank", json=BODY) for _ in range(8)]
         until(lambda: sum(answer.done() for answer in answers) == 5)
@@ -148,7 +157,7 @@ def test_a_full_queue_refuses_at_once_and_loses_nothing(client, monkeypatch):
 def test_a_new_model_is_taken_up_under_load_and_a_broken_one_is_not(exported, tmp_path):
     path = shutil.copytree(exported, tmp_path / "model")
     other = sr.train(tiny.config("groups={only: {quality: number}}", "train.epochs=1"), tiny.log(40))
-    expected, stop = {sr.load(path)._version: sr.load(path).rank(PAGE, 5)["value"].to_list()}, threading.Event()
+    expected, stop = {sr.load(path).internal.version: sr.load(path).rank(PAGE, 5)["value"].to_list()}, threading.Event()
 
     def ask(_):
         return [client.post("/rank", json=BODY).json() for _ in iter(stop.is_set, True)]
@@ -157,10 +166,10 @@ def test_a_new_model_is_taken_up_under_load_and_a_broken_one_is_not(exported, tm
         try:
             answers = pool.map(ask, range(3))
             other.save(path)
-            expected[version := sr.load(path)._version] = other.rank(PAGE, 5)["value"].to_list()
+            expected[version := sr.load(path).internal.version] = other.rank(PAGE, 5)["value"].to_list()
             until(lambda: client.get("/health").json()["model"] == version)
             (path / "weights.safetensors").write_bytes(b"broken")
-            until(lambda: 'result="failed"' in client.get("/metrics").text)
+            until(lambda: 'result="failed"} 1' in client.get("/metrics").text)
             assert client.post("/rank", json=BODY).json()["model"] == version
         finally:
             stop.set()

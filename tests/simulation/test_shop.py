@@ -2,8 +2,11 @@ import polars as pl
 import pytest
 
 import slaterank as sr
+from slaterank.config import resolve
+from slaterank.preparation.prepare import Sources, prepare
+from slaterank.simulation.scenarios import SCENARIOS
 from slaterank.simulation.simulate import Truth, simulate
-from slaterank.training.prepare import Sources, prepare
+from slaterank.workers import Workers
 
 FROZEN = {"shop": (23.8342, 25.5452), "reference": (38.6651, 42.3263)}
 
@@ -25,10 +28,22 @@ def test_the_shop_is_frozen_and_context_is_worth_five_to_ten_percent(tmp_path, p
     assert log["country"].n_unique() == 6
 
 
+@pytest.mark.parametrize("preset", SCENARIOS)
+def test_a_scenarios_log_follows_its_truth_and_shuffles_its_share(tmp_path, preset):
+    simulate(tmp_path, 4_000, 2, preset, shuffled=0.25)
+    log = pl.read_parquet(tmp_path / "train")
+    expected = Truth(tmp_path, log).expected(log, "position")
+    assert log["click"].sum() == pytest.approx(expected["clicks"].sum(), rel=0.05)
+    assert (log["order"].mean() < 0.01) == (preset == "rare-orders")
+    assert log["shuffled"].mean() == pytest.approx(0.25, abs=0.02)
+    in_place = dict(log.group_by("shuffled").agg((pl.col("position") == pl.col("upstream_rank")).mean()).rows())
+    assert in_place[False] == 1 and in_place[True] < 0.1
+
+
 def test_the_reference_preset_has_1187_inputs_in_ten_groups(tmp_path):
     simulate(tmp_path, 60, 3, "reference")
     config = sr.Config.load(tmp_path / "config.yaml")
-    widths = prepare(config, Sources.of(config)).encoder.layout.groups
+    widths = prepare(resolve(config), Sources.of(config), tmp_path / "prepared", Workers()).encoder.layout.groups
     assert (len(config.groups), sum(widths[group] for group in config.groups), config.model.width) == (10, 1_187, 256)
 
 

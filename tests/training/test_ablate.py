@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from slaterank.training.ablate import Runs, without_each_group
 from tests import tiny
 
 
@@ -20,6 +21,14 @@ def test_planted_groups_come_out_as_such(cli, tmp_path):
     rows = rows_of(tmp_path / "out")
     assert rows["without decisive"]["verdict"] == "worse" and rows["without decisive"]["diff"] < -0.2
     assert rows["without useless"]["verdict"] == "within noise"
+
+
+def test_without_the_item_there_are_no_rates_of_it(tmp_path):
+    data = tiny.prepared(tmp_path, tiny.log())
+    config, _ = without_each_group(data.encoder.config, data.encoder.layout)["without item"]
+    assert [f.name for f in Runs(data, tmp_path).data(config).encoder.layout.fields if f.group == "@rates"] == [
+        "country"
+    ]
 
 
 def test_the_ladder_has_a_fair_control_and_continues_where_it_stopped(cli, tmp_path):

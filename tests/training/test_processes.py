@@ -1,5 +1,7 @@
 import os
 import socket
+from itertools import islice
+from pathlib import Path
 from unittest.mock import patch
 
 import polars as pl
@@ -9,21 +11,22 @@ import torch.multiprocessing
 from torch.testing import assert_close
 
 import slaterank as sr
-from slaterank.config import resolve
 from slaterank.nn import embedder
-from slaterank.training.prepare import Sources, prepare
+from slaterank.training.batches import Batches
 from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 from tests import tiny
 
 
 @patch.multiple(embedder, ID_DROPOUT=0, EMBEDDING_DROPOUT=0)
-def five_steps(team):
-    """With nothing random, several processes must do exactly what one does. The last batch leaves one of them idle."""
-    data = prepare(resolve(tiny.config()), Sources(tiny.log(), None, tiny.catalogue()))
-    trainer = new_trainer(data, team)
-    plan = trainer.batches.plan(0)
-    for step in trainer.batches.load([*plan[:4], plan[4][:1]], 0):
+def five_steps(processes, folder):
+    """With nothing random, several processes must do exactly what one does. The last step leaves one of them idle."""
+    data = tiny.prepared(Path(folder) / f"prepared-{processes.rank}-of-{processes.size}", tiny.log(1_000))
+    trainer, _ = new_trainer(data, processes)
+    (window,) = trainer.batches.plan(0)
+    assert len(window.chunks) > 1
+    alone = window._replace(chunks=window.chunks[:1], steps=1)
+    for step in [*islice(trainer.batches.load([window]), 4), *trainer.batches.load([alone])]:
         trainer.step(step)
     return trainer.network.state_dict()
 
@@ -31,7 +34,7 @@ def five_steps(team):
 def worker(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    torch.save(five_steps(ProcessGroup(rank, 2, torch.device("cpu"))), f"{folder}/{rank}.pt")
+    torch.save(five_steps(ProcessGroup(rank, 2, torch.device("cpu")), folder), f"{folder}/{rank}.pt")
     try:
         sr.train(tiny.config(), tiny.log().head(0 if rank else 99), items=tiny.catalogue())
     except sr.SlaterankError as error:
@@ -43,8 +46,19 @@ def test_two_processes_equal_one_and_one_without_a_log_hangs_nobody(tmp_path):
     torch.multiprocessing.spawn(worker, (str(tmp_path),), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, atol=0, rtol=0)
-    assert_close(first, five_steps(ProcessGroup(0, 1, torch.device("cpu"))), atol=2e-4, rtol=1e-4)
+    assert_close(first, five_steps(ProcessGroup(0, 1, torch.device("cpu")), tmp_path), atol=2e-4, rtol=1e-4)
     assert "Process 1: the table has no rows" in torch.load(tmp_path / "error-0.pt")
+
+
+def test_each_process_reads_its_own_half_of_the_chunks(tmp_path):
+    data, read = tiny.prepared(tmp_path, tiny.log(3_000)), []
+    with patch.object(data.reader, "read", side_effect=data.reader.read) as spy:
+        for rank in range(2):
+            batches = Batches(data, ProcessGroup(rank, 2, torch.device("cpu")))
+            list(batches.load(batches.plan(0)))
+            read.append([call.args[0] for call in spy.call_args_list])
+            spy.reset_mock()
+    assert sorted(read[0] + read[1]) == sorted(data.train_chunks()) and abs(len(read[0]) - len(read[1])) <= 1
 
 
 def test_torchrun_with_fewer_pages_than_processes(tmp_path):

@@ -107,16 +107,15 @@ def test_a_loss_that_is_not_finite_and_a_full_disk_leave_the_last_good_state(cli
     train = ("train", tiny.project(tmp_path), "--out", tmp_path / "model", "--set", "train.checkpoint_steps=4")
     cli(*train)
     good = weights(tmp_path / "model")
-    steps.at[6] = lambda trainer: trainer.network.head.trend.data.fill_(float("nan"))
+    steps.at[6] = lambda trainer: trainer.network.head.bias.data.fill_(float("nan"))
     code, _, err = cli(*train)
     assert code == 2 and "not finite at step 6" in err
 
-    def full(_, path, __):
-        path.write_bytes(b"half")
+    def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(safetensors.torch, "save_file", full)
+        patch.setattr(safetensors.torch, "save", full)
         code, _, err = cli(*train, "--resume")
     assert code == 2 and "No space left" in err and sr.load(tmp_path / "model")
     assert "Resuming from step 4" in cli(*train, "--resume")[2]

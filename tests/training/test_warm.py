@@ -5,6 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import slaterank as sr
 from slaterank.evaluation.evaluate import evaluate_log
+from slaterank.evaluation.verdicts import notes
+from slaterank.features.hashing import hash_ids
 from tests import tiny
 
 DAILY = ("columns.time=time", "train.order=time")
@@ -17,41 +19,60 @@ def start():
     return sr.train(tiny.config(*DAILY), OLD, items=tiny.catalogue())
 
 
-def tallies(model):
-    known = model._encoder.vocabularies["item"]
-    return known.tallies[known.entries([str(item) for item in range(50)])]
+def counts(model):
+    return model.internal.encoder.counts["item"][hash_ids([str(item) for item in range(50)])]
+
+
+def vocabulary(model):
+    return model.internal.encoder.features.item.vocabulary
 
 
 def embeddings(model):
-    known = model._encoder.vocabularies["item"]
-    table = model._parts.weights[f"embedder.tables.{list(model._encoder.layout.tables).index('item')}.weight"]
-    return table[known.rows[known.entries([str(item) for item in range(tiny.ITEMS)])]]
+    at = list(model.internal.encoder.layout.tables).index("item")
+    rows = vocabulary(model).rows_of(hash_ids([str(item) for item in range(tiny.ITEMS)]))
+    return model.internal.training.weights[f"embedder.tables.{at}.weight"][rows]
 
 
 def test_everything_carries_over_and_new_ids_get_rows(start):
     before = start.predict(OLD)
     model = sr.train(tiny.config(*DAILY, FROZEN), NEW.with_columns(pl.col("quality") * 9), start=start)
     assert_allclose(embeddings(model), embeddings(start), atol=1e-7)
-    assert model._encoder.vocabularies["item"].table_size > start._encoder.vocabularies["item"].table_size
-    assert model._encoder.statistics.knots == start._encoder.statistics.knots
-    assert model._parts.optimiser["step/head.trend"] > start._parts.optimiser["step/head.trend"]
-    assert_allclose(model._parts.weights["mixer.linear.weight"], start._parts.weights["mixer.linear.weight"], atol=1e-7)
+    assert vocabulary(model).table_size > vocabulary(start).table_size
+    old_knots, new_knots = (own.internal.encoder.features.declared["quality"].knots for own in (start, model))
+    assert new_knots[-2] > 3 * old_knots[-2]  # the bins follow a number that drifts
+    assert (
+        model.internal.training.optimiser["step/position.trend"]
+        > start.internal.training.optimiser["step/position.trend"]
+    )
     assert_allclose(
-        tallies(model), tallies(sr.train(tiny.config(*DAILY), pl.concat([OLD, NEW]), items=tiny.catalogue())), rtol=1e-5
+        model.internal.training.weights["mixer.linear.weight"],
+        start.internal.training.weights["mixer.linear.weight"],
+        atol=1e-7,
+    )
+    assert_allclose(
+        counts(model), counts(sr.train(tiny.config(*DAILY), pl.concat([OLD, NEW]), items=tiny.catalogue())), rtol=1e-5
     )
     assert start.predict(OLD).equals(before)
+
+
+def test_a_start_may_be_a_path(model, folder):
+    assert (
+        sr.train(tiny.config(), NEW, start=str(folder))
+        .predict(NEW)
+        .equals(sr.train(tiny.config(), NEW, start=model).predict(NEW))
+    )
 
 
 def test_a_day_given_twice_is_not_counted_twice(start, caplog):
     once, twice = (sr.train(tiny.config(*DAILY), log, start=start) for log in (NEW, pl.concat([OLD, NEW])))
     assert "200 pages are skipped" in caplog.text
     assert twice.predict(NEW).equals(once.predict(NEW))
-    assert_array_equal(tallies(sr.train(tiny.config(*DAILY), NEW, start=once)), tallies(once))
+    assert_array_equal(counts(sr.train(tiny.config(*DAILY), NEW, start=once)), counts(once))
 
 
 def test_without_a_time_a_log_given_twice_is_not_counted_twice(model):
-    assert_array_equal(tallies(sr.train(tiny.config(), OLD.reverse(), start=model)), tallies(model))
-    assert tallies(sr.train(tiny.config(), NEW, start=model)).sum() > tallies(model).sum()
+    assert_array_equal(counts(sr.train(tiny.config(), OLD.reverse(), start=model)), counts(model))
+    assert counts(sr.train(tiny.config(), NEW, start=model)).sum() > counts(model).sum()
 
 
 def test_a_new_feature_and_group_start_by_changing_nothing(start, caplog):
@@ -67,8 +88,8 @@ def test_a_new_feature_and_group_start_by_changing_nothing(start, caplog):
 def test_a_new_architecture_keeps_the_embeddings_and_may_see_old_days_again(start, caplog):
     model = sr.train(tiny.config(*DAILY, FROZEN, "model.width=8", "model.tokenizer=flat"), OLD, start=start)
     assert_allclose(embeddings(model), embeddings(start), atol=1e-7)
-    assert_array_equal(tallies(model), tallies(start))
-    assert len(model._parts.record.rounds) == 5
+    assert_array_equal(counts(model), counts(start))
+    assert len(model.internal.record.rounds) == 5
     assert "learned anew" in caplog.text and "the decoder" in caplog.text and "embeddings" not in caplog.text
 
 
@@ -80,17 +101,20 @@ def test_a_new_label_gets_a_new_head(start, caplog):
 
 def test_late_pages_of_a_day_already_seen_are_new(start):
     late = tiny.log(30, seed=2, first_day=2, days=1)
-    assert len(sr.train(tiny.config(*DAILY), pl.concat([OLD, late]), start=start)._parts.seen.marks) == 230
+    assert (
+        len(sr.train(tiny.config(*DAILY), pl.concat([OLD, late]), start=start).internal.training.seen.fingerprints)
+        == 230
+    )
 
 
 def test_pages_beyond_the_memory_are_known_by_their_time(monkeypatch, caplog):
-    monkeypatch.setattr("slaterank.model.parts._REMEMBERED_PAGES", 50)
+    monkeypatch.setattr("slaterank.model.seen.REMEMBERED_PAGES", 50)
     forgetful = sr.train(tiny.config(*DAILY), OLD, items=tiny.catalogue())
     sr.train(tiny.config(*DAILY), pl.concat([OLD, NEW]), start=forgetful)
-    assert len(forgetful._parts.seen.marks) == 50 and "200 pages are skipped" in caplog.text
+    assert len(forgetful.internal.training.seen.fingerprints) == 50 and "200 pages are skipped" in caplog.text
 
 
 def test_a_grown_log_without_a_time_is_trained_on_where_it_is_new(model, caplog):
     sr.train(tiny.config(), pl.concat([OLD, NEW]), start=model)
     assert "180 pages are skipped" in caplog.text
-    assert "trained on 180 of these pages" in evaluate_log(model, OLD).notes[-2]
+    assert "trained on 180 of these pages" in notes(evaluate_log(model.internal, OLD))[-2]

@@ -1,0 +1,89 @@
+import json
+import shutil
+
+import polars as pl
+import pytest
+
+import slaterank as sr
+from slaterank.simulation.simulate import Truth, simulate
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """Position bias is strong, and the model was trained before any shuffling."""
+    before, folder = tmp_path_factory.mktemp("before"), tmp_path_factory.mktemp("shop")
+    simulate(before, 3_000, 3, "strong-bias")
+    simulate(folder, 8_000, 4, "strong-bias", shuffled=0.4)
+    sr.train(sr.Config.load(before / "config.yaml", ["model={width: 16, layers: 0}", "train.epochs=2"])).save(
+        folder / "model"
+    )
+    return folder
+
+
+def lifts(frame):
+    return {row["label"]: row for row in frame.filter(metric="lift").rows(named=True)}
+
+
+def test_the_interval_covers_the_true_lift_and_a_copy_of_the_live_order_gets_zero(shop):
+    log, model = pl.read_parquet(shop / "train").with_columns(live=-pl.col("position")), sr.load(shop / "model")
+    found = lifts(sr.evaluate(model, log, baseline_score="live", shuffled="shuffled"))
+    live = log.filter(~pl.col("shuffled"))
+    truth = Truth(shop, live)
+    before, after = truth.expected(live, "position"), truth.expected(model.rank(live))
+    for label, measure in {"click": "clicks", "order": "orders", "gmv": "gmv"}.items():
+        row = found[label]
+        assert row["low"] < after[measure].sum() / before[measure].sum() - 1 < row["high"] < row["low"] + 0.4
+        assert row["diff"] == pytest.approx(row["value"], abs=1e-9)
+
+
+def test_with_a_given_position_bias_the_lift_is_the_formula(served):
+    theta, log = pl.Series([1.0, 0.5, 0.25, 0.2, 0.1, 0.1, 0.1]), tiny.log(100, seed=1)
+    text = (served / "config.yaml").read_text()
+    (served / "config.yaml").write_text(text.replace("position_bias: null", f"position_bias: {theta[:5].to_list()}"))
+    ranker = (model := sr.load(served)).internal
+
+    def first_slot_rates(pages):
+        bodies = map(tiny.request, pages.partition_by("page"))
+        encoded = (tiny.encode(model, body["items"], **body["context"]) for body in bodies)
+        logits = (ranker.scorer.shown_logits(own.inputs, own.lengths) for own in encoded)
+        return pl.concat(pl.Series(ranker.scorer.probabilities(own, 0)[:, 0]) for own in logits)
+
+    new = model.rank(log).join(log.with_columns(shown=first_slot_rates(log)), ["page", "item"], maintain_order="left")
+    now, then = theta.gather(new["rank"] - 1), theta.gather(new["position"] - 1)
+    earned = now * first_slot_rates(new) + now / then * (new["click"] - then * new["shown"])
+    assert lifts(sr.evaluate(model, log))["click"]["value"] == pytest.approx(
+        earned.sum() / log["click"].sum() - 1, abs=1e-4
+    )
+
+
+def test_without_shuffled_rows_there_is_no_lift_and_no_gate(cli, shop):
+    command = ("evaluate", shop / "model", shop / "test.parquet")
+    _, out, err = cli(*command, "--json")
+    assert "lift" not in {row["metric"] for row in json.loads(out)["metrics"]} and "--explore 0.05" in err
+    assert cli(*command, "--fail-if-worse")[0] == 2
+
+
+def test_the_gate_passes_a_good_model_and_stops_a_bad_or_miscalibrated_one(cli, shop, tmp_path):
+    bad = tiny.with_rank(shutil.copytree(shop / "model", tmp_path / "bad"), value={"gmv": -1})
+    flags = ("--shuffled", "shuffled", "--fail-if-worse")
+    code, out, _ = cli(
+        "evaluate", shop / "model", shop / "train/day-000.parquet", *flags, "--report", tmp_path / "r.html"
+    )
+    assert code == 0 and "users in each arm" in out and "lift over the live order" in out
+    assert all(text in (tmp_path / "r.html").read_text() for text in ("would earn", "2026-01-0", "osition bias"))
+    for more in ((), ("--baseline", shop / "model")):
+        code, _, err = cli("evaluate", bad, shop / "train/day-000.parquet", *flags, *more)
+        assert code == 3 and "earn less" in err
+    pl.read_parquet(shop / "test.parquet").with_columns(order="click").write_parquet(tmp_path / "off.parquet")
+    code, _, err = cli("evaluate", shop / "model", tmp_path / "off.parquet", *flags)
+    assert code == 3 and "calibration of order" in err
+
+
+def test_training_learns_the_bias_from_shuffled_rows_and_without_them_says_what_would_settle_it(shop, caplog):
+    config = sr.Config.load(shop / "config.yaml", ["model={width: 8, layers: 0}", "train.epochs=1"])
+    examination = sr.train(config).internal.position_bias.examination
+    assert examination[[0, 1, 3, 7]] == pytest.approx([1, 1 / 2, 1 / 4, 1 / 8], rel=0.25)
+    config.columns.shuffled = None
+    fixed = sr.train(config, pl.read_parquet(shop / "test.parquet").filter(~pl.col("shuffled"))).internal.position_bias
+    assert not fixed.logits.any() and (fixed.examination == 1).all() and "To settle it" in caplog.text

@@ -1,0 +1,50 @@
+"""What training makes of a log in the live ranker's order."""
+
+import numpy as np
+import polars as pl
+import pytest
+from fastapi.testclient import TestClient
+
+import slaterank as sr
+from slaterank.serving.app import create_app
+from slaterank.serving.settings import Settings
+from slaterank.simulation.simulate import Truth, simulate
+from tests import tiny
+
+
+@pytest.mark.parametrize(("preset", "least_gain"), [("hidden", 1.0), ("complements", 1.15)])
+def test_the_pages_earn_more_than_the_live_order(tmp_path, preset, least_gain):
+    simulate(tmp_path, 8_000, 8, preset)
+    model = sr.train(sr.Config.load(tmp_path / "config.yaml", ["model.width=16", "model.layers=1", "train.epochs=2"]))
+    candidates = pl.read_parquet(tmp_path / "candidates.parquet")
+    truth = Truth(tmp_path, candidates)
+    live = truth.expected(candidates.filter(pl.col("upstream_rank") <= truth.page_size), "upstream_rank")["gmv"]
+    assert truth.expected(model.rank(candidates, truth.page_size))["gmv"].mean() > least_gain * live.mean()
+    assert bool(model.internal.pair_effects.tables) == (preset == "complements")
+
+
+def test_with_the_role_and_only_then_a_request_without_ranks_takes_its_items_order(tmp_path):
+    log = tiny.log(400).with_columns(rank=(-pl.col("quality")).rank("ordinal").over("page"))
+    items = [{"item": name} for name in "cab"]
+    for role, expected in (("rank", list("cab")), ("null", list("abc"))):
+        config = tiny.config(
+            f"columns.upstream_rank={role}", "groups={up: {rank: number}}", "model.layers=0", "columns.price=null"
+        )
+        sr.train(config, log).save(tmp_path / "model")
+        answer = TestClient(create_app(Settings(tmp_path / "model"))).post("/rank", json={"items": items}).json()
+        assert [entry["item"] for entry in answer["items"]] == expected
+
+
+def test_a_position_cannot_be_the_upstream_rank_of_a_shuffled_log():
+    with pytest.raises(sr.SlaterankError, match="cannot be both"):
+        tiny.config("columns.upstream_rank=position", "columns.shuffled=mixed")
+
+
+def test_page_two_keeps_its_true_slots_and_an_unclear_log_is_warned_of(caplog):
+    first, second = tiny.log(300, size=(4, 5)), tiny.log(300, seed=1, size=(4, 5)).with_columns(pl.col("position") + 4)
+    second = second.with_columns(pl.col("click", "order") * (np.random.default_rng(0).random(len(second)) < 0.3))
+    model = sr.train(tiny.config("train.epochs=4"), pl.concat([first, second]), items=tiny.catalogue())
+    assert model.predict(second)["p_click"].mean() < 0.8 * model.predict(first)["p_click"].mean()
+    assert "not clear" not in caplog.text
+    sr.train(tiny.config("train.epochs=1"), second, items=tiny.catalogue())
+    assert "not clear about their true slots" in caplog.text
