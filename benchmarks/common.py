@@ -1,6 +1,7 @@
 """What the benchmarks share: their data, their timing and their tables."""
 
 import http.client
+import json
 import logging
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,35 +17,55 @@ import polars as pl
 import torch
 
 import slaterank as sr
-from slaterank.logs.guess.draft import draft_config
+from slaterank.config import resolve
+from slaterank.preparation.prepare import Sources, prepare
+from slaterank.preparation.prepared import Prepared
 from slaterank.simulation import tables
-from slaterank.simulation.simulate import Truth, simulate
+from slaterank.simulation.simulate import MARKER, Truth, simulate
 from slaterank.simulation.world import Preset, World
+from slaterank.workers import Workers
 
 RUNS = Path("runs")
 COMMAND = [sys.executable, "-m", "slaterank"]
 logging.getLogger("slaterank").setLevel(logging.ERROR)
 
 
-def shop(pages: int, days: int = 30, preset: Preset = "shop") -> Path:
+def shop(pages: int, days: int = 30, preset: Preset = "shop", shuffled: float = 0) -> Path:
     """A simulated shop, written once."""
-    folder = RUNS / f"{preset}-{pages}-{days}"
+    folder = RUNS / f"{preset}-{pages}-{days}-{shuffled:g}"
     if not (folder / "config.yaml").exists():
-        simulate(folder, pages, days, preset)
+        simulate(folder, pages, days, preset, shuffled=shuffled)
     return folder
 
 
-def tuning_candidates(preset: Preset, day: int, pages: int) -> pl.DataFrame:
+def tuning_candidates(folder: Path, day: int, pages: int) -> pl.DataFrame:
     """Requests to choose settings on. The shop's own candidates.parquet is kept for the final figures."""
-    return tables.traffic(World(preset, 0), np.random.default_rng(77), day, pages, "tune", logged=False)
+    world = World(**json.loads((folder / MARKER).read_text()))
+    return tables.traffic(world, np.random.default_rng(77), day, pages, "tune", logged=False)
 
 
-def ranklens_config(folder: Path) -> Path:
-    """As `init` writes it."""
-    sources = {name: folder.resolve() / f"{name}.parquet" for name in ("train", "valid", "items")}
-    RUNS.mkdir(exist_ok=True)
-    (path := RUNS / "ranklens.yaml").write_text(draft_config(sources, {}).to_yaml(RUNS))
+def guessed_config(folder: Path, name: str, *flags: str) -> Path:
+    """As `init` writes it, for a folder with train, valid and perhaps items tables."""
+    sources = [
+        part
+        for role in ("valid", "items")
+        if (file := folder.resolve() / f"{role}.parquet").exists()
+        for part in (f"--{role}", file)
+    ]
+    path = RUNS / f"{name}.yaml"
+    path.unlink(missing_ok=True)
+    subprocess.run(
+        [*COMMAND, "init", folder.resolve() / "train.parquet", *sources, "--out", path, *flags],
+        check=True,
+        capture_output=True,
+    )
     return path
+
+
+def prepared(path: Path, *overrides: str) -> Prepared:
+    """Beside the config, where later runs find it."""
+    config = resolve(sr.Config.load(path, overrides))
+    return prepare(config, Sources.of(config), path.with_suffix(".prepared"), Workers())
 
 
 def true_gmv(truth: Truth, model: sr.Model, candidates: pl.DataFrame, **search: int) -> np.ndarray:
@@ -81,8 +103,9 @@ def matmul_rate() -> float:
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)]
-    print(f"\n{title}\n", *lines, sep="\n", flush=True)
+    print(f"\n{title}\n")
+    for row in chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
 def free_port() -> int:
@@ -99,7 +122,9 @@ def server(model: Path, *flags: str) -> Iterator[tuple[int, int]]:
     ) as process:
         try:
             while process.poll() is None:
-                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                with suppress(OSError):
+                    (connection := http.client.HTTPConnection("127.0.0.1", port)).request("GET", "/ready")
+                    connection.getresponse().read()
                     break
                 time.sleep(0.1)
             yield port, process.pid

@@ -1,155 +1,95 @@
-"""The model family side by side: the ladder, tokenizers and mixers. It continues where it was stopped."""
+"""Which part of the network earns what, on validation pages. It continues where it was stopped."""
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-from matplotlib.figure import Figure
+import yaml
 
-import slaterank as sr
-from benchmarks.common import RUNS, paired, ranklens_config, shop, table
+from benchmarks.common import RUNS, guessed_config, prepared, shop, table
 from slaterank.cli.show import points
-from slaterank.config import resolve
+from slaterank.config import changed
 from slaterank.evaluation.comparison import compare
 from slaterank.evaluation.metrics import NDCG
-from slaterank.simulation.simulate import Truth
-from slaterank.training.ablate import Plan, Runs, changed, ladder
-from slaterank.training.prepare import Sources
+from slaterank.training.ablate import Plan, Runs, ladder
 
-_PAGES, _DAYS, _EPOCHS, _SEEDS, _LARGER_PAGE = 10_000, 30, 2, 3, 20
-_OFF = {"derived": []}
-_POINTWISE = {"layers": 0, "mixer": "attention", "derived": []}
+_MEMBERS = {
+    "two tokens for the item group": {"tokens": {"item": 2}},
+    "field tokens": {"tokenizer": "field"},
+    "attention mixer": {"mixer": "attention"},
+    "group_attention mixer": {"mixer": "group_attention"},
+    "rankmixer": {"mixer": "rankmixer"},
+    "+ output gate": {"gates": ["x", "q", "k", "out"]},
+    "no decoder (layers: 0)": {"layers": 0},
+}
 
 
-def _runs(path: Path) -> tuple[sr.Config, Runs]:
-    config = resolve(sr.Config.load(path, [f"train.epochs={_EPOCHS}"]))
-    return config, Runs(Sources.of(config), RUNS / "family")
+def unequal_groups() -> Path:
+    """Where the method says that the energy norm and the gates should help.
+
+    Sparse ids stand beside a wide vector, one number beside 60 of noise, and an item suffers from a twin just above.
+    """
+    folder, rng = RUNS / "unequal", np.random.default_rng(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    vectors, appeal = rng.normal(size=(2_000, 256)), rng.normal(0, 0.7, 2_000)
+    look, kind = vectors @ rng.normal(0, 0.04, 256), rng.integers(6, size=2_000)
+    pl.DataFrame({"item_id": range(2_000), "kind": kind, "image": 30 * vectors}).write_parquet(folder / "items.parquet")
+    for split, pages in (("train", 5_000), ("valid", 1_500)):
+        items, match = (rng.zipf(1.2, (pages, 10)) - 1) % 2_000, rng.normal(size=(pages, 10))
+        follows_twin = np.diff(kind[items], axis=1, prepend=-1) == 0
+        click = rng.logistic(size=items.shape) < -1.5 + appeal[items] + look[items] + 0.6 * match - follows_twin
+        columns = {"page_id": np.arange(items.size) // 10 + pages, "item_id": items, "match": match, "click": click}
+        noise = {f"n{at}": rng.standard_cauchy(items.size) for at in range(60)}
+        pl.DataFrame({name: own.ravel() for name, own in columns.items()} | noise).write_parquet(
+            folder / f"{split}.parquet"
+        )
+    groups = {
+        "ids": {"item_id": "category", "kind": "category"},
+        "image": {"image": "vector"},
+        "cross": {"match": "number"},
+    }
+    config = {
+        "data": {role: f"{role}.parquet" for role in ("train", "valid", "items")},
+        "columns": {"page": "page_id", "item": "item_id"},
+        "labels": ["click"],
+        "groups": groups | {"noise": dict.fromkeys(noise, "number")},
+        "model": {"width": 32, "derived": []},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    return folder / "config.yaml"
 
 
-def _compared(runs: Runs, plan: Plan, label: str, seeds: int = _SEEDS) -> list[list[str]]:
-    rows = {
-        (row["variant"], row["metric"]): row
-        for row in compare([runs.variant(name, *entry, seeds) for name, entry in plan.items()])
+def show(title: str, runs: Runs, plan: Plan, seeds: int) -> None:
+    label = runs.prepared.encoder.config.labels[-1]
+    compared = compare([runs.variant(name, *entry, seeds) for name, entry in plan.items()])
+    cells = {
+        (row["variant"], row["metric"]): f"{row['value']:.4f} {points(row)}"
+        for row in compared
         if row["label"] == label
     }
-
-    def cell(row: dict) -> str:
-        if row["diff"] is None:
-            return f"{row['value']:.4f}"
-        return f"{row['value']:.4f}, {points(row)}"
-
-    return [
-        [
-            name,
-            against or "",
-            cell(rows[name, "auc"]),
-            cell(rows[name, NDCG]),
-            f"{rows[name, 'auc']['parameters']:,}",
-            f"{rows[name, 'auc']['ms']:.1f}",
-        ]
-        for name, (_, against) in plan.items()
-    ]
-
-
-def ladder_rows(path: Path, derived: bool) -> list[list[str]]:
-    config, runs = _runs(path)
-    config = config if derived else changed(config, model=_OFF)
-    return _compared(runs, ladder(runs.data(config).encoder), config.labels[-1])
-
-
-def member_rows(path: Path) -> list[list[str]]:
-    config, runs = _runs(path)
-    options = {
-        "two tokens for the item group": {"tokens": {"item": 2}},
-        "field tokens": {"tokenizer": "field"},
-        "attention mixer": {"mixer": "attention"},
-        "group_attention mixer": {"mixer": "group_attention"},
-        "rankmixer": {"mixer": "rankmixer"},
-        "+ output gate": {"gates": ["x", "q", "k", "out"]},
-        "no decoder (layers: 0)": {"layers": 0},
-    }
-    plan = {"default": (config, None)} | {
-        name: (changed(config, model=model), "default") for name, model in options.items()
-    }
-    return _compared(runs, plan, config.labels[-1], seeds=2)
-
-
-def pointwise_curves(path: Path, image: Path) -> list[list[str]]:
-    config, _ = _runs(path)
-    figure = Figure((6.4, 3.4), layout="constrained")
-    axes, rows = figure.subplots(), []
-    for tokenizer in ("flat", "field"):
-        record = sr.train(changed(config, model=_POINTWISE | {"tokenizer": tokenizer}))._parts.record
-        steps, areas = np.array([(point["step"], point["auc"]) for point in record.steps]).T
-        axes.plot(steps, areas, marker="o", label=f"{tokenizer} tokens")
-        rows.append([tokenizer, *(f"{areas[at]:.4f} at {steps[at]:.0f}" for at in (0, 1, len(steps) // 2, -1))])
-    axes.set(xlabel="step", ylabel="training AUC of orders")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(image, dpi=110)
-    return rows
-
-
-def earning_rows(path: Path) -> list[list[str]]:
-    """Of the ladder's own models, averaged over their seeds."""
-    config, runs = _runs(path)
-    candidates = pl.read_parquet(path.parent / "candidates.parquet")
-    truth = Truth(path.parent, candidates)
-    bare, full = (ladder(runs.data(each).encoder) for each in (changed(config, model=_OFF), config))
-    setups = {
-        "flat, no derived inputs": (bare["flat"][0], truth.page_size),
-        "flat": (full["flat"][0], truth.page_size),
-        "full": (full["+ gates"][0], truth.page_size),
-        f"full, a page of {_LARGER_PAGE}": (full["+ gates"][0], _LARGER_PAGE),
-    }
-    earned = {}
-    for name, (variant, size) in setups.items():
-        models = [sr.load(runs.path(changed(variant, train={"seed": seed}))) for seed in range(_SEEDS)]
-        results = [truth.expected(model.rank(candidates, size)) for model in models]
-        earned[name] = {
-            what: np.mean([result[what] for result in results], axis=0) for what in ("gmv", "orders", "clicks")
-        }
-    flat = earned["flat"]
-    return [
-        [
-            name,
-            *(
-                f"{own[what].mean():.3f}"
-                + ("" if own is flat else ", " + paired((own[what] - flat[what]) / flat[what].mean(), form="{:+.1%}"))
-                for what in own
-            ),
-        ]
-        for name, own in earned.items()
-    ]
+    rows = [(name, against or "", cells[name, "auc"], cells[name, NDCG]) for name, (_, against) in plan.items()]
+    table(f"{title}, {seeds} seeds", ["variant", "against", "AUC, and points (95%)", "NDCG@10, and points (95%)"], rows)
 
 
 if __name__ == "__main__":
+    logs = {
+        "unequal": unequal_groups,
+        "reference": lambda: shop(3_000, 10, "reference") / "config.yaml",
+        "msrd": lambda: guessed_config(arguments.data / "msrd", "msrd"),
+        "ranklens": lambda: guessed_config(arguments.data / "ranklens", "ranklens"),
+        "members": lambda: shop(10_000) / "config.yaml",
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranklens", type=Path, help="the folder that benchmarks.ranklens_tables wrote")
-    parser.add_argument("--plot", type=Path, default=RUNS / "pointwise.png")
-    parser.add_argument("--cores", type=int, default=2)
+    parser.add_argument("data", type=Path, help="the folder with ranklens/ and msrd/")
+    parser.add_argument("logs", nargs="*", help=f"some of: {', '.join(logs)}")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2)
     arguments = parser.parse_args()
-    simulated = shop(_PAGES, _DAYS) / "config.yaml"
-    logs = {"Simulated shop": simulated} | (
-        {"RankLens": ranklens_config(arguments.ranklens)} if arguments.ranklens else {}
-    )
-    header = ["variant", "against", "AUC, and points (95%)", "NDCG@10, and points (95%)", "parameters", "ms a page"]
-    with ProcessPoolExecutor(arguments.cores, get_context("spawn")) as pool:
-        ladders = {
-            f"{name}, derived inputs {'on' if derived else 'off'}": pool.submit(ladder_rows, path, derived)
-            for derived in (True, False)
-            for name, path in logs.items()
+    for name in arguments.logs or logs:
+        data = prepared(logs[name](), f"train.epochs={arguments.epochs}")
+        config = data.encoder.config
+        members = {"default": (config, None)} | {
+            own: (changed(config, model=keys), "default") for own, keys in _MEMBERS.items()
         }
-        for title, job in ladders.items():
-            table(title, header, job.result())
-        members, curves, earnings = (
-            pool.submit(member_rows, simulated),
-            pool.submit(pointwise_curves, simulated, arguments.plot),
-            pool.submit(earning_rows, simulated),
-        )
-        table("Tokenizers and mixers, simulated shop", header, members.result())
-        table("Training AUC of the pointwise Transformer, by step", ["tokenizer", "", "", "", ""], curves.result())
-        table("True results a page, and against flat (95%)", ["model", "GMV", "orders", "clicks"], earnings.result())
+        show(name, Runs(data, RUNS / "family"), members if name == "members" else ladder(data.encoder), arguments.seeds)

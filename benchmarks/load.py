@@ -1,12 +1,15 @@
-"""The server under load on loopback: a model swap among 10,000 requests, and twice its capacity. Linux only."""
+"""The server under load on loopback: swaps, the log, overload and a large catalogue. Linux only."""
 
+import argparse
 import asyncio
 import http.client
 import json
 import re
+import shutil
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -15,87 +18,143 @@ import polars as pl
 import slaterank as sr
 from benchmarks import speed
 from benchmarks.common import RUNS, as_request, post, seconds, server, shop, table
-from slaterank.model.export import export
-from slaterank.model.request import rank_request
+from slaterank.serving.service import Service
+from slaterank.serving.settings import Settings
 
-_REQUESTS, _CLIENTS, _OVERLOAD_SECONDS = 10_000, 16, 20
+_REQUESTS, _CLIENTS, _OVERLOAD_SECONDS, _CATALOGUE_ITEMS = 10_000, 8, 15, 2_000_000
+_SMALL = ("complements", 20_000)
 
 
-def _resident_mb(pid: int) -> float:
-    return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+def _pss_mb(pid: int) -> float:
+    """Of a process and its children, with shared memory counted once."""
+    children = [
+        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
+    ]
+    own = int(re.search(r"Pss:\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1]) / 1024
+    return own + sum(map(_pss_mb, children))
+
+
+def _small_bodies() -> list[bytes]:
+    pages = pl.read_parquet(shop(_SMALL[1], 10, _SMALL[0]) / "candidates.parquet").partition_by("page_id")[:200]
+    return [json.dumps(as_request(page, 6, ["price", "relevance", "upstream_rank"])).encode() for page in pages]
 
 
 def swap() -> None:
-    """Every answer must equal, exactly, what the model that it names gives for that request."""
-    folder, served = shop(2_000, 5), RUNS / "served"
-    configs = [sr.Config.load(folder / "config.yaml", ["train.epochs=1"]) for _ in range(2)]
-    del configs[1].groups["shop"], configs[1].groups["vectors"]
-    pages = pl.read_parquet(folder / "candidates.parquet").partition_by("page_id")
-    requests = [as_request(page, 6, ["price", "relevance"]) for page in pages]
-    bodies, models, expected = [json.dumps(request).encode() for request in requests], [], {}
-    for config in reversed(configs):
-        export(sr.train(config)).save(served)
-        models.append(model := sr.load(served))
-        expected[model._version] = [rank_request(model, request)[0] for request in requests]
-    outcomes, memory = Counter(), []
+    """Every answer must be exactly what the model that it names gives, and the log must hold each once."""
+    paths, bodies, served, log = speed.models(*_SMALL), _small_bodies(), RUNS / "served", RUNS / "served-log"
+    shutil.rmtree(log, ignore_errors=True)
+    services = [Service(Settings(paths[name])) for name in ("int8", "exact")]
+    expected = {own.main.version: [json.loads(own.reply(body).body)["items"] for body in bodies] for own in services}
+    sr.load(paths["exact"]).save(served)
 
-    def client(first: int) -> list[str]:
+    def client(first: int) -> list[tuple[str, str]]:
         connection, found = http.client.HTTPConnection("127.0.0.1", port), []
         for at in range(first, _REQUESTS, _CLIENTS):
-            if at == _REQUESTS // 2:
-                models[0].save(served)
-            if at % 1_000 == 999:
-                memory.append(_resident_mb(pid))
-            status, body = post(connection, bodies[at % len(bodies)])
-            answer = json.loads(body)
-            right = status == 200 and answer == expected[answer["model"]][at % len(bodies)]
-            found.append(f"right, from model {answer['model']}" if right else f"wrong, with status {status}")
+            if at == _REQUESTS // 4:
+                sr.load(paths["int8"]).save(served)
+            answer = json.loads(post(connection, bodies[at % len(bodies)])[1])
+            is_right = answer["items"] == expected[answer["model"]][at % len(bodies)]
+            found.append((answer["page_id"], f"right, from model {answer['model']}" if is_right else "wrong"))
         return found
 
-    with server(served) as (port, pid), ThreadPoolExecutor(_CLIENTS) as clients:
-        took = seconds(lambda: [outcomes.update(found) for found in clients.map(client, range(_CLIENTS))])
-    table(f"{_REQUESTS:,} requests from {_CLIENTS} clients, in {took:.0f} s", ["answer", "count"], outcomes.items())
-    print("\nResident MB after each 1,000:", ", ".join(f"{mb:.0f}" for mb in memory))
+    with server(served, "--workers", "2", "--log", str(log)) as (port, _), ThreadPoolExecutor(_CLIENTS) as clients:
+        pages, outcomes = zip(*(pair for found in clients.map(client, range(_CLIENTS)) for pair in found), strict=True)
+    table(f"{_REQUESTS:,} requests to two workers", ["answer", "count"], Counter(outcomes).items())
+    logged = pl.read_parquet(log / "*/*.parquet", columns=["page_id", "position"]).filter(position=1)["page_id"]
+    print(f"\nThe log holds each answered page once: {sorted(logged) == sorted(pages)}")
 
 
-async def _one(port: int, body: bytes, delay: float) -> tuple[int, float]:
+def logging_cost() -> None:
+    """In processor time, with the writing of the parts counted too."""
+    bodies = [json.dumps(request).encode() for request in speed.requests()] * 15
+    service = Service(Settings(speed.models()["int8"], shortlist=speed.SHORTLIST, log=RUNS / "logging-cost"))
+    answering = logging = 0.0
+    for _ in range(3):
+        start = time.process_time()
+        replies = [service.reply(body) for body in bodies]
+        middle = time.process_time()
+        for reply in replies:
+            service.page_log.add(reply.page)
+        service.page_log.flush()
+        answering, logging = answering + middle - start, logging + time.process_time() - middle
+    print(f"\nLogging adds {logging / answering:.1%} to the reference request.")
+
+
+async def _one(port: int, body: bytes, delay: float, patience: float) -> tuple[str, float]:
     await asyncio.sleep(delay)
     start = time.perf_counter()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(
         b"POST /rank HTTP/1.1\r\nHost: here\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
     )
-    answer = await reader.read()
+    try:
+        status = (await asyncio.wait_for(reader.read(), patience)).split()[1].decode()
+    except TimeoutError:
+        status = "gave up"
     writer.close()
-    return int(answer.split()[1]), time.perf_counter() - start
-
-
-async def _arrivals(port: int, body: bytes, rate: float) -> list[tuple[int, float]]:
-    return await asyncio.gather(*(_one(port, body, at / rate) for at in range(int(rate * _OVERLOAD_SECONDS))))
+    return status, time.perf_counter() - start
 
 
 def overload() -> None:
-    """Requests arrive at a fixed rate, whether or not earlier ones were answered."""
-    body = json.dumps(as_request(speed.offers(100)[0], 20)).encode()
-    with server(speed.models()["int8"], "--shortlist", str(speed.SHORTLIST)) as (port, _):
+    """Requests arrive at twice the capacity. Clients give up after ten requests' time, and the deadline is nine."""
+    body, fast = json.dumps(speed.requests()[0]).encode(), (speed.models()["int8"], "--shortlist", str(speed.SHORTLIST))
+    with server(*fast) as (port, _):
         connection = http.client.HTTPConnection("127.0.0.1", port)
-        capacity = 100 / seconds(lambda: [post(connection, body) for _ in range(100)])
-        statuses, times = np.array(asyncio.run(_arrivals(port, body, 2 * capacity))).T
+        each = seconds(lambda: [post(connection, body) for _ in range(200)]) / 200
+
+    async def arrivals() -> list[tuple[str, float]]:
+        delays = np.arange(0, _OVERLOAD_SECONDS, each / 2)
+        return await asyncio.gather(*(_one(port, body, 1 + delay, 10 * each) for delay in delays))
+
+    with server(*fast, "--deadline-ms", str(9_000 * each)) as (port, _):
+        results = pl.DataFrame(asyncio.run(arrivals()), ["status", "seconds"], orient="row")
     rows = [
-        (
-            int(status),
-            (statuses == status).sum(),
-            *(f"{1000 * q:.0f}" for q in np.quantile(times[statuses == status], [0.5, 0.99, 1])),
-        )
-        for status in np.unique(statuses)
+        (status, f"{len(own) * each / _OVERLOAD_SECONDS:.0%}", f"{1000 * own['seconds'].median():.0f}")
+        for (status,), own in results.group_by("status")
     ]
-    table(
-        f"Twice the capacity of {capacity:.0f} requests a second",
-        ["status", "count", "median ms", "99%", "longest"],
-        rows,
-    )
+    table(f"Twice the capacity of {1 / each:.0f} requests a second", ["status", "of the capacity", "median ms"], rows)
+
+
+def catalogue() -> None:
+    paths, large, bodies = speed.models(*_SMALL), RUNS / "large-catalogue", _small_bodies()
+    items = pl.read_parquet(shop(_SMALL[1], 10, _SMALL[0]) / "items.parquet")
+    if not large.exists():
+        repeated = items[np.arange(_CATALOGUE_ITEMS) % len(items)].with_columns(item_id=pl.int_range(pl.len()))
+        sr.load(paths["int8"], repeated).save(large)
+
+    def measured(folder: Path, workers: int) -> np.ndarray:
+        start = time.perf_counter()
+        with server(folder, "--workers", str(workers)) as (port, pid):
+            took = time.perf_counter() - start
+            time.sleep(3 * workers)  # until every worker is up
+            for body in bodies:
+                post(http.client.HTTPConnection("127.0.0.1", port), body)
+            return np.array([_pss_mb(pid), took])
+
+    added = {workers: measured(large, workers) - measured(paths["int8"], workers) for workers in (1, 4)}
+    rows = [(workers, f"{mb:.0f}", f"{took:.1f}") for workers, (mb, took) in added.items()]
+    table(f"What {_CATALOGUE_ITEMS:,} items add", ["workers", "summed PSS, MB", "seconds to the start"], rows)
+
+
+def soak() -> None:
+    """Twenty minutes at up to 20 requests a second, with the log on and a swap every 20 seconds."""
+    paths, bodies, served, memory = speed.models(*_SMALL), cycle(_small_bodies()), RUNS / "soaked", []
+    models = cycle([sr.load(paths[name]) for name in ("int8", "exact")])
+    next(models).save(served)
+    with server(served, "--log", str(RUNS / "soak-log")) as (port, pid):
+        for _ in range(60):
+            next(models).save(served)
+            connection, end = http.client.HTTPConnection("127.0.0.1", port), time.monotonic() + 20
+            while time.monotonic() < end:
+                assert post(connection, next(bodies))[0] == 200
+                time.sleep(0.05)
+            memory.append(_pss_mb(pid))
+    print("\nPSS in MB, every two minutes:", ", ".join(f"{mb:.0f}" for mb in memory[5::6]))
 
 
 if __name__ == "__main__":
-    swap()
-    overload()
+    parts = {part.__name__: part for part in (swap, logging_cost, overload, catalogue, soak)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
+    for name in parser.parse_args().parts or parts:
+        parts[name]()

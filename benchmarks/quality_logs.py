@@ -1,87 +1,107 @@
-"""slaterank beside the trees on RankLens. Settings are chosen on valid; test is read last."""
+"""slaterank beside LambdaMART on logs with labels. Settings are chosen on valid; test is read last."""
 
+import argparse
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 import slaterank as sr
-from benchmarks.common import paired, ranklens_config, table
-from benchmarks.trees import Features, Table, Task, lightgbm, xgboost
-from slaterank.evaluation.metrics import auc, ndcg_per_page
-from slaterank.training.prepare import Sources, prepare
+from benchmarks import datasets
+from benchmarks.common import guessed_config, paired, prepared, table
+from benchmarks.trees import Features, Grid, Table, Task, lightgbm
+from slaterank.evaluation.metrics import ndcg_per_page
+from slaterank.logs.labels import Targets
+from slaterank.preparation.prepared import Prepared
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_GRID = Grid(depths=(3, 5), leaf_rows=(50, 500), rate=0.06)
+_IDS = ["page_id", "item_id"]
 
 
-def run(folder: Path, seeds: int = 3) -> None:
-    path = ranklens_config(folder)
-    models, times = [], []
-    for seed in range(seeds):
-        start = time.perf_counter()
-        models.append(sr.train(sr.Config.load(path, [f"train.seed={seed}"])))
-        times.append(time.perf_counter() - start)
+class TestPages:
+    def __init__(self, data: Prepared, file: Path) -> None:
+        config, log = data.encoder.config, pl.read_parquet(file).unique(_IDS, keep="first", maintain_order=True)
+        self.table = Table.of_source(data.encoder, log, shown=True)
+        self.log = self.table.ids.join(log, _IDS, maintain_order="left")
+        grades, listed = self.log[config.labels[0]].to_numpy(), config.gains.get(config.labels[0])
+        self.gains = np.array([listed.get(grade, 0) for grade in grades]) if listed else (grades > 0).astype(float)
+        self.units = self.log[config.columns.user or "page_id"].to_numpy()[self.table.slots == 0]
 
-    data = prepare(models[0].config, Sources.of(models[0].config))
-    train, valid = Table.of_store(data.train), Table.of_store(data.valid)
-    features = Features(data, train)
+    def ndcg(self, scores: np.ndarray) -> np.ndarray:
+        """Per page. Ties are broken at random."""
+        slots, lots = np.empty(len(scores), int), np.random.default_rng(0).random(len(scores))
+        slots[np.lexsort((lots, -scores, self.table.page))] = self.table.slots
+        return ndcg_per_page(slots, self.gains, self.table.lengths)
 
-    def engineered(part: Table) -> np.ndarray:
-        return features.engineered(part, page_ranks=True)
+    def of_model(self, model: sr.Model) -> np.ndarray:
+        return self.ndcg(-self.log.join(model.rank(self.log), _IDS, maintain_order="left")["rank"].to_numpy())
 
-    def placed(part: Table) -> np.ndarray:
-        return np.column_stack([engineered(part), part.slots])
 
-    def tasks(inputs, ranking: bool = True) -> list[Task]:
-        return [Task(inputs(part), part.labels[:, 0], part.lengths if ranking else None) for part in (train, valid)]
+def lambdamart(data: Prepared, test: TestPages) -> dict[str, np.ndarray]:
+    """On slaterank's own inputs, with z-scores and ranks within the page. In search, also without the rates."""
+    parts = Table.train_and_valid(data)
+    features, gains = Features(data.encoder.layout, parts[0]), Targets(data.encoder.config).gains[:, 0]
+    setups = {"LambdaMART": ""} | ({"LambdaMART, without rates": "@rates"} if data.encoder.statistics.queries else {})
+    results = {}
+    for name, without in setups.items():
+        xs = [features.engineered(part, page_ranks=True, without=without) for part in (*parts, test.table)]
+        tasks = [Task(x, (part.positives @ gains).round(), part.lengths) for x, part in zip(xs, parts, strict=False)]
+        results[name] = test.ndcg(lightgbm(*tasks, features.categorical(), _GRID)(xs[-1]))
+    return results
 
-    few = features.categorical(few=True)
-    rankers = {
-        "LightGBM LambdaMART, raw columns": (
-            features.raw,
-            lightgbm(*tasks(features.raw), features.categorical(few=False)),
-        ),
-        "LightGBM LambdaMART, engineered": (engineered, lightgbm(*tasks(engineered), few)),
-        "XGBoost ranker, engineered": (engineered, xgboost(*tasks(engineered))),
-    }
-    binary = lightgbm(*tasks(placed, ranking=False), few)
 
-    log = pl.read_parquet(folder / "test.parquet")
-    test = Table.of_source(data.encoder, log, shown=True)
-    log = test.ids.join(log, ["page_id", "item_id"], maintain_order="left")
-    clicks, tie_break = log["click"].to_numpy() > 0, np.random.default_rng(0).random(len(log))
+def compare(name: str, folder: Path, seeds: int, *overrides: str, pointwise: bool = False) -> None:
+    """With the config that `init` writes."""
+    path = guessed_config(folder, name)
+    data = prepared(path, *overrides)
+    test = TestPages(data, folder / "test.parquet")
 
-    def judge(order_by: np.ndarray, as_shown: np.ndarray) -> tuple[np.ndarray, float]:
-        slots = np.empty(len(log), int)
-        slots[np.lexsort((tie_break, -order_by, test.page))] = test.slots
-        return ndcg_per_page(slots, clicks.astype(float), test.lengths), auc(as_shown, clicks, np.ones(len(log)))
+    def trained(*more: str) -> tuple[np.ndarray, str]:
+        configs = [sr.Config.load(path, [*overrides, *more, f"train.seed={seed}"]) for seed in range(seeds)]
+        start = time.process_time()
+        models = [sr.train(config, prepared=data.workspace.place) for config in configs]
+        took, ndcgs = (time.process_time() - start) / seeds, [test.of_model(model) for model in models]
+        return np.mean(ndcgs, axis=0), f"{', '.join(f'{np.nanmean(own):.4f}' for own in ndcgs)}; {took:.0f} CPU s each"
 
-    results = {name: judge(*[predict(inputs(test))] * 2) for name, (inputs, predict) in rankers.items()}
-    unplaced = np.column_stack([engineered(test), np.full(len(log), np.median(train.slots))])
-    results["LightGBM binary, engineered"] = judge(binary(unplaced), binary(placed(test)))
-    ours = [
-        judge(
-            -log.join(model.rank(log), ["page_id", "item_id"], maintain_order="left")["rank"].to_numpy(),
-            model.predict(log)["p_click"].to_numpy(),
-        )
-        for model in models
-    ]
-    mean = np.mean([ndcgs for ndcgs, _ in ours], axis=0)
-    judged = ~np.isnan(mean)
-    users = log["user_id"].to_numpy()[test.slots == 0][judged]
+    ours, by_seed = trained()
+    print(f"\n{name}: slaterank {np.nanmean(ours):.4f} ({by_seed})", flush=True)
+    peers = lambdamart(data, test) | ({"layers: 0": trained("model.layers=0")[0]} if pointwise else {})
+    if data.encoder.config.columns.upstream_rank:
+        peers["the shown order"] = test.ndcg(-test.table.slots)
+    judged = ~np.isnan(ours)
     rows = [
-        (name, f"{np.nanmean(ndcgs):.4f}", f"{area:.4f}", paired((mean - ndcgs)[judged], users))
-        for name, (ndcgs, area) in results.items()
+        (peer, f"{np.nanmean(own):.4f}", paired((ours - own)[judged], test.units[judged]))
+        for peer, own in peers.items()
     ]
-    rows.append(
-        (
-            f"slaterank, mean of {seeds} seeds",
-            f"{np.nanmean(mean):.4f}",
-            f"{np.mean([area for _, area in ours]):.4f}",
-            "",
-        )
-    )
-    table("RankLens, test", ["ranker", "NDCG@10", "pooled AUC", "slaterank's lead in NDCG (95%)"], rows)
-    print(
-        "\nPer seed:",
-        ", ".join(f"{np.nanmean(ndcgs):.4f} in {took:.0f} s" for (ndcgs, _), took in zip(ours, times, strict=True)),
-    )
+    table(f"{name}, test", ["ranker", "NDCG@10", "slaterank's lead (95%)"], rows)
+
+
+def cases(data: Path, seeds: int) -> dict[str, Callable[[], None]]:
+    ranklens, msrd = data / "ranklens", data / "msrd"
+    embedded = [
+        f"groups.{name}={{kind: text, model: {MINILM}}}"
+        for name in ("query.query", "item_text.title", "item_text.overview")
+    ]
+    return {
+        "ranklens": lambda: compare("ranklens", ranklens, seeds),
+        "resorted": lambda: compare("resorted", datasets.in_upstream_order(ranklens), seeds, pointwise=True),
+        "msrd": lambda: compare("msrd", msrd, seeds),
+        "by-film": lambda: compare("by-film", datasets.split_by_film(msrd), seeds),
+        "minilm": lambda: compare("minilm", msrd, seeds, *embedded),
+        "graded-400": lambda: compare("graded-400", datasets.graded(400, seed=1), seeds),
+        "graded-3000": lambda: compare("graded-3000", datasets.graded(3_000, seed=1), seeds),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with ranklens/ and msrd/")
+    parser.add_argument("cases", nargs="*", help=f"some of: {', '.join(cases(Path(), 0))}")
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    known = cases(arguments.data, arguments.seeds)
+    for case in arguments.cases or known:
+        known[case]()

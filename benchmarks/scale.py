@@ -1,4 +1,4 @@
-"""Training at scale: memory and time against rows, the loader's and the tables' cost, crashes, and processes."""
+"""At scale: time and memory against rows, the gain from workers, the training rate, crashes, and processes."""
 
 import argparse
 import os
@@ -7,20 +7,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import slaterank as sr
-from benchmarks.common import COMMAND, RUNS, free_port, matmul_rate, seconds, shop, table
-from slaterank.config import resolve
+from benchmarks.common import COMMAND, RUNS, free_port, matmul_rate, prepared, seconds, shop, table
 from slaterank.training.batches import Step
-from slaterank.training.checkpoint import checkpoint_path
+from slaterank.training.checkpoint import beside
 from slaterank.training.loop import Trainer
-from slaterank.training.prepare import Prepared, Sources, prepare
 from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 
@@ -42,11 +41,11 @@ def _measured(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - start, int(done.stdout.split()[-1]) / 2**20
 
 
-def _log(millions: int) -> Path:
-    return shop(millions * 10**6 // 12, 60)
+def _log(millions: float) -> Path:
+    return shop(int(millions * 10**6) // 12, 60)
 
 
-def _growth(sizes: tuple[int, int], commands: dict[str, Callable[[Path], list[object]]]) -> None:
+def _growth(sizes: tuple[float, float], commands: dict[str, Callable[[Path], list[object]]]) -> None:
     lines = []
     for name, arguments in commands.items():
         (short, small), (long, large) = (_measured(name, *arguments(_log(millions))) for millions in sizes)
@@ -60,12 +59,48 @@ def _growth(sizes: tuple[int, int], commands: dict[str, Callable[[Path], list[ob
     table(f"From {sizes[0]} to {sizes[1]} million rows", ["command", "seconds", "peak GB"], lines)
 
 
+def _preparing(log: Path, workers: int = 1) -> list[object]:
+    shutil.rmtree(log / "prepared", ignore_errors=True)
+    return [log / "config.yaml", "--out", log / "prepared", "--workers", workers]
+
+
 def rows() -> None:
-    commands = {
-        "init": lambda log: [log / "train", "--items", log / "items.parquet", "--out", log / "init.yaml"],
-        "train": lambda log: [log / "config.yaml", "--out", log / "model", "--set", "train.epochs=1"],
-    }
-    _growth((1, 10), commands)
+    _growth((3, 30), {"prepare": _preparing})
+
+
+def workers() -> None:
+    lines = []
+    for name, log, count in (("shop", _log(3), 3e6), ("reference", shop(12_000, 10, "reference"), 240_000)):
+        one, two = (_measured("prepare", *_preparing(log, own))[0] for own in (1, 2))
+        stored = [
+            sum(file.stat().st_size for file in (log / "prepared").glob(glob)) / count for glob in ("shards/*", "*/*")
+        ]
+        lines.append(
+            (name, f"{count:,.0f}", f"{1e6 * one / count:.1f}", f"{one / two:.2f}×", "{:.0f}, {:.0f}".format(*stored))
+        )
+    table("prepare", ["preset", "rows", "µs a row, one worker", "two workers", "bytes a row: shards, all"], lines)
+
+
+def joining() -> None:
+    def arguments(log: Path) -> list[object]:
+        rows, out = pl.scan_parquet(log / "train"), log / "events"
+        out.mkdir(exist_ok=True)
+        rows.select("page_id", "item_id", "user_id", "time", "position", "price").sink_parquet(out / "pages.parquet")
+        rows.filter(pl.col("click") > 0).select("page_id", "item_id", "time").sink_parquet(out / "clicks.parquet")
+        rows.filter(pl.col("order") > 0).select("user_id", "item_id", "time").sink_parquet(out / "orders.parquet")
+        events = ["--event", f"click={out / 'clicks.parquet'}", "--event", f"order={out / 'orders.parquet'}"]
+        return [
+            out / "pages.parquet",
+            *events,
+            "--window",
+            "order=24h",
+            "--history",
+            "before=click",
+            "--out",
+            log / "joined",
+        ]
+
+    _growth((0.3, 3), {"join": arguments})
 
 
 def scoring() -> None:
@@ -84,73 +119,24 @@ def _steps(trainer: Trainer, steps: Iterable[Step]) -> float:
     return seconds(lambda: [trainer.step(step) for step in steps])
 
 
-def _reference(pages: int) -> tuple[Prepared, float]:
-    config = resolve(sr.Config.load(shop(pages, 10, "reference") / "config.yaml"))
-    start = time.perf_counter()
-    return prepare(config, Sources.of(config)), time.perf_counter() - start
-
-
 def rate() -> None:
-    data, preparing = _reference(6_000)
-    trainer = new_trainer(data, _ALONE)
-    plan, from_disk, in_memory = trainer.batches.plan(0), 0.0, 0.0
+    data = prepared(shop(6_000, 10, "reference") / "config.yaml")
+    trainer, _ = new_trainer(data, _ALONE)
+    steps, shares, rates = trainer.batches.load(trainer.batches.plan(0)), [], []
     with FlopCounterMode(display=False) as counter:
-        _steps(trainer, trainer.batches.load(plan[:1], 0))
-    for at in range(0, len(plan), 4):  # in turns, so that both see the same machine
-        from_disk += _steps(trainer, trainer.batches.load(plan[at : at + 4], 0))
-        in_memory += _steps(trainer, list(trainer.batches.load(plan[at : at + 4], 0)))
-    count, peak = data.train.rows, matmul_rate()
-    flops = counter.get_total_flops() / data.train.lengths[plan[0]].sum() * count
-    ways = {
-        "batches in memory": in_memory,
-        "a later epoch, from disk": from_disk,
-        "one epoch, with parsing and encoding": from_disk + preparing,
-    }
-    lines = [
-        (name, f"{count / took:,.0f}", f"{in_memory / took:.0%}", f"{flops / took / peak:.0%}")
-        for name, took in ways.items()
-    ]
-    table(
-        f"The reference preset, {count:,} rows",
-        ["training on", "rows a second", "of in-memory", f"of {peak / 1e9:.0f} GFLOP/s"],
-        lines,
-    )
-
-
-def tables() -> None:
-    """The same batches, with their item ids spread over the whole table."""
-    config = resolve(sr.Config.load(shop(6_000, 10) / "config.yaml"))
-    data, trainers, times = prepare(config, Sources.of(config)), {}, {}
-    for size in (100_000, 10_000_000):
-        data.encoder.layout.tables["item_id"] = (size, data.encoder.layout.tables["item_id"][1])
-        trainers[size] = new_trainer(replace(data), _ALONE)
-    columns = [
-        0,
-        *(
-            at
-            for field in data.encoder.layout.fields
-            if field.table == "item_id"
-            for at in range(field.start, field.columns.stop)
-        ),
-    ]
-    for pages in trainers[size].batches.plan(0):
-        for size, trainer in trainers.items():
-            step = next(trainer.batches.load([pages], 0))
-            ids = step.tensors.inputs[1]
-            ids[:, columns] = torch.where(
-                ids[:, columns] > 1, ids[:, columns].long() * 1_000_003 % size, ids[:, columns]
-            ).int()
-            times.setdefault(size, []).append(_steps(trainer, [step]))
-    small, large = (np.median(found) for found in times.values())
-    row = (f"{1000 * small:.1f}", f"{1000 * large:.1f}", f"{large / small:.2f}×")
-    table("A whole step, ms", ["100,000 ids", "10 million ids", "ratio"], [row])
+        _steps(trainer, islice(steps, 10))
+    for _ in range(8):  # in turns, so that both see the same machine
+        took = _steps(trainer, islice(steps, 10))
+        rates.append(10 * data.rows / trainer.batches.per_pass / took)
+        shares.append(counter.get_total_flops() / took / matmul_rate())
+    print(f"\nThe reference preset: {np.median(rates):,.0f} rows a second, {np.median(shares):.0%} of the matmul rate.")
 
 
 def crashes() -> None:
     """One run is killed again and again, at random moments of its training, and resumed each time."""
     config, whole, broken = shop(10_000, 10) / "config.yaml", RUNS / "unbroken", RUNS / "broken"
     shutil.rmtree(broken, ignore_errors=True)
-    checkpoint_path(broken).unlink(missing_ok=True)
+    beside(broken, "checkpoint").unlink(missing_ok=True)
     options = ["--set", "train.epochs=6", "--set", "train.patience=6", "--set", f"train.checkpoint_steps={_INTERVAL}"]
     _measured("train", config, "--out", whole, *options)
     command, rng, resumed = (
@@ -166,7 +152,7 @@ def crashes() -> None:
                 assert process.poll() is None, "The run ended before it could be killed."
                 process.kill()
             resumed += [line.split()[-1].rstrip(".") for line in process.stderr if line.startswith("Resuming")]
-    a, b = (sr.load(path)._parts.weights for path in (whole, broken))
+    a, b = (sr.load(path).internal.training.weights for path in (whole, broken))
     print(f"\nAfter {_KILLS} kills, resumed from steps {'; '.join(resumed)}.")
     print(
         f"The largest difference from the unbroken run's weights: {max(np.abs(a[name] - b[name]).max() for name in a)}"
@@ -198,7 +184,7 @@ def processes() -> None:
             subprocess.Popen([*launcher, *[port] * (len(launcher) > 1), *arguments], **quiet) for launcher in launchers
         ]
         assert not any(process.wait() for process in started)
-        return f"{sr.load(out)._parts.record.rounds[-1]['auc']:.4f}"
+        return f"{sr.load(out).internal.record.rounds[-1]['auc']:.4f}"
 
     ways = {
         "one process": [[sys.executable]],
@@ -213,7 +199,7 @@ def processes() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rows, scoring, rate, tables, crashes, processes)}
+    parts = {part.__name__: part for part in (rows, workers, joining, scoring, rate, crashes, processes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
     Path(RUNS).mkdir(exist_ok=True)

@@ -10,64 +10,61 @@ import numpy as np
 import polars as pl
 import xgboost as xgb
 
+from slaterank.features.columns import feature_columns, optional_where_listed
 from slaterank.features.encoder import Encoder
-from slaterank.features.layout import Inputs
-from slaterank.io.schema import echo_columns
-from slaterank.logs.catalogue import optional_where_listed
-from slaterank.logs.pages import Log
-from slaterank.model.tables import encode_pages
-from slaterank.training.prepare import Prepared
-from slaterank.training.store import Store
+from slaterank.features.layout import Inputs, Layout
+from slaterank.logs.pages import Log, page_of_rows, shown_order, slots_of_rows
+from slaterank.logs.roles import echo_columns
+from slaterank.preparation.prepared import Prepared
 
 Predict = Callable[[np.ndarray], np.ndarray]
 _COMPONENTS, _TOP_TAGS, _FEW_CATEGORIES = 16, 20, 256
-_ROUNDS, _PATIENCE, _MANY_ROWS = 1_500, 50, 300_000
+_ROUNDS, _PATIENCE = 1_500, 50
 
 
 @dataclass
 class Table:
     inputs: Inputs
     lengths: np.ndarray
-    labels: np.ndarray | None = None
+    positives: np.ndarray | None = None
     ids: pl.DataFrame | None = None
 
     @classmethod
-    def of_store(cls, store: Store) -> "Table":
-        return cls(*store.read(np.arange(len(store.lengths)))[:3])
+    def train_and_valid(cls, data: Prepared) -> list["Table"]:
+        parts = (data.reader.examples(chunks) for chunks in (data.train_chunks(), data.valid_chunks()))
+        return [cls(part.inputs, part.lengths, part.positives) for part in parts]
 
     @classmethod
     def of_source(cls, encoder: Encoder, source: Path | pl.DataFrame, shown: bool) -> "Table":
         echo = echo_columns(encoder.config)
-        columns = [*echo, *optional_where_listed(encoder.columns, encoder.catalogue)]
-        chunks = list(Log(source, encoder.config, columns, shown=shown))
-        inputs = Inputs(
-            *map(np.concatenate, zip(*(encode_pages(encoder, pages).inputs for pages in chunks), strict=True))
-        )
+        columns = [*echo, *optional_where_listed(feature_columns(encoder.features), encoder.catalogue)]
+        chunks = list(Log(source, encoder.config, columns, shown_order(encoder.config) if shown else []))
+        inputs = Inputs.concatenate(encoder.encode_pages(pages).inputs for pages in chunks)
         ids = pl.concat(pl.DataFrame({column.name: pages.frame[column.key] for column in echo}) for pages in chunks)
         return cls(inputs, np.concatenate([pages.lengths for pages in chunks]), ids=ids)
 
     @property
     def page(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+        return page_of_rows(self.lengths)
 
     @property
     def slots(self) -> np.ndarray:
-        return np.arange(len(self.page)) - (self.lengths.cumsum() - self.lengths)[self.page]
+        return slots_of_rows(self.lengths)
 
 
 class Features:
-    """Raw: numbers, categories, common tags and the vectors' main components. Engineered: also all derived inputs."""
+    """Raw: numbers, categories, common tags and the vectors' main components. Engineered: also the derived inputs."""
 
-    def __init__(self, data: Prepared, train: Table) -> None:
-        self.layout = data.encoder.layout
+    def __init__(self, layout: Layout, train: Table) -> None:
+        self.layout = layout
         self._axes = {
             field.name: np.linalg.svd(train.inputs.dense[::50, field.columns], full_matrices=False)[2][:_COMPONENTS].T
-            for field in self.layout.fields
+            for field in layout.fields
             if field.form == "vector"
         }
-        self._categories = [field for field in self.layout.fields if field.form == "category"]
+        self._categories = [field for field in layout.fields if field.form == "category"]
 
-    def categorical(self, few: bool) -> list[int]:
+    def categorical(self, few: bool = True) -> list[int]:
         """Columns for LightGBM to treat as categories: all, or only those with few values."""
         sizes = [self.layout.tables[field.table][0] for field in self._categories]
         return [at for at, size in enumerate(sizes) if size <= _FEW_CATEGORIES or not few]
@@ -83,14 +80,16 @@ class Features:
                 parts.append(dense[:, field.columns] @ self._axes[field.name])
         return np.column_stack(parts).astype(np.float32)
 
-    def engineered(self, table: Table, page_ranks: bool = False) -> np.ndarray:
+    def engineered(self, table: Table, page_ranks: bool = False, without: str = "") -> np.ndarray:
         """`page_ranks` adds z-scores and ranks within the page, of the numbers and of the derived inputs."""
-        derived = table.inputs.dense[:, self.layout.first_derived :]
-        parts = [self.raw(table), derived]
+        derived = [field for field in self.layout.fields if field.is_derived and field.group != without]
+        parts = [self.raw(table), *(table.inputs.dense[:, field.columns] for field in derived)]
         if page_ranks:
-            own = [field.columns for field in self.layout.fields if field.group in ("@matches", "@rates")]
-            values = np.hstack([table.inputs.numbers, *(table.inputs.dense[:, columns] for columns in own)])
-            frame, each = pl.DataFrame(values).with_columns(page=table.page), pl.exclude("page")
+            own = [table.inputs.dense[:, field.columns] for field in derived if field.group != "@relative"]
+            frame, each = (
+                pl.DataFrame(np.hstack([table.inputs.numbers, *own])).with_columns(page=table.page),
+                pl.exclude("page"),
+            )
             for form in ((each - each.mean()) / (each.std() + 1e-6), each.rank() / each.len()):
                 parts.append(frame.select(form.over("page")).to_numpy())
         return np.column_stack(parts).astype(np.float32)
@@ -103,84 +102,65 @@ class Task:
     x: np.ndarray
     y: np.ndarray
     lengths: np.ndarray | None = None
-    slots: np.ndarray | None = None  # lets LambdaMART take position bias out
-
-    @property
-    def grid(self) -> list[tuple[int, int]]:
-        """Depths, and the fewest rows in a leaf."""
-        return list(product((3, 5, 7), (500,) if len(self.y) > _MANY_ROWS else (50, 500)))
-
-    @property
-    def rate(self) -> float:
-        return 0.08 if len(self.y) > _MANY_ROWS else 0.05
+    offsets: np.ndarray | None = None  # logits that are known beforehand, such as the position bias
 
 
-def lightgbm(train: Task, valid: Task, categorical: list[int]) -> Predict:
+@dataclass(frozen=True)
+class Grid:
+    depths: tuple[int, ...] = (3, 5, 7)
+    leaf_rows: tuple[int, ...] = (50, 500)
+    rate: float = 0.05
+
+
+def lightgbm(train: Task, valid: Task, categorical: list[int], grid: Grid, seed: int = 0) -> Predict:
     """The best of the grid on `valid`, each stopped early on it."""
-    ranking = train.lengths is not None
+    is_ranking = train.lengths is not None
     options = {"objective": "binary", "metric": "binary_logloss"}
-    if ranking:
-        options = {
-            "objective": "lambdarank",
-            "metric": "ndcg",
-            "eval_at": [10],
-            "label_gain": list(range(int(max(train.y.max(), valid.y.max())) + 1)),
-        }
-    options |= {
-        "learning_rate": train.rate,
-        "feature_fraction": 0.5,
-        "bagging_fraction": 0.8,
-        "bagging_freq": 1,
-        "lambda_l2": 10,
-    }
-    options |= {"num_threads": 1, "verbose": -1, "feature_pre_filter": False, "max_bin": 127, "cat_smooth": 50}
+    if is_ranking:
+        gains = list(range(int(max(train.y.max(), valid.y.max())) + 1))
+        options = {"objective": "lambdarank", "metric": "ndcg", "eval_at": [10], "label_gain": gains}
+    options |= {"learning_rate": grid.rate, "feature_fraction": 0.5, "bagging_fraction": 0.8, "bagging_freq": 1}
+    options |= {"lambda_l2": 10, "max_bin": 127, "cat_smooth": 50, "seed": seed}
+    options |= {"num_threads": 1, "verbose": -1, "feature_pre_filter": False}
     own = lgb.Dataset(
         train.x,
         train.y,
         group=train.lengths,
-        position=train.slots,
+        init_score=train.offsets,
         categorical_feature=categorical,
         params=options,
         free_raw_data=False,
     )
-    held = own.create_valid(valid.x, valid.y, group=valid.lengths)
+    held = own.create_valid(valid.x, valid.y, group=valid.lengths, init_score=valid.offsets)
+    stop = [lgb.early_stopping(_PATIENCE, verbose=False)]
     boosters = [
         lgb.train(
-            {**options, "num_leaves": 2**depth - 1, "min_data_in_leaf": rows},
-            own,
-            _ROUNDS,
-            [held],
-            callbacks=[lgb.early_stopping(_PATIENCE, verbose=False)],
+            {**options, "num_leaves": 2**depth - 1, "min_data_in_leaf": rows}, own, _ROUNDS, [held], callbacks=stop
         )
-        for depth, rows in train.grid
+        for depth, rows in product(grid.depths, grid.leaf_rows)
     ]
-    best = (max if ranking else min)(boosters, key=lambda booster: next(iter(booster.best_score["valid_0"].values())))
-    return lambda x: best.predict(x, num_threads=1)
+    best = (max if is_ranking else min)(
+        boosters, key=lambda booster: next(iter(booster.best_score["valid_0"].values()))
+    )
+    return lambda x: best.predict(x, raw_score=True, num_threads=1)
 
 
-def xgboost(train: Task, valid: Task) -> Predict:
-    ranking = train.lengths is not None
-    options = {"objective": "rank:ndcg", "eval_metric": "ndcg@10"} if ranking else {"objective": "binary:logistic"}
-    options |= {
-        "eta": train.rate,
-        "colsample_bytree": 0.5,
-        "subsample": 0.8,
-        "lambda": 10,
-        "nthread": 1,
-        "max_bin": 127,
-    }
+def xgboost(train: Task, valid: Task, grid: Grid) -> Predict:
+    is_ranking = train.lengths is not None
+    options = {"objective": "rank:ndcg", "eval_metric": "ndcg@10"} if is_ranking else {"objective": "binary:logistic"}
+    options |= {"eta": grid.rate, "colsample_bytree": 0.5, "subsample": 0.8, "lambda": 10, "nthread": 1, "max_bin": 127}
     own = xgb.QuantileDMatrix(train.x, train.y, group=train.lengths, max_bin=127)
-    held = xgb.DMatrix(valid.x, valid.y, group=valid.lengths)
+    held = [(xgb.DMatrix(valid.x, valid.y, group=valid.lengths), "valid")]
     boosters = [  # a row's hessian is about a tenth
         xgb.train(
             {**options, "max_depth": depth, "min_child_weight": rows / 10},
             own,
             _ROUNDS,
-            evals=[(held, "valid")],
+            evals=held,
             early_stopping_rounds=_PATIENCE,
             verbose_eval=False,
         )
-        for depth, rows in train.grid
+        for depth, rows in product(grid.depths, grid.leaf_rows)
     ]
-    best = (max if ranking else min)(boosters, key=lambda booster: booster.best_score)
-    return lambda x: best.inplace_predict(x, iteration_range=(0, best.best_iteration + 1))
+    best = (max if is_ranking else min)(boosters, key=lambda booster: booster.best_score)
+    return lambda x: best.inplace_predict(x, iteration_range=(0, best.best_iteration + 1), predict_type="margin")
