@@ -38,6 +38,21 @@ def test_the_upstream_arm_keeps_the_requests_order_with_no_rules_and_null_scores
     assert {item["value"] for item in answer["items"]} == {None} and answer["page_id"]
 
 
+def test_the_upstream_arm_keeps_a_prefix_and_pins_while_it_explores(exported):
+    client = TestClient(create_app(Settings(exported, arms=[Arm.parse("old=upstream:1")], explore=1)))
+    body = {"items": [{"item": at} for at in range(9)], "prefix": [7, 8], "pins": {"6": 4}, "page_size": 5}
+    pages = {tuple(item["item"] for item in client.post("/rank", json=body).json()["items"]) for _ in range(40)}
+    assert pages == {(7, 8, 0, 6, 1), (7, 8, 1, 6, 0)}
+
+
+def test_a_requests_time_and_rank_are_logged_whatever_the_other_requests_send(exported, tmp_path):
+    with TestClient(create_app(Settings(exported, log=tmp_path))) as client:
+        for time, rank in ((20260102, 7), (1767312000000, None), ("2026-01-02", None), ("soon", None)):
+            client.post("/rank", json={"items": [{"item": 1, "upstream_rank": rank}], "context": {"time": time}})
+    log = pl.read_parquet(tmp_path / "*/*")
+    assert sorted(log["upstream_rank"]) == [1, 1, 1, 7] and (log["time"].dt.ordinal_day() == 2).sum() >= 3
+
+
 def test_shuffles_are_uniform_and_probabilities_are_those_of_the_page_as_served(exported):
     client, orders = TestClient(create_app(Settings(exported, explore=0.5, explore_top=3))), Counter()
     for _ in range(300):

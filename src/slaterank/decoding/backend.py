@@ -39,7 +39,7 @@ class KVCache(NamedTuple):
         return cls(*(np.empty((paths, slots, width), np.float32) for width in widths))
 
     def take(self, *index: np.ndarray | slice) -> "KVCache":
-        return KVCache(*(array[index] for array in self))
+        return KVCache(self.keys[index], self.values[index], self.pair_features[index])
 
     def write(self, slot: int, entries: "KVCache") -> None:
         for array, entry in zip(self, entries, strict=True):

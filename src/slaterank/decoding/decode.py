@@ -40,11 +40,10 @@ class StackCandidates(NamedTuple):
     real: np.ndarray
     value_weights: np.ndarray  # a slot's value is these, dotted with the targets' probabilities
     categories: np.ndarray  # for the pair effects
-    first_slots: np.ndarray  # [pages]: above 0 for a page that continues a list
 
     def page(self, at: int) -> "StackCandidates":
         cells = np.s_[at : at + 1, : self.real[at].sum()]
-        return StackCandidates(*(array[cells[: array.ndim]] for array in self))
+        return StackCandidates(*(array[cells] for array in self))
 
 
 class Filled(NamedTuple):
@@ -151,8 +150,7 @@ class Decoder:
         return np.concatenate(logits), None
 
     def _values(self, slot: int, logits: np.ndarray, value_weights: np.ndarray) -> np.ndarray:
-        slots = self._candidates.first_slots[self._page, None] + slot
-        return (self._scorer.probabilities(logits, slots) * value_weights).sum(axis=2)
+        return np.einsum("pnt,pnt->pn", self._scorer.probabilities(logits, slot), value_weights)
 
     def _pick(
         self, slot: int, tried: np.ndarray, values: np.ndarray, severity: np.ndarray

@@ -52,11 +52,13 @@ class Scorer:
     def probabilities(self, logits: np.ndarray, slots: np.ndarray | int) -> np.ndarray:
         """Relevance logits [..., targets] in `slots` [...], from 0 -> each target's probability."""
         bias = self.position_bias
-        biased = logits + bias.logits.take(slots, axis=0, mode="clip")
-        probabilities = 1 / (1 + np.exp(-np.maximum(biased, -_LOGIT_CLIP)))
+        probabilities = np.exp(np.minimum(-bias.logits.take(slots, axis=0, mode="clip") - logits, _LOGIT_CLIP))
+        probabilities += 1
+        np.reciprocal(probabilities, out=probabilities)
         examined = bias.examination.take(slots, mode="clip")
         for target, parent in enumerate(self.layout.targets.parents.tolist()):
-            probabilities[..., target] *= examined if parent == NO_PARENT else probabilities[..., parent]
+            own = probabilities[..., target]
+            own *= examined if parent == NO_PARENT else probabilities[..., parent]
         return probabilities
 
 

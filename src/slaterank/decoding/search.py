@@ -25,7 +25,6 @@ class Candidates:
     lengths: np.ndarray
     value_weights: np.ndarray  # [rows, targets]
     constraints: Constraints
-    first_slots: np.ndarray | None = None  # [pages]
 
     def take(self, rows: np.ndarray, lengths: np.ndarray) -> "Candidates":
         return Candidates(self.inputs.take(rows), lengths, self.value_weights[rows], self.constraints.take(rows))
@@ -54,31 +53,30 @@ def value_weights(config: Config, encoded: Encoded, value: dict[str, float]) -> 
 
 def build_pages(scorer: Scorer, candidates: Candidates, search: Search) -> Placed:
     page_of_row = page_of_rows(candidates.lengths)
-    first_slots = np.zeros_like(candidates.lengths) if candidates.first_slots is None else candidates.first_slots
     eligible = np.flatnonzero(~candidates.constraints.excluded)
     pages, lengths = np.unique(page_of_row[eligible], return_counts=True)
     nothing = np.zeros(0, int)
     parts = [(nothing, nothing, candidates.value_weights[:0], nothing.astype(object), nothing.astype(bool))]
     for stack in stacks(lengths, max(1, scorer.stack_rows // search.beam)):
         stack = Stack(pages[stack.pages], eligible[stack.rows], stack.real)
-        parts.append(_build_stack(scorer, candidates, stack, first_slots[stack.pages], search))
+        parts.append(_build_stack(scorer, candidates, stack, search))
     row, slot, logits, rule, breaks = map(np.concatenate, zip(*parts, strict=True))
     check_finite(logits)
-    probabilities = scorer.probabilities(logits, slot + first_slots[page_of_row[row]])
+    probabilities = scorer.probabilities(logits, slot)
     value = (probabilities * candidates.value_weights[row]).sum(axis=1)
     order = np.argsort(page_of_row[row], kind="stable")
     return Placed(*(array[order] for array in (row, slot, logits, probabilities, value, rule, breaks)))
 
 
 def _build_stack(
-    scorer: Scorer, candidates: Candidates, stack: Stack, first_slots: np.ndarray, search: Search
+    scorer: Scorer, candidates: Candidates, stack: Stack, search: Search
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     real_rows = stack.rows[stack.real]
     is_everything = len(real_rows) == len(candidates.value_weights) and len(stack.pages) == 1
     inputs = candidates.inputs if is_everything else candidates.inputs.take(real_rows)
     states = scorer.backend.encode(inputs)
     categories = scorer.pair_effects.categories(inputs, scorer.layout)[stack.packed_rows]
-    own = StackCandidates(stack.packed_rows, stack.real, candidates.value_weights[stack.rows], categories, first_slots)
+    own = StackCandidates(stack.packed_rows, stack.real, candidates.value_weights[stack.rows], categories)
     sizes = np.minimum(stack.real.sum(axis=1), search.page_size or stack.real.shape[1])
     rules = StackRules(candidates.constraints, stack.rows, stack.real, sizes)
     filled = Decoder(scorer, states, own, rules, search).run()
@@ -99,6 +97,6 @@ def _build_stack(
 
 
 def _breaks_any(guide: LookAhead, rules: StackRules, page: Filled) -> bool:
-    """Whether the page breaks a rule that the look-ahead could keep. A severity has one binary digit per rule."""
+    """Whether the page breaks a rule that the look-ahead could keep."""
     severity = page.severity[0, : rules.grid.sizes[0]]
-    return any((severity // 0.5**at % 2).any() for at, form in enumerate(rules.forms) if form in guide.kept)
+    return any(form in guide.kept for form in rules.broken_forms(severity))

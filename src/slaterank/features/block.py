@@ -1,7 +1,9 @@
 """Typed columns as plain NumPy: the one form that the encoder takes, from a file or from a request."""
 
+import array as buffers
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -76,7 +78,7 @@ class ColumnParser(Protocol):
     def parse(self, value: Any, notation: Notation) -> Any:
         """One value of a request, or None. Raises `BadValue`."""
 
-    def from_cells(self, cells: list[Any]) -> Values:
+    def from_cells(self, cells: Any) -> Values:
         """From what `parse` returned for each row."""
 
 
@@ -116,8 +118,14 @@ def block_of_request(
     """`items` go by their index in the request. An item's own value wins over the context's."""
     block = Block(np.array([len(items)]), {})
     item_fields = set().union(*items.values())
+    parsers = list(parsers)
+    block.columns = _plain_numbers(
+        items, [p for p in parsers if p.column.type == "number" and p.column.name in item_fields]
+    )
     for parser in parsers:
         name = parser.column.name
+        if parser.column.key in block.columns:
+            continue
         if name in item_fields:
             block.columns[parser.column.key] = _item_values(parser, context, items, notation)
         elif context.get(name) is not None:
@@ -133,12 +141,24 @@ def parse_field(value: Any, where: str, parse: Callable[..., Any], *arguments: A
         raise DataError(f"{where}: {shown(value)} {error}.") from None
 
 
+def _plain_numbers(items: dict[int, Fields], parsers: list[ColumnParser]) -> dict[str, Values]:
+    """Numbers are most of a large request. If every item has them all, as JSON numbers, they are read in one pass."""
+    if len(parsers) < 2:
+        return {}
+    try:
+        rows = map(itemgetter(*(parser.column.name for parser in parsers)), items.values())
+        table = np.array([buffers.array("d", row) for row in rows])
+    except (KeyError, TypeError, OverflowError):
+        return {}
+    return {parser.column.key: parser.from_cells(column) for parser, column in zip(parsers, table.T, strict=True)}
+
+
 def _item_values(parser: ColumnParser, context: Fields, items: dict[int, Fields], notation: Notation) -> Values:
     name = parser.column.name
     given = [item.get(name) for item in items.values()]
     if parser.column.type == "number" and set(map(type, given)) <= {float, int, bool}:
         try:
-            return parser.from_cells(given)  # most of a large request, so it is not parsed value by value
+            return parser.from_cells(given)
         except OverflowError:
             pass
     shared = parse_field(context.get(name), f"context.{name}", parser.parse, notation)

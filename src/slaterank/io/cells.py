@@ -25,6 +25,8 @@ _ELLIPSIS = re.compile(r"[\s,]\.\.\.[\s,\]]")
 
 def to_id(value: Any) -> str | None:
     """The one spelling of an id: 123, "123" and 123.0 agree, while "007" and "7" do not."""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, str):
         text = value.strip()
         if text[-1:] == "0" and (whole := _WHOLE_FLOAT.fullmatch(text)):

@@ -34,13 +34,13 @@ class Answer:
     prices: list[float] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     missing_rule_columns: list[str] = field(default_factory=list)
-    candidates: int = 0
+    candidate_count: int = 0
     issues: DataIssues = field(default_factory=DataIssues)
 
     def fill(
         self, item_column: str, candidates: CandidateList, rows: np.ndarray, columns: dict[str, np.ndarray]
     ) -> None:
-        self.request_indexes = np.array(list(candidates.items))[rows].tolist()
+        self.request_indexes = candidates.request_indexes[rows].tolist()
         self.sources = [candidates.items[at] for at in self.request_indexes]
         ids = (item[item_column] for item in self.sources)
         entries = zip(ids, *(values.tolist() for values in columns.values()), strict=True)
@@ -82,31 +82,40 @@ def answer_request(
         parts = explain(ranker, encoded.inputs.take(placed.row), weights[placed.row], placed.logits, placed.value)
         for at, entry in enumerate(answer.items):
             entry["why"] = {part: float(values[at]) for part, values in parts.items()}
-    answer.prices, answer.candidates, answer.issues = encoded.prices[placed.row].tolist(), block.rows, encoded.issues
+    answer.prices, answer.candidate_count, answer.issues = (
+        encoded.prices[placed.row].tolist(),
+        block.rows,
+        encoded.issues,
+    )
     return answer
 
 
 def answer_in_request_order(ranker: Ranker, request: RankRequest, exploration: Exploration | None = None) -> Answer:
-    """The `upstream` arm: no rules and no scores. The model only says what the columns are called and how they read."""
+    """The `upstream` arm: pins hold, but there are no rules or scores. The model only says how the columns read."""
     config = ranker.config
     check_against(config, request)
     fill_upstream_ranks(ranker, request)
     candidates = CandidateList.of(request, config.columns.item)
-    candidates.pinned_slots(request)  # a request that is not valid is refused in every arm alike
+    pinned_slots = candidates.pinned_slots(request)
     answer = Answer(ignored=_ignored(config, request, {parser.column.name for parser in ranker.encoder.parsers}))
     if not candidates.ids:
         return answer
     notation = Notation(config.data.csv.decimal, config.data.csv.date_format)
     block = block_of_request(request.context or {}, candidates.items, ranker.encoder.parsers, notation)
-    rows = np.argsort(list(candidates.items))[: request.page_size]
+    constraints = Constraints.none(len(candidates.ids))
+    constraints.pinned_slots[list(pinned_slots)] = list(pinned_slots.values())
+    order = [row for row in np.argsort(candidates.request_indexes).tolist() if row not in pinned_slots]
+    for row in sorted(pinned_slots, key=pinned_slots.__getitem__):
+        order.insert(pinned_slots[row], row)
+    rows = np.array(order[: request.page_size])
     shuffled = np.zeros(len(rows), bool)
     if exploration:
-        order, shuffled = shuffle_page(Constraints.none(len(rows)), exploration.top, exploration.rng)
-        rows = rows[order]
+        moves, shuffled = shuffle_page(constraints.take(rows), exploration.top, exploration.rng)
+        rows = rows[moves]
     nulls = np.full(len(rows), None)
     columns = {"rank": np.arange(len(rows)) + 1, "value": nulls, **{f"p_{label}": nulls for label in config.labels}}
     answer.fill(config.columns.item, candidates, rows, columns | {"shuffled": shuffled})
-    answer.prices, answer.candidates = ranker.encoder.prices(block)[rows].tolist(), block.rows
+    answer.prices, answer.candidate_count = ranker.encoder.prices(block)[rows].tolist(), block.rows
     return answer
 
 
@@ -144,5 +153,10 @@ def _explored(
 
 def _ignored(config: Config, request: RankRequest, used: set[str]) -> list[str]:
     fields = set(request.context or {}).union(*request.items)
-    roles = {config.columns.upstream_rank, config.columns.user or "user_id"}
+    roles = {
+        config.columns.upstream_rank,
+        config.columns.user or "user_id",
+        config.columns.page,
+        config.columns.time or "time",
+    }
     return sorted((fields - used - roles) | set(request.model_extra or {}))

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, StrictBool, StrictFloat, ValidationError
 from pydantic_core import from_json
 
@@ -59,7 +60,11 @@ class CandidateList:
     """A request's distinct items, in the order of their ids: whole numbers by size, then text."""
 
     ids: list[str]
-    items: dict[int, Fields]  # by their index in the request
+    items: dict[int, Fields]  # in that order, each under its index in the request
+
+    @property
+    def request_indexes(self) -> np.ndarray:
+        return np.array(list(self.items))
 
     @classmethod
     def of(cls, request: RankRequest, item_column: str) -> "CandidateList":

@@ -62,8 +62,10 @@ class Admission:
         now = time.perf_counter()
         is_probe = not self._waiting and now - self._last_finish > _PROBE_SECONDS
         if self._deadline is not None and self._durations and not is_probe:
-            wait = (self._waiting + 1) * statistics.median(tuple(self._durations))
-            if now - start + wait * (_MARGIN if self._waiting else 1) > self._deadline:
+            # An idle worker goes by its quickest recent request, so that a few large ones do not shut out the rest.
+            recent = tuple(self._durations)
+            wait = (self._waiting + 1) * statistics.median(recent) * _MARGIN if self._waiting else min(recent)
+            if now - start + wait > self._deadline:
                 raise self._late()
 
     def _timed(self, work: Callable[[bytes], T], body: bytes) -> T:

@@ -67,13 +67,13 @@ class Monitor:
     def count(self, arm: str, ranker: Ranker, answer: Answer, seconds: float) -> None:
         self._seconds.observe(seconds)
         self._arm_seconds.labels(arm).observe(seconds)
-        self._candidates.inc(answer.candidates)
+        self._candidates.inc(answer.candidate_count)
         is_shuffled, broken = (
             any(item["shuffled"] for item in answer.items),
             sum(item.get("breaks_rule", 0) for item in answer.items),
         )
         for counter, amount in zip(
-            self._by_arm.values(), (1, answer.candidates, int(is_shuffled), broken), strict=True
+            self._by_arm.values(), (1, answer.candidate_count, int(is_shuffled), broken), strict=True
         ):
             counter.labels(arm).inc(amount)
         for (what, name), rows in answer.issues.items():

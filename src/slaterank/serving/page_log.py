@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+import polars as pl
 import pyarrow as pa
 
 from slaterank.config import Config
@@ -18,10 +19,10 @@ from slaterank.features.block import Fields
 from slaterank.io import cells
 from slaterank.io.arrays import table_to_bytes
 from slaterank.io.atomic import write_bytes
+from slaterank.io.cast import BadRow, time_column
 from slaterank.io.formats.raw import series_of_objects
-from slaterank.io.notation import Notation, to_number
+from slaterank.io.notation import DAY_SECONDS, Notation, to_number
 from slaterank.io.storage import Place
-from slaterank.logs.convert.tables import moment
 from slaterank.model.answer import Answer
 from slaterank.model.ranker import Ranker
 
@@ -95,11 +96,15 @@ class PageLog:
 
 
 def to_table(pages: list[ServedPage], rankers: Sequence[Ranker]) -> pa.Table:
-    """Every column of every arm's model is there, with one type, so that the parts can be read together."""
+    """Every column of the arms' models is there, with one type.
+
+    Other fields take the type of their values in this part.
+    """
     config = rankers[0].config
     notation = Notation(config.data.csv.decimal, config.data.csv.date_format)
     types = {parser.column.name: parser.column.type for ranker in rankers for parser in ranker.encoder.parsers}
     of_items = set().union(*(source for page in pages for source in page.answer.sources))
+    types.setdefault("upstream_rank", "number")
     others = sorted(of_items.union(*(page.context for page in pages)) - types.keys())[:_OTHER_FIELDS]
     page_of_row = pa.array([at for at, page in enumerate(pages) for _ in page.answer.items], pa.int32())
     columns = {}
@@ -115,12 +120,12 @@ def to_table(pages: list[ServedPage], rankers: Sequence[Ranker]) -> pa.Table:
             columns[name] = _array([page.context.get(name) for page in pages], types.get(name), notation).take(
                 page_of_row
             )
-    own_columns = _own_columns(pages, config, columns, page_of_row)
+    own_columns = _own_columns(pages, config, columns, page_of_row, notation)
     return pa.table(own_columns | {name: array for name, array in columns.items() if name not in own_columns})
 
 
 def _own_columns(
-    pages: list[ServedPage], config: Config, given: dict[str, pa.Array], page_of_row: pa.Array
+    pages: list[ServedPage], config: Config, given: dict[str, pa.Array], page_of_row: pa.Array, notation: Notation
 ) -> dict[str, pa.Array]:
     roles, time_name = config.columns, config.columns.time or "time"
     items = [item for page in pages for item in page.answer.items]
@@ -133,7 +138,9 @@ def _own_columns(
         pa.array([item["shuffled"] for item in items]),
     )
     request_order = pa.array([at + 1 for page in pages for at in page.answer.request_indexes], pa.float64())
-    rank = given.get(roles.upstream_rank or "upstream_rank", request_order)
+    sent_ranks = given.get(roles.upstream_rank or "upstream_rank", request_order)
+    has_role = roles.upstream_rank is not None  # then each request had its ranks filled in, and a null one is meant
+    rank = sent_ranks if has_role else sent_ranks.cast(pa.float64()).fill_null(request_order)
     rank_name = (
         roles.upstream_rank if roles.upstream_rank not in (None, "position", roles.position) else "upstream_rank"
     )
@@ -141,7 +148,7 @@ def _own_columns(
         roles.page: per_page([page.page_id for page in pages]),
         roles.item: given[roles.item],
         roles.user or "user_id": per_page([page.user for page in pages]),
-        time_name: per_page([round(_seconds(page, time_name) * 1e6) for page in pages], pa.timestamp("us", "UTC")),
+        time_name: per_page(_milliseconds(pages, time_name, notation), pa.timestamp("ms", "UTC")),
         rank_name: rank,
         **dict.fromkeys(("position", roles.position or "position"), positions),
         **dict.fromkeys(("shuffled", roles.shuffled or "shuffled"), shuffled),
@@ -154,11 +161,18 @@ def _own_columns(
     return columns
 
 
-def _seconds(page: ServedPage, name: str) -> float:
-    """The request's own time, if it gives one."""
-    with suppress(ValueError):
-        return moment(page.context.get(name), name) or page.time
-    return page.time
+def _milliseconds(pages: list[ServedPage], name: str, notation: Notation) -> list[int]:
+    """Each request's own time, read as a log's is. Where it gives none that can be read, the server's."""
+    column, given = time_column(name), [page.context.get(name) for page in pages]
+    try:
+        days = column.cast(
+            pl.Series([own and str(own) for own in given], dtype=pl.String, strict=False), column, notation
+        )
+    except BadRow:
+        if len(pages) > 1:
+            return [own for page in pages for own in _milliseconds([page], name, notation)]
+        days = pl.Series([None])
+    return [round(1000 * (day * DAY_SECONDS if day else page.time)) for day, page in zip(days, pages, strict=True)]
 
 
 def _array(values: list[Any], kind: str | None, notation: Notation) -> pa.Array:

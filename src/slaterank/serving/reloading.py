@@ -58,6 +58,7 @@ class FollowedModel:
         return ranker
 
     def _use_items(self, ranker: Ranker, items: Place) -> None:
+        """The ranker's version then covers the catalogue too, so an answer tells which one it used."""
         files, digest = _file_states(items), hashlib.sha256(ranker.version.encode())
         for state in files:
             self._refuse_half_written(state)

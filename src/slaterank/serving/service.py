@@ -61,9 +61,11 @@ class Service:
 
     def reply(self, body: bytes) -> Reply:
         request, settings, now = parse_request(body), self.settings, time.time()
-        page_id, user = self._page_and_user(request)
-        page_name = parse_field(page_id, "page_id", to_id) or (page_id := uuid.uuid4().hex)
-        arm = settings.arm_of(user or page_name)
+        echoed_page_id, user = self._page_and_user(request)  # as it was sent, which may be a number
+        page_id = parse_field(echoed_page_id, "page_id", to_id)
+        if page_id is None:
+            page_id = echoed_page_id = uuid.uuid4().hex
+        arm = settings.arm_of(user or page_id)
         exploration = Exploration(self._rng, settings.explore_top) if self._rng.random() < settings.explore else None
         if arm in self.models:
             ranker = self.models[arm].ranker
@@ -76,7 +78,7 @@ class Service:
             answer, version = answer_in_request_order(ranker, request, exploration), UPSTREAM
         fields: dict[str, Any] = {
             "model": version,
-            "page_id": page_id,
+            "page_id": echoed_page_id,
             "arm": arm,
             "items": answer.items,
             "ignored": answer.ignored,
@@ -84,7 +86,7 @@ class Service:
         if answer.missing_rule_columns:
             fields["missing_rule_columns"] = answer.missing_rule_columns
         return Reply(
-            to_json(fields), ranker, ServedPage(page_name, user, now, arm, version, request.context or {}, answer)
+            to_json(fields), ranker, ServedPage(page_id, user, now, arm, version, request.context or {}, answer)
         )
 
     def record(self, reply: Reply, seconds: float) -> None:

@@ -72,23 +72,22 @@ class Batches:
 
     def _window_steps(self, window: Window, skipped: int) -> Iterator[Step]:
         own = self._processes.share(range(len(window.chunks)))
-        parts = [self._data.reader.read(window.chunks[at]) for at in own or [0]]
-        step_of_page = np.concatenate(
-            [self._deal(window, at, part) for at, part in zip(own or [0], parts, strict=True)]
-        )
-        records = concatenate_records(parts)
+        has_chunks = bool(own)  # a process with none still steps, on a page of no weight, or the others would wait
+        parts = {at: self._data.reader.read(window.chunks[at]) for at in (own if has_chunks else [0])}
+        step_of_page = np.concatenate([self._deal(window, at, part) for at, part in parts.items()])
+        records = concatenate_records(list(parts.values()))
         del parts
         starts = np.flatnonzero(records["starts_page"])
         lengths, raw = np.diff(starts, append=len(records)), records.view(np.uint8).reshape(len(records), -1)
         weight = max(sum(chunk.weight for chunk in window.chunks) / window.steps, 1e-12)
         for step in range(skipped, window.steps):
-            pages = np.flatnonzero((step_of_page == step) & bool(own))
+            pages = np.flatnonzero((step_of_page == step) & has_chunks)
             is_idle = not len(pages)
             pages = np.zeros(1, int) if is_idle else np.asarray(pages)
             rows = starts[pages].repeat(lengths[pages]) + slots_of_rows(lengths[pages])
             examples = self._data.reader.unpack(raw[rows].view(records.dtype)[:, 0])
             order = None
-            if self._data.encoder.statistics.order_leaks:
+            if self._data.encoder.statistics.order_leaks:  # the row order gives the label away, so it is drawn anew
                 noise = np.random.default_rng([*window.seed, step, 1]).random(len(rows))
                 order = np.lexsort((noise, page_of_rows(examples.lengths)))
             yield Step(to_batch(examples, self._processes.device, order, is_idle), weight)

@@ -56,10 +56,10 @@ def to_batch(examples: Examples, device: torch.device, order: np.ndarray | None 
 
 
 class PageLoss:
-    """The summed loss of pages [P, S, L], from their logits with the position term in them.
+    """The summed loss of logits [heads, pages, slots, targets], with the position term in them.
 
-    Pointwise: cross-entropy of each target, on the rows where its parent is positive.
-    Listwise: cross-entropy over the probabilities normalised within the page, which unlike a softmax over logits
+    It has two terms. One is each target's binary cross-entropy, on the rows where its parent is positive.
+    The listwise one is over the probabilities normalised within the page, which unlike a softmax over logits
     leaves them calibrated (arXiv 2211.01494). As in NDCG, a page counts the same however many positives it has.
     That weighting would pull all of a page's logits down, so their mean gets no gradient from this term.
     """
@@ -76,10 +76,16 @@ class PageLoss:
         """And the probabilities. `examination` [P, S] multiplies those of the targets without a parent."""
         weights = weights[..., None]
         theta = torch.where(self._is_root, examination[..., None], 1.0)
-        asked = weights * torch.where(self._is_root, 1.0, positives[..., self._parents])
-        log_negative = (1 - theta + theta * torch.sigmoid(-logits) + _TINY).log()
-        pointwise = -(asked * torch.where(positives > 0, F.logsigmoid(logits) + theta.log(), log_negative)).sum()
+        listwise, probabilities = self._listwise(logits, positives, weights, theta)
+        return self._cross_entropy(logits, positives, weights, theta) + LISTWISE * listwise, probabilities.detach()
 
+    def _cross_entropy(self, logits: Tensor, positives: Tensor, weights: Tensor, theta: Tensor) -> Tensor:
+        parent_is_positive = torch.where(self._is_root, 1.0, positives[..., self._parents])
+        log_positive = F.logsigmoid(logits) + theta.log()
+        log_negative = (1 - theta + theta * torch.sigmoid(-logits) + _TINY).log()
+        return -(weights * parent_is_positive * torch.where(positives > 0, log_positive, log_negative)).sum()
+
+    def _listwise(self, logits: Tensor, positives: Tensor, weights: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
         real = weights > 0
         page_mean = (logits * real).sum(-2, keepdim=True) / real.sum(-2, keepdim=True).clamp(min=1)
         log_p = (F.logsigmoid(logits - page_mean + page_mean.detach()) + theta.log()) @ self._ancestors
@@ -87,8 +93,7 @@ class PageLoss:
         mean_p = (weights * probabilities).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True).clamp(min=_TINY)
         expected_positives = (self._priors * real.sum(-2, keepdim=True)).clamp(min=1)
         page_weight = expected_positives / (positives * real).sum(-2, keepdim=True).clamp(min=1)
-        listwise = -(weights * positives * page_weight * (log_p - (mean_p + _TINY).log())).sum()
-        return pointwise + LISTWISE * listwise, probabilities.detach()
+        return -(weights * positives * page_weight * (log_p - (mean_p + _TINY).log())).sum(), probabilities
 
 
 class BatchLoss:
@@ -112,14 +117,15 @@ class BatchLoss:
             on_grids = [_on_grid(states, grid) for grid in batch.grids]
             all_logits = [network.shown(own) for own in on_grids]
         losses, outcomes = [], []
-        for grid, own, logits in zip(batch.grids, on_grids, all_logits, strict=True):
+        for grid, page_states, logits in zip(batch.grids, on_grids, all_logits, strict=True):
             position = self.position_logits(grid.slots)
             examination = self._examination[grid.slots.clamp(max=len(self._examination) - 1)]
             if network.pointwise and network.decoder.layers:
-                both = torch.stack([own.pointwise.float() + position, logits.float() + position.detach()])
+                # The position term is fitted with the pointwise head alone, or the decoder could take its place.
+                by_head = torch.stack([page_states.pointwise.float() + position, logits.float() + position.detach()])
             else:
-                both = (logits.float() + position)[None]
-            loss, probabilities = self._page_loss(both, grid.positives, grid.weights, examination)
+                by_head = (logits.float() + position)[None]
+            loss, probabilities = self._page_loss(by_head, grid.positives, grid.weights, examination)
             losses.append(loss)
             last = [probabilities[-1, ..., self._last], grid.positives[..., self._last], grid.weights]
             outcomes.append(torch.stack(last, -1).flatten(0, 1))

@@ -67,6 +67,10 @@ class StackRules:
             severity += form.violations(partial) * 0.5**at
         return severity
 
+    def broken_forms(self, severity: np.ndarray) -> list[Form]:
+        """The rules that any of these severities breaks. The n-th rule is a severity's n-th binary digit."""
+        return [form for at, form in enumerate(self.forms) if (severity // 0.5**at % 2).any()]
+
     def names(self, pages: np.ndarray, severity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For finished pages [pages, slots]: the rule that gave way or placed each item, and whether one gave way."""
         names = np.full(pages.shape, None, object)
@@ -75,7 +79,7 @@ class StackRules:
         wanted_slots = np.take_along_axis(self._wanted_slots, pages, 1)
         names[wanted_slots != UNPINNED] = PIN
         breaks = severity > 0
-        names[breaks] = [self.forms[1 - exponent].rule.name for exponent in np.frexp(severity[breaks])[1]]
+        names[breaks] = [self.broken_forms(own)[0].rule.name for own in severity[breaks]]
         pin_moved = (wanted_slots != UNPINNED) & (wanted_slots != np.arange(pages.shape[1]))
         names[pin_moved] = PIN
         return names, breaks | pin_moved

@@ -116,7 +116,7 @@ class AtLeast:
             return np.zeros(partial.free.shape, bool)
         lacking = self._wanted - self._members[page[:, None], placed].sum(axis=1)
         is_due = (lacking > self._chances_after[page, slot]) & self._in_top[page, slot]
-        ends_short = (slot == self._tops[page] - 1) & (lacking > 1)
+        ends_short = (slot == self._tops[page] - 1) & (self._wanted > self._tops[page])  # the page is too short
         return (is_due[:, None] & ~self._members[page]) | ends_short[:, None]
 
     def urgency(self, partial: Partial) -> np.ndarray | None:

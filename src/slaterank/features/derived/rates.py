@@ -68,7 +68,7 @@ class Rates:
         return [np.log1p(counts[:, 0]), self._log_lift(counts, _PRIOR_POSITIVES)]
 
     def _pair_inputs(self, counts: np.ndarray, given: np.ndarray) -> list[np.ndarray]:
-        """Over a row's pairs: the mean log count, then each target's mean, highest and lowest log lift."""
+        """Over a row's pairs: the mean log count, then each target's mean log lift, largest rise and largest fall."""
         size = np.maximum(given.sum(axis=1, keepdims=True), 1)
         lifts = self._log_lift(counts, _PAIR_PRIOR_POSITIVES)
         impressions = np.log1p(counts[..., 0]).sum(axis=1, keepdims=True) / size

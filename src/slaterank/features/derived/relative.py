@@ -73,10 +73,10 @@ def reference_weights(rows: CodedRows, features: FeatureSet, shown: ShownOrder |
     if not known:
         return None
     numbers = np.array([rows[View.of(features.declared[name])] for name in known])
-    slots = np.array([shown.weights[name] for name in known]) @ np.where(np.isnan(numbers), 0.5, numbers)
-    ordered = slots[np.lexsort((slots, page_of_rows(rows.lengths)))]
+    predicted_slots = np.array([shown.weights[name] for name in known]) @ np.where(np.isnan(numbers), 0.5, numbers)
+    ordered = predicted_slots[np.lexsort((predicted_slots, page_of_rows(rows.lengths)))]
     last_shown = ordered[page_starts(rows.lengths) + np.minimum(rows.lengths, shown.length) - 1]
-    excess = _LOGISTIC_SCALE * (slots - last_shown.repeat(rows.lengths)) / shown.noise
+    excess = _LOGISTIC_SCALE * (predicted_slots - last_shown.repeat(rows.lengths)) / shown.noise
     weights = np.maximum(1 / (1 + np.exp(excess.clip(max=30))), _SMALLEST_WEIGHT)
     return np.where((rows.lengths > shown.length).repeat(rows.lengths), weights, 1)
 

@@ -19,7 +19,7 @@ from slaterank.io.cells import split_joined, to_ids
 from slaterank.io.columns import Column
 from slaterank.io.notation import Notation
 
-_SEPARATOR = re.compile(r"[,;\s]")
+_SEPARATOR = re.compile(r"[,;^\x02\s]")  # those of `split_joined`
 
 
 class History:

@@ -32,7 +32,7 @@ class Number:
     def parse(self, value: Any, notation: Notation) -> float:
         return to_number(value, notation)
 
-    def from_cells(self, cells: list[Any]) -> Values:
+    def from_cells(self, cells: Any) -> Values:
         numbers = np.array(cells, np.float64)
         numbers[np.isinf(numbers)] = np.nan
         return numbers
