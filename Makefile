@@ -28,7 +28,7 @@ lint: .venv/.dev
 bench-setup: .venv/.base
 	$(INSTALL) -e ".[bench]"
 
-.venv/.base: pyproject.toml constraints.txt src/slaterank/decoding/native_decoder.c
+.venv/.base: pyproject.toml constraints.txt $(wildcard src/slaterank/decoding/native/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e .
 	touch $@

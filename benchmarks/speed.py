@@ -24,7 +24,7 @@ from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 from slaterank.simulation.simulate import Truth
 
-SHORTLIST, PAGE_SIZE = 8, 20
+SHORTLIST, PAGE_SIZE = 12, 20
 _PAGES, _DAYS, _REQUESTS, _TURNS, _SENT_NUMBERS = 6_000, 10, 20, 100, 50
 _FOUR_RULES = [
     {"column": "category", "at_most": 2, "within": 4},
@@ -114,7 +114,6 @@ def latency() -> None:
         "the same, with four rules": answering(fast, list(map(with_rules, reference))),
         "the same, with every input in the request": answering(fast, requests(every_input=True)),
     }
-    works["int8, shortlist 12"] = answering(Settings(paths["int8"], shortlist=12), reference)
     ms = milliseconds(works)
     slow = {
         "int8, no shortlist": answering(Settings(paths["int8"]), reference),
@@ -148,12 +147,16 @@ def hard_rules() -> None:
 
 def quality() -> None:
     rows = []
-    for preset, pages, requests_judged in (("reference", _PAGES, 200), ("complements", 20_000, 1_000)):
+    for preset, pages, requests_judged in (
+        ("reference", _PAGES, 200),
+        ("shop", 20_000, 1_000),
+        ("complements", 20_000, 1_000),
+    ):
         paths, folder = models(preset, pages), shop(pages, _DAYS, preset)
         candidates = pl.concat(pl.read_parquet(folder / "candidates.parquet").partition_by("page_id")[:requests_judged])
         truth = Truth(folder, candidates)
         exact = true_gmv(truth, sr.load(paths["exact"]), candidates)
-        for shortlist in (12, SHORTLIST, 6):
+        for shortlist in (SHORTLIST, 6):
             gmv = true_gmv(truth, sr.load(paths["int8"]), candidates, shortlist=shortlist)
             rows.append((preset, shortlist, paired((gmv - exact) / exact.mean(), form="{:+.2%}")))
     table("True GMV with int8, against the exact page's", ["shop", "shortlist", "difference (95%)"], rows)

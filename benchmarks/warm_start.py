@@ -7,7 +7,7 @@ import slaterank as sr
 from benchmarks.common import paired, shop, table, true_gmv
 from slaterank.simulation.simulate import Truth
 
-_DAYS, _PAGES_A_DAY, _SEEDS = 60, 200, 2
+_DAYS, _PAGES_A_DAY, _SEEDS = 60, 200, 3
 
 if __name__ == "__main__":
     folder = shop(_DAYS * _PAGES_A_DAY, _DAYS)

@@ -1,4 +1,4 @@
-"""The compiled decoder against ONNX Runtime, on a network whose every part matters."""
+"""The compiled module against ONNX Runtime and the NumPy search, on a network whose every part matters."""
 
 import platform
 import shutil
@@ -8,32 +8,106 @@ import numpy as np
 import pytest
 
 import slaterank as sr
-from slaterank.decoding import native_library
-from slaterank.decoding.native_backend import NativeBackend
+from slaterank.config import Rule
+from slaterank.decoding.decode import Search
+from slaterank.decoding.native import library, page
+from slaterank.decoding.native.backend import NativeBackend
+from slaterank.decoding.pair_effects import REACH, PairEffects
+from slaterank.decoding.rules.constraints import Constraints
+from slaterank.decoding.scorer import PositionBias, Scorer
+from slaterank.decoding.search import Candidates, build_pages
+from slaterank.features.block import Ids
 from tests import tiny
 
-
-@pytest.mark.skipif(not shutil.which("cc") or platform.machine() != "x86_64", reason="It needs a compiler and x86")
-@pytest.mark.parametrize(
-    "options", [["width=72", "heads=3"], ["width=16", "gates=[out, k]", "residual=false", "layers=3"]]
+pytestmark = pytest.mark.skipif(
+    not shutil.which("cc") or platform.machine() != "x86_64", reason="It needs a compiler and x86"
 )
-def test_every_kernel_gives_the_logits_of_onnx_runtime(monkeypatch, options):
-    ranker = sr.train(
-        tiny.config("train.epochs=1", *(f"model.{own}" for own in options)), tiny.log(40), items=tiny.catalogue()
-    ).internal
-    rng = np.random.default_rng(0)
+VARIANTS = [
+    ["width=72", "heads=2", "tokens={item: 2}"],
+    ["width=16", "gates=[out, k]", "residual=false", "layers=3", "tokenizer=field"],
+]
+
+
+@pytest.fixture(scope="module", params=VARIANTS, ids=["default", "other options"])
+def exact(request):
+    config = tiny.config("train.epochs=1", *(f"model.{own}" for own in request.param))
+    ranker, rng = sr.train(config, tiny.log(40), items=tiny.catalogue()).internal, np.random.default_rng(0)
     weights = {
         name: own + rng.normal(0, 0.6 / np.sqrt(own.shape[-1]), own.shape).astype(np.float32)
-        if name.startswith(("decoder.", "head.", "relations."))
+        if name.startswith(("decoder.", "head.", "relations.", "pointwise.", "mixer."))
         else own
         for name, own in ranker.training.weights.items()
     }
-    exact = tiny.exported(sr.Model(replace(ranker, training=replace(ranker.training, weights=weights)))).internal
-    reference, rows = exact.scorer.backend, np.arange(30)[None]
-    states = reference.encode(ranker.sample.take(rows[0]))
+    return tiny.exported(sr.Model(replace(ranker, training=replace(ranker.training, weights=weights)))).internal
+
+
+def native_backend(ranker):
+    assert library.is_available()
+    return NativeBackend(ranker.encoder.layout, ranker.graphs, ranker.native_weights)
+
+
+def test_every_kernel_gives_the_states_and_logits_of_onnx_runtime(exact, monkeypatch):
+    reference, rows = exact.scorer.backend, np.arange(60)[None]
+    inputs = exact.sample.take(rows[0])
+    inputs.ids[:, exact.encoder.layout.declared["country"].start] = 2  # so that all rows share the user's token
+    inputs.numbers[:, exact.encoder.layout.declared["age"].start] = 0.3
+    states = reference.encode(inputs)
     expected = reference.shown(states, rows)
-    assert native_library.is_available()
-    for kernel in range(1, native_library.best_kernel() + 1):
-        monkeypatch.setattr(native_library, "best_kernel", lambda kernel=kernel: kernel)
-        found = NativeBackend(exact.encoder.layout, exact.graphs, exact.decoder_weights).shown(states, rows)
-        assert np.abs(found - expected).mean() < 0.04 * expected.std(axis=1).mean()
+    for kernel in range(1, library.best_kernel() + 1):
+        monkeypatch.setattr(library, "best_kernel", lambda kernel=kernel: kernel)
+        backend = native_backend(exact)
+        for own, theirs in zip(backend.encode(inputs), states, strict=True):
+            assert np.abs(own - theirs).mean() <= 0.05 * theirs.std(axis=0).mean()
+        assert np.abs(backend.shown(states, rows) - expected).mean() < 0.04 * expected.std(axis=1).mean()
+
+
+def random_page(ranker, rng):
+    count = int(rng.integers(1, 40))
+    tags = Ids.of_lists([[f"t{at}" for at in rng.integers(5, size=rng.integers(3))] for _ in range(count)])
+    rules = [
+        Rule(column="tags", at_most=int(rng.integers(1, 3)), within=int(rng.integers(3, 6))),
+        Rule(column="tags", values=["t0"], at_least=2, top=int(rng.integers(2, 9))),
+        Rule(column="tags", values=["t1"], slots=[2, 5]),
+    ]
+    constraints = Constraints.of([rule for rule in rules if rng.random() < 0.4], lambda _: tags, count)
+    if rng.random() < 0.3:
+        constraints.pinned_slots[rng.integers(count)] = rng.integers(8)
+    inputs = ranker.sample.take(rng.permutation(len(ranker.sample.ids))[:count])
+    return Candidates(inputs, np.array([count]), rng.uniform(0.5, 2, (count, 2)), constraints)
+
+
+def scorers(ranker, rng):
+    """With the NumPy search, and with the compiled one."""
+    backend = native_backend(ranker)
+    bias = PositionBias(rng.normal(size=(5, 2)), np.array([1, 0.7, 0.5]))
+    pairs = PairEffects({"brand": rng.normal(0, 0.5, (REACH, 5, 5, 2)).astype(np.float32)})
+    plain = Scorer(backend, ranker.encoder.layout, bias, pairs)
+    return plain, replace(plain, compiled_search=page.CompiledSearch(plain, backend))
+
+
+def test_the_compiled_search_builds_the_pages_of_the_numpy_search(exact, monkeypatch):
+    monkeypatch.setattr(page, "HEADROOM", 1e30)
+    plain, compiled = scorers(exact, rng := np.random.default_rng(0))
+    for _ in range(150):
+        candidates = random_page(exact, rng)
+        # NumPy fills a long shortlist up with candidates that a rule bars, and the compiled search does not.
+        is_free = not candidates.constraints.rules and (candidates.constraints.pinned_slots < 0).all()
+        shortlist = int(rng.choice([0, 1, 3, 9 if is_free else 4]))
+        search = Search(int(rng.integers(1, 14)), 1, shortlist, int(rng.choice([3, 100])))
+        expected, found = (build_pages(scorer, candidates, search) for scorer in (plain, compiled))
+        assert found.row.tolist() == expected.row.tolist()
+        assert found.rule.tolist() == expected.rule.tolist()
+        assert found.breaks_rule.tolist() == expected.breaks_rule.tolist()
+        assert found.logits == pytest.approx(expected.logits, abs=1e-4)
+
+
+def test_scoring_only_those_that_could_win_keeps_the_value_and_the_true_logits(exact):
+    plain, compiled = scorers(exact, rng := np.random.default_rng(1))
+    values = np.zeros(2)
+    for _ in range(60):
+        candidates = random_page(exact, rng)
+        pages = [build_pages(scorer, candidates, Search(10, shortlist=12)) for scorer in (plain, compiled)]
+        values += [own.value.sum() for own in pages]
+        shown = plain.shown_logits(candidates.inputs.take(pages[1].row), np.array([len(pages[1].row)]))
+        assert pages[1].logits == pytest.approx(shown, abs=0.03)
+    assert values[1] > 0.98 * values[0]

@@ -87,3 +87,11 @@ def test_training_learns_the_bias_from_shuffled_rows_and_without_them_says_what_
     config.columns.shuffled = None
     fixed = sr.train(config, pl.read_parquet(shop / "test.parquet").filter(~pl.col("shuffled"))).internal.position_bias
     assert not fixed.logits.any() and (fixed.examination == 1).all() and "To settle it" in caplog.text
+
+
+def test_where_the_slot_does_not_matter_the_verdict_points_to_ndcg(cli, served, tmp_path):
+    log = tiny.log(3_000, seed=2, size=(4, 5)).with_columns(mixed=True, own=pl.when(pl.col("item") > 0).then("price"))
+    log.with_columns(click=pl.col("quality") > 0, order=pl.col("quality") > 1).write_parquet(tmp_path / "log.parquet")
+    printed = cli("evaluate", served, tmp_path / "log.parquet", "--shuffled", "mixed", "--baseline-score", "own")[1]
+    assert "Judge by NDCG" in printed
+    assert f"{log['own'].null_count():,} rows have no baseline score" in printed

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
-from slaterank.decoding import native_library
+from slaterank.decoding.native import library as native_library
 from slaterank.model import export
 from slaterank.model.export_check import check_export
 from tests import tiny

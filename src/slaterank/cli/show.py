@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
+from rich.markup import escape
 from rich.table import Table
 from rich.text import Text
 
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    grid = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    grid = Table(*map(escape, header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         grid.add_row(*(Text(str(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 500)
@@ -79,14 +80,18 @@ def _metrics(found: Evaluation, title: str, reference: str, is_shown: Callable[[
             *[row["slice"]] * is_sliced,
             *(row["label"], row["metric"], _number(row["value"]), _range(row["low"], row["high"], "{:.4f}")),
             _number(interval(found.reference[key])[0]),
-            *([points(row), verdict(row)] if is_compared else []),
+            *([_baseline_value(row), points(row), verdict(row)] if is_compared else []),
         ]
         for key, row in zip(found.model, found.rows(), strict=True)
         if is_shown(row["metric"])
     ]
-    against = ["points against baseline", ""] if is_compared else []
-    table([*["slice"] * is_sliced, "label", title, "value", "95% interval", reference, *against], lines)
+    against = ["baseline", "points against baseline", ""] if is_compared else []
+    table([*[found.by or "slice"] * is_sliced, "label", title, "value", "95% interval", reference, *against], lines)
     print()
+
+
+def _baseline_value(row: dict[str, Any]) -> str:
+    return _number(None if row["value"] is None or row["diff"] is None else row["value"] - row["diff"])
 
 
 def _lifts(found: Evaluation) -> None:

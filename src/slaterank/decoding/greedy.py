@@ -2,10 +2,10 @@
 
 import numpy as np
 
-_TIE = 1e-6  # relative; closer values than this differ by rounding alone
+TIE = 1e-6  # relative; closer values than this differ by rounding alone
 
 
 def best(values: np.ndarray) -> np.ndarray:
     """[paths, n], with -inf for whoever is not allowed -> [paths]. Ties go to the first, which has the smaller id."""
     top = values.max(axis=1, keepdims=True)
-    return (values >= top - _TIE * np.abs(top)).argmax(axis=1)
+    return (values >= top - TIE * np.abs(top)).argmax(axis=1)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from slaterank.decoding.backend import ItemStates, KVCache, cache_widths
+from slaterank.decoding.backend import Embedded, ItemStates, KVCache, cache_widths
 from slaterank.features.layout import Inputs, Layout
 from slaterank.io.arrays import Buffer
 
@@ -37,10 +37,12 @@ class OnnxBackend:
         self.name = "onnx-int8" if int8 else "onnx"
         self.one_page_per_call = int8  # activations are scaled per call
         self.cache_widths = cache_widths(layout)
-        self._encode, self._shown, self._step = (Graph(graphs[name], threads) for name in ("encode", "shown", "step"))
+        sessions = (Graph(graphs[name], threads) for name in ("embed", "states", "shown", "step"))
+        self._embed, self._item_states, self._shown, self._step = sessions
 
     def encode(self, inputs: Inputs) -> ItemStates:
-        return ItemStates(*self._encode(inputs._asdict()))
+        embedded = Embedded(*self._embed(inputs._asdict()))
+        return ItemStates(*self._item_states(embedded._asdict()))
 
     def shown(self, states: ItemStates, rows: np.ndarray) -> np.ndarray:
         return self._shown(states.take(rows)._asdict())[0]

@@ -1,6 +1,8 @@
 """From a backend's relevance logits to probabilities: pair effects, position bias and the funnel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from slaterank.logs.labels import NO_PARENT
 from slaterank.logs.pages import slots_of_rows
 
 _LONGEST_AT_ONCE = 256  # a longer page is scored slot by slot
-_LOGIT_CLIP = 30
+LOGIT_CLIP = 30
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Scorer:
     layout: Layout
     position_bias: PositionBias
     pair_effects: PairEffects
+    compiled_search: Callable[..., Any] | None = None  # a `CompiledSearch`, where the backend is the native one
 
     @property
     def stack_rows(self) -> int:
@@ -52,7 +55,7 @@ class Scorer:
     def probabilities(self, logits: np.ndarray, slots: np.ndarray | int) -> np.ndarray:
         """Relevance logits [..., targets] in `slots` [...], from 0 -> each target's probability."""
         bias = self.position_bias
-        probabilities = np.exp(np.minimum(-bias.logits.take(slots, axis=0, mode="clip") - logits, _LOGIT_CLIP))
+        probabilities = np.exp(np.minimum(-bias.logits.take(slots, axis=0, mode="clip") - logits, LOGIT_CLIP))
         probabilities += 1
         np.reciprocal(probabilities, out=probabilities)
         examined = bias.examination.take(slots, mode="clip")

@@ -79,7 +79,10 @@ def _build_stack(
     own = StackCandidates(stack.packed_rows, stack.real, candidates.value_weights[stack.rows], categories)
     sizes = np.minimum(stack.real.sum(axis=1), search.page_size or stack.real.shape[1])
     rules = StackRules(candidates.constraints, stack.rows, stack.real, sizes)
-    filled = Decoder(scorer, states, own, rules, search).run()
+    if scorer.compiled_search and search.beam == 1:
+        filled: Filled = scorer.compiled_search(states, own, rules, search)
+    else:
+        filled = Decoder(scorer, states, own, rules, search).run()
     is_filled = np.arange(filled.placed.shape[1]) < sizes[:, None]
 
     # Masking alone can run into a dead end. Those few pages are built again, with a look-ahead.

@@ -6,8 +6,8 @@ import numpy as np
 
 # A candidate's logit is estimated as a slow average plus a recent deviation. Of a change in it, this share is taken
 # to last. The rest was caused by the items just above, and decays by a constant factor per slot.
-_LASTING_SHARE = 0.3
-_DECAY = 0.7
+LASTING_SHARE = 0.3
+DECAY = 0.7
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Estimates:
         return Estimates(self.average[paths], self.deviation[paths])
 
     def decay(self) -> None:
-        self.deviation *= _DECAY
+        self.deviation *= DECAY
 
     def replace(self, scored: np.ndarray, logits: np.ndarray) -> None:
         """After all the candidates that are left, `scored` [paths, n], were scored."""
@@ -41,8 +41,8 @@ class Estimates:
         shared_change = np.sort(changes, axis=1)[:, scored.shape[1] // 2, None]
         own_changes = changes - shared_change
         self.average += shared_change
-        self.average[paths, scored] += _LASTING_SHARE * own_changes
-        self.deviation[paths, scored] = (1 - _LASTING_SHARE) * own_changes
+        self.average[paths, scored] += LASTING_SHARE * own_changes
+        self.deviation[paths, scored] = (1 - LASTING_SHARE) * own_changes
 
 
 def most_promising(estimated_values: np.ndarray, size: int) -> np.ndarray:

@@ -59,6 +59,7 @@ class Evaluation:
     units_needed: float | None = None  # per arm of an A/B test, to show the lift of `goal`
     context_slope: np.ndarray | None = None  # observed over predicted context effects, on shuffled rows
     drift: list[str] = field(default_factory=list)
+    by: str | None = None  # the column whose values name the slices
 
     @property
     def goal(self) -> str:
@@ -109,7 +110,7 @@ def evaluate_pages(
     if (config.columns.shuffled or config.model.position_bias) and not ranker.encoder.statistics.order_leaks:
         examination = estimate_examination(pages, config, _position_base(ranker, pages))
     slices = Slices(question.by, item_column(config).key, ranker.encoder.catalogue, pages)
-    tally = _Tally(ranker, Evaluation(config, origin, examination=examination), question)
+    tally = _Tally(ranker, Evaluation(config, origin, examination=examination, by=question.by), question)
     baseline = PortableRanker(question.baseline) if question.baseline else None
     job = JudgingJob(
         config, PortableRanker(ranker), baseline, question.baseline_score, examination.scope if examination else None
@@ -213,6 +214,8 @@ class _Tally:
             positives = np.add.reduceat(outcomes.gains[label] > 0, outcomes.starts, dtype=int)
             result.counts[f"no {label}"] += int((positives == 0).sum())
             result.counts[f"only {label}"] += int((positives == pages.lengths).sum())
+        if name := self._question.baseline_score:
+            result.counts["no baseline score"] += int(np.isnan(pages.numbers(name)).sum())
         if result.counts["rows"] < _SAMPLE_ROWS:
             result.sample.append(pages)
         seen = training.seen.holds(page_fingerprints(pages, self._config)).sum() if training else 0

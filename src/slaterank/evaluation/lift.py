@@ -24,6 +24,7 @@ from slaterank.logs.positions import ShuffleCounts, add_padded, first_slots, shu
 
 NOT_PLACED = -1
 _NEARLY_ALL = 0.99
+_FLAT = 0.9  # on real pages, the lower half is examined far less than this
 _Z_SUM = 1.96 + 0.84  # for a two-sided test at 5%, with 80% power
 _SKETCH = 4_096  # the smallest hashes of users, from which their number is estimated
 
@@ -51,6 +52,14 @@ class Examination:
     scope: LiftScope
     rates: np.ndarray  # [1 + DRAWS, slots]: θ, and 1 where it is unknown. The last value goes on
     clicks: float | None  # on shuffled rows; None if the user gave θ
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the lower half of the covered slots is examined about as much as the upper half, beyond noise."""
+        rates = self.rates[:, self.scope.covers(np.arange(self.rates.shape[1]))]
+        half = -(-rates.shape[1] // 2)
+        ratios = rates[:, -half:].mean(axis=1) / rates[:, :half].mean(axis=1)
+        return bool(np.quantile(ratios, 0.025) > _FLAT)
 
 
 class Reordering(NamedTuple):

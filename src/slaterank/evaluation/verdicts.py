@@ -9,6 +9,10 @@ from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
 
 NDCG_CAVEAT = "Unless the logged order was random, NDCG favours a model that copies the old ranker."
+_FLAT_CAVEAT = (
+    "But here lower slots get as many positives as higher ones, as in relevance judgements, so no order can earn"
+    " much more than another. Judge by NDCG."
+)
 _CALIBRATED = (0.8, 1.25)
 _LIFT_REMEDY = (
     "Serve a few pages shuffled (`serve --explore 0.05`) and name that column with --shuffled, or give"
@@ -48,10 +52,10 @@ def page_verdict(evaluation: Evaluation) -> Verdict:
     if has_lift:
         claim = {"better": "earn more", "worse": "earn less", "within noise": "earn about as much"}[word]
         figures = f"an estimated {gain:+.1%} (95%: {low:+.1%} to {high:+.1%})"
-        return Verdict(
-            word,
-            f"The model's pages would {claim} {goal} {'as' if word == 'within noise' else 'than'} {rival}: {figures}.",
-        )
+        comparison = "as" if word == "within noise" else "than"
+        sentence = f"The model's pages would {claim} {goal} {comparison} {rival}: {figures}."
+        is_flat = evaluation.examination is not None and evaluation.examination.is_flat
+        return Verdict(word, f"{sentence} {_FLAT_CAVEAT}" if is_flat else sentence)
     figures = f"{100 * gain:+.2f} points (95%: {100 * low:+.2f} to {100 * high:+.2f})"
     return Verdict(
         word,
@@ -85,6 +89,8 @@ def notes(evaluation: Evaluation) -> list[str]:
     ]
     if counts["seen"]:
         found.append(f"The model was trained on {counts['seen']:,} of these pages, which flatters it.")
+    if counts["no baseline score"]:
+        found.append(f"{counts['no baseline score']:,} rows have no baseline score. The baseline ranks them last.")
     return [*found, NDCG_CAVEAT]
 
 
@@ -118,15 +124,12 @@ def _context_notes(evaluation: Evaluation) -> list[str]:
     slope, low, high = (None, None, None) if evaluation.context_slope is None else interval(evaluation.context_slope)
     if slope is None or low is None or high is None:
         return []
-    finding = (
-        "they hold"
-        if low > 0 and high >= 1
-        else "they hold in part"
-        if low > 0
-        else "they do not hold"
-        if high < 1
-        else "these rows cannot tell whether they hold"
-    )
+    if low <= 0:
+        finding = "they do not hold" if high < 1 else "these rows cannot tell whether they hold"
+    elif high < 1:
+        finding = "they hold in part"
+    else:
+        finding = "they hold" if low <= 1 else "they point the right way, but are too weak"
     return [
         f"On shuffled rows, the model's context effects came out at {slope:.2f} of their predicted size (95%:"
         f" {low:.2f} to {high:.2f}): {finding}."

@@ -1,9 +1,12 @@
 """Typed columns as plain NumPy: the one form that the encoder takes, from a file or from a request."""
 
-import array as buffers
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import starmap
 from operator import itemgetter
+from struct import Struct
+from struct import error as StructError
 from typing import Any, Protocol
 
 import numpy as np
@@ -31,6 +34,8 @@ class Ids:
 
     @classmethod
     def of_lists(cls, cells: Sequence[Sequence[str] | None]) -> "Ids":
+        if all(cell and len(cell) == 1 for cell in cells):
+            return cls.of_strings([cell[0] for cell in cells if cell])
         index: dict[str, int] = {}
         width = max(1, *(len(cell or ()) for cell in cells))
         coded = [[index.setdefault(text, len(index) + 1) for text in cell or ()] for cell in cells]
@@ -147,10 +152,12 @@ def _plain_numbers(items: dict[int, Fields], parsers: list[ColumnParser]) -> dic
         return {}
     try:
         rows = map(itemgetter(*(parser.column.name for parser in parsers)), items.values())
-        table = np.array([buffers.array("d", row) for row in rows])
-    except (KeyError, TypeError, OverflowError):
+        packed = b"".join(starmap(Struct(f"{len(parsers)}d").pack, rows))
+    except (KeyError, StructError, OverflowError):
         return {}
-    return {parser.column.key: parser.from_cells(column) for parser, column in zip(parsers, table.T, strict=True)}
+    table = np.frombuffer(packed).reshape(len(items), -1).T.copy()
+    table[np.isinf(table)] = np.nan
+    return {parser.column.key: column for parser, column in zip(parsers, table, strict=True)}
 
 
 def _item_values(parser: ColumnParser, context: Fields, items: dict[int, Fields], notation: Notation) -> Values:
@@ -162,6 +169,8 @@ def _item_values(parser: ColumnParser, context: Fields, items: dict[int, Fields]
         except OverflowError:
             pass
     shared = parse_field(context.get(name), f"context.{name}", parser.parse, notation)
+    with suppress(BadValue):  # the pass below is only there to name the item
+        return parser.from_cells([shared if value is None else parser.parse(value, notation) for value in given])
     cells = [
         shared if value is None else parse_field(value, f"items[{at}].{name}", parser.parse, notation)
         for at, value in zip(items, given, strict=True)

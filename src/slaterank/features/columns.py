@@ -24,12 +24,21 @@ class RuleColumn:
 
     def __init__(self, config: Config, name: str) -> None:
         self.column = rule_column(config, name)
+        self._parsed: dict[tuple[type, Any], list[str] | None] = {}
 
     def from_array(self, array: pa.Array) -> Values:
         return Ids.of_list_array(array)
 
     def parse(self, value: Any, notation: Notation) -> Any:
-        return rule_values(value, self.column)
+        return self._values_of(value)
+
+    def _values_of(self, value: Any) -> list[str] | None:
+        """A request's items mostly repeat a few values, such as true and false."""
+        if isinstance(value, list | dict):
+            return rule_values(value, self.column)
+        if (key := (type(value), value)) not in self._parsed:
+            self._parsed[key] = rule_values(value, self.column)
+        return self._parsed[key]
 
     def from_cells(self, cells: list[Any]) -> Values:
         return Ids.of_lists(cells)
@@ -44,7 +53,7 @@ class RuleColumn:
         if catalogue is None or key is None or own.given.all():
             return own
         rows, item_of_row = np.unique(catalogue_rows, return_inverse=True)
-        listed = [rule_values(cell, self.column) for cell in catalogue.take(key, rows).to_pylist()]
+        listed = list(map(self._values_of, catalogue.take(key, rows).to_pylist()))
         if not own.given.any():
             per_item = Ids.of_lists(listed)
             return Ids(per_item.values, per_item.codes[item_of_row], per_item.given[item_of_row])

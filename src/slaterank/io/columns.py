@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import polars as pl
 
@@ -19,7 +20,7 @@ class Column:
     filled: bool = field(default=False, compare=False)  # no value may be missing
     size: int | None = field(default=None, compare=False)  # a vector's length, or how many ids of a list are kept
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Its name inside the library, which Polars cannot take for a pattern."""
         return f"{self.type}:{self.name}"

@@ -1,4 +1,4 @@
-"""A trained model as ONNX graphs, and for int8 the compiled decoder's weights."""
+"""A trained model as ONNX graphs, and for int8 the compiled module's weights."""
 
 import contextlib
 import io
@@ -24,7 +24,7 @@ from slaterank.io.arrays import Arrays, Buffer
 from slaterank.model.export_check import check_export
 from slaterank.model.ranker import Ranker
 from slaterank.model.sample import sample_rows
-from slaterank.nn.network import ItemStates, KVCache, Network
+from slaterank.nn.network import Embedded, ItemStates, KVCache, Network
 from slaterank.nn.relations import LIKENESS_SCALE
 
 log = logging.getLogger(__name__)
@@ -35,15 +35,17 @@ _MANY_FIELDS = 300
 
 
 class _Call(nn.Module):
-    """One of the network's three calls, on flat lists of tensors."""
+    """One of the network's calls, on flat lists of tensors."""
 
     def __init__(self, network: Network, method: str) -> None:
         super().__init__()
         self.network, self.method = network, method
 
     def forward(self, arrays: list[Tensor]) -> Any:
-        if self.method == "encode":
-            outputs = list(self.network.encode(*arrays))
+        if self.method == "embed":
+            outputs = list(self.network.embed(*arrays))
+        elif self.method == "states":
+            outputs = list(self.network.item_states(Embedded(*arrays)))
         else:
             states, cache = ItemStates(*arrays[: len(ItemStates._fields)]), arrays[len(ItemStates._fields) :]
             logits, entries = self.network.step(states, KVCache(*cache)) if cache else (self.network.shown(states), ())
@@ -57,24 +59,25 @@ def export(ranker: Ranker, int8: bool = False) -> Ranker:
         if sum(array.nbytes for array in ranker.training.weights.values()) > _GRAPH_BYTES:
             raise ModelError("The weights are over ONNX's limit of 2 GB. Lower a feature's max_ids or dim.")
         graphs = _trace(backend.network, sample_rows(ranker))
-        exported = replace(ranker, training=None, graphs=graphs, decoder_weights=_decoder_weights(backend.network))
+        exported = replace(ranker, training=None, graphs=graphs, native_weights=_native_weights(backend.network))
         check_export(ranker, exported)
     if int8 and not ranker.record.int8:
         log.info("Quantising to int8.")
         with _quiet():
-            graphs = {name: _quantise(graph) for name, graph in exported.graphs.items()}
+            graphs = {name: own if name == "embed" else _quantise(own) for name, own in exported.graphs.items()}
         exported = replace(exported, graphs=graphs, record=ranker.record.model_copy(update={"int8": True}))
         check_export(ranker, exported)
     return exported
 
 
-def _decoder_weights(network: Network) -> Arrays:
+def _native_weights(network: Network) -> Arrays:
     """In float16, which is ample for what is quantised to 7 bits when it is loaded."""
     if not network.decoder.layers:
         return {}
-    chosen = {
-        name: own for name, own in network.state_dict().items() if name.startswith(("decoder.", "head.", "relations."))
-    }
+    modules = ["decoder", "head", "relations"]
+    if network.layout.config.model.mixer == "linear":
+        modules += ["tokenizer", "mixer", "pointwise"]
+    chosen = {name: own for name, own in network.state_dict().items() if name.partition(".")[0] in modules}
     if relations := network.relations:
         scales = torch.where(torch.arange(relations.pair.in_features) < relations.likenesses, LIKENESS_SCALE, 1)
         chosen |= {"relations.pair.weight": (relations.pair.weight * scales).T, "relations.decays": relations.decays}
@@ -86,11 +89,13 @@ def _trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
     """Every dynamic size is traced at 2 or more, since 0 and 1 would be frozen."""
     inputs = [torch.from_numpy(array) for array in sample.take(np.arange(6) % len(sample.ids))]
     with torch.no_grad():
+        embedded = list(network.embed(*inputs))
         states = [part.unflatten(0, (2, 3)).clone() for part in network.encode(*inputs)]
     cache = [torch.zeros(2, 5, width) for width in cache_widths(network.layout)]
     slow = " With so many inputs, it can take a minute." * (len(network.layout.fields) > _MANY_FIELDS)
     calls: dict[str, tuple[list[Tensor], Sequence[str], Sequence[str]]] = {
-        "encode": (inputs, Inputs._fields, ItemStates._fields),
+        "embed": (inputs, Inputs._fields, Embedded._fields),
+        "states": (embedded, Embedded._fields, [f"item_{name}" for name in ItemStates._fields]),
         "shown": (states, ItemStates._fields, ["logits"]),
         "step": (
             [*states, *cache],
@@ -100,7 +105,7 @@ def _trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
     }
     graphs: dict[str, Buffer] = {}
     for at, (name, call) in enumerate(calls.items(), 1):
-        log.info(f"Tracing graph {at} of {len(calls)}, `{name}`.{slow * (name == 'encode')}")
+        log.info(f"Tracing graph {at} of {len(calls)}, `{name}`.{slow * (name == 'embed')}")
         with _quiet():
             graphs[name] = _graph(network, name, *call)
     return graphs

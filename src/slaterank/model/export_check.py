@@ -30,7 +30,7 @@ def check_export(original: Ranker, exported: Ranker) -> None:
     rows = np.arange(_LENGTHS.sum()) % len(sample.ids)
     weights = np.broadcast_to(targets.gains[:, -1], (len(rows), len(targets)))
     candidates = Candidates(sample.take(rows), _LENGTHS, weights, Constraints.none(len(rows)))
-    scorers = {own.backend.name: own for own in (replace(exported, decoder_weights={}).scorer, exported.scorer)}
+    scorers = {own.backend.name: own for own in (replace(exported, native_weights={}).scorer, exported.scorer)}
     for name, scorer in scorers.items():
         errors, kept = _compare(original.scorer, scorer, candidates)
         is_int8 = exported.record.int8

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 from pydantic import BaseModel
 
 from slaterank.config import Config, Rule
-from slaterank.decoding.backend import Backend
 from slaterank.decoding.decode import Search
 from slaterank.decoding.pair_effects import PairEffects
 from slaterank.decoding.rules.constraints import Constraints
@@ -56,7 +55,7 @@ class Ranker:
     sample: Inputs | None = None  # some encoded training rows, for the export's check and for explanations
     training: TrainingState | None = None
     graphs: dict[str, Buffer] = field(default_factory=dict)
-    decoder_weights: Arrays = field(default_factory=dict)  # for the compiled decoder
+    native_weights: Arrays = field(default_factory=dict)  # for the compiled module
     version: str = "unsaved"
     threads: int | None = None
     _scorers: dict[int, Scorer] = field(default_factory=dict, init=False, repr=False)
@@ -93,25 +92,26 @@ class Ranker:
         return {f"p_{label}": probabilities[:, at] for label, at in zip(targets.labels, targets.first, strict=True)}
 
     def _open_scorer(self, threads: int | None) -> Scorer:
-        layout, backend, position_bias = self.encoder.layout, None, self.position_bias
+        """Each backend is imported only when it is used, since PyTorch may be absent."""
+        layout = self.encoder.layout
         if self.record.graph_format == 1:
             from slaterank.model.migrations.v1_graphs import PackedGraphs
 
             packed = PackedGraphs(layout, self.graphs, self.record.int8, threads)
-            backend, position_bias = packed, packed.position_bias
-        assert position_bias
-        return Scorer(backend or self._open_backend(threads), layout, position_bias, self.pair_effects)
-
-    def _open_backend(self, threads: int | None) -> Backend:
-        layout = self.encoder.layout
+            return Scorer(packed, layout, packed.position_bias, self.pair_effects)
+        assert self.position_bias
+        parts = layout, self.position_bias, self.pair_effects
         if self.training:
             from slaterank.decoding.torch_backend import TorchBackend
 
-            return TorchBackend.from_weights(layout, self.training.weights, threads)
-        from slaterank.decoding import native_library
-        from slaterank.decoding.native_backend import NativeBackend
+            return Scorer(TorchBackend.from_weights(layout, self.training.weights, threads), *parts)
+        from slaterank.decoding.native.backend import NativeBackend
+        from slaterank.decoding.native.library import is_available
+        from slaterank.decoding.native.page import CompiledSearch
         from slaterank.decoding.onnx_backend import OnnxBackend
 
-        if self.record.int8 and self.decoder_weights and native_library.is_available():
-            return NativeBackend(layout, self.graphs, self.decoder_weights, threads)
-        return OnnxBackend(layout, self.graphs, self.record.int8, threads)
+        if not (self.record.int8 and self.native_weights and is_available()):
+            return Scorer(OnnxBackend(layout, self.graphs, self.record.int8, threads), *parts)
+        backend = NativeBackend(layout, self.graphs, self.native_weights, threads)
+        scorer = Scorer(backend, *parts)
+        return replace(scorer, compiled_search=CompiledSearch(scorer, backend))

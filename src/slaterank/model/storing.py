@@ -87,7 +87,7 @@ def to_files(ranker: Ranker) -> dict[str, Buffer]:
         "position-bias": vars(ranker.position_bias) if ranker.position_bias else {},
         "pair-effects": ranker.pair_effects.tables,
         "sample": ranker.sample._asdict() if ranker.sample else {},
-        "decoder": ranker.decoder_weights,
+        "native": ranker.native_weights,
     }
     if training := ranker.training:
         arrays |= {"weights": training.weights, "optimiser": training.optimiser}
@@ -124,7 +124,7 @@ def of_files(files: Files) -> Ranker:
         Inputs(**{name: array.copy() for name, array in sample.items()}) if sample else None,
         training,
         {name.removesuffix(".onnx"): data for name, data in files.items() if name.endswith(".onnx")},
-        arrays("decoder"),
+        arrays("native"),
     )
 
 

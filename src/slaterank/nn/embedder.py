@@ -53,7 +53,10 @@ class Ramps(nn.Module):
 
     def forward(self, numbers: Tensor) -> Tensor:
         """[R, numbers] -> [R, sum of the fields' widths]"""
-        values = numbers.index_select(1, self.source)
+        if not torch.compiler.is_exporting():
+            values = numbers.index_select(1, self.source)
+        else:  # ONNX Runtime gathers rows several times as fast as columns
+            values = numbers.T.index_select(0, self.source).T
         return torch.where(values < 0, self.is_flag, (values * self.slope + self.offset).clamp(-1, 1))
 
 

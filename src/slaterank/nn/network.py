@@ -20,6 +20,14 @@ from slaterank.nn.tokenizer import GroupTokenizer, PartTokenizer
 _TREND_SCALE = 3  # the trend moves so much faster than one slot's own term, since all slots share it
 
 
+class Embedded(NamedTuple):
+    """Items between the embedder and the tokens. The compiled module takes over from here."""
+
+    row: Tensor  # every group's inputs, after the energy norm
+    pair_features: Tensor
+    rank_logits: Tensor  # what `RankExtrapolation` adds to the pointwise logits
+
+
 class ItemStates(NamedTuple):
     """What is known of items before they have a slot. A part that the network does not use is one column of zeros."""
 
@@ -130,14 +138,21 @@ class Network(nn.Module):
         self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None
     ) -> ItemStates:
         """Arrays [R, ·] -> states [R, ·]"""
-        x = self.mixer(self.tokenizer(self.embedder(numbers, ids, dense), real))
+        return self.item_states(self.embed(numbers, ids, dense, keys, real))
+
+    def embed(self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None) -> Embedded:
+        row, norm = self.embedder(numbers, ids, dense), self.tokenizer.norm
+        unused = torch.zeros_like(numbers[:, :1])
+        pair_features = self.relations.pair_features(numbers, dense, keys) if self.relations else unused
+        rank_logits = self.extrapolation(numbers) if self.extrapolation else unused.repeat(1, len(self.layout.targets))
+        return Embedded(norm(row, real) if norm else row, pair_features, rank_logits)
+
+    def item_states(self, embedded: Embedded) -> ItemStates:
+        x = self.mixer(self.tokenizer.activation(self.tokenizer.project(embedded.row)))
         unused = torch.zeros_like(x[:, :1])
         query, key, value, out_gate = (*self.decoder.project(x), unused, unused, unused, unused)[:4]
-        pair_features = self.relations.pair_features(numbers, dense, keys) if self.relations else unused
-        pointwise = self.pointwise(x) if self.pointwise else unused
-        if self.extrapolation:
-            pointwise = pointwise + self.extrapolation(numbers)
-        return ItemStates(x, query, key, value, out_gate, pair_features, pointwise)
+        pointwise = self.pointwise(x) + embedded.rank_logits if self.pointwise else embedded.rank_logits
+        return ItemStates(x, query, key, value, out_gate, embedded.pair_features, pointwise)
 
     def shown(self, states: ItemStates) -> Tensor:
         """Pages [P, S, ·] -> logits [P, S, L], each item given those above it"""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 
 class GroupEnergyNorm(nn.Module):
@@ -67,11 +66,12 @@ class GroupTokenizer(nn.Module):
         super().__init__()
         self.norm = GroupEnergyNorm(dims) if energy_norm else None
         self.project = TokenProjections(dims, width, tokens)
+        self.activation = nn.SiLU()
 
     def forward(self, x: Tensor | Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
         """[..., sum(dims)], or one tensor per group -> [..., G, D]. `mask` [...] is true for real rows."""
         x = x if isinstance(x, Tensor) else torch.cat(list(x), -1)
-        return F.silu(self.project(self.norm(x, mask) if self.norm else x))
+        return self.activation(self.project(self.norm(x, mask) if self.norm else x))
 
 
 class PartTokenizer(nn.Module):

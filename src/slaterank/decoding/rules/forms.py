@@ -34,6 +34,7 @@ class Grid:
 class Form(Protocol):
     rule: Rule
     keys: np.ndarray  # [pages, candidates, n]. Candidates with equal keys are alike to this rule; 0 is none
+    per_slot: np.ndarray  # what the compiled search needs to know of each slot
 
     def violations(self, partial: Partial) -> np.ndarray:
         """[paths, candidates]: who would break the rule in the next slot."""
@@ -56,6 +57,7 @@ class AtMost:
         self.rule, self._limit, self._window, self._grid = rule, rule.at_most, rule.within, grid
         values, codes = np.unique(np.append(0, keys), return_inverse=True)
         self.keys, self._values = codes[1:].reshape(keys.shape), len(values)
+        self.per_slot = np.zeros(0)
 
     def violations(self, partial: Partial) -> np.ndarray:
         page, placed, _ = partial
@@ -106,8 +108,8 @@ class AtLeast:
         self._members, self._tops = keys[..., 0] > 0, np.minimum(grid.sizes, rule.top)
         in_top = np.arange(grid.pins.shape[1]) < self._tops[:, None]
         may_be_member = in_top & ((grid.pins == UNPINNED) | np.take_along_axis(self._members, grid.pins, 1))
-        self._chances_after = may_be_member.sum(axis=1, keepdims=True) - may_be_member.cumsum(axis=1)
-        self._in_top = in_top
+        self._openings_after = may_be_member.sum(axis=1, keepdims=True) - may_be_member.cumsum(axis=1)
+        self._in_top, self.per_slot = in_top, self._openings_after
 
     def violations(self, partial: Partial) -> np.ndarray:
         page, placed, _ = partial
@@ -115,7 +117,7 @@ class AtLeast:
         if slot >= (self.rule.top or 0):
             return np.zeros(partial.free.shape, bool)
         lacking = self._wanted - self._members[page[:, None], placed].sum(axis=1)
-        is_due = (lacking > self._chances_after[page, slot]) & self._in_top[page, slot]
+        is_due = (lacking > self._openings_after[page, slot]) & self._in_top[page, slot]
         ends_short = (slot == self._tops[page] - 1) & (self._wanted > self._tops[page])  # the page is too short
         return (is_due[:, None] & ~self._members[page]) | ends_short[:, None]
 
@@ -129,7 +131,7 @@ class AtLeast:
     def places(self, pages: np.ndarray) -> np.ndarray:
         is_member = np.take_along_axis(self._members, pages, 1)
         lacking = self._wanted - (is_member.cumsum(axis=1) - is_member)
-        return is_member & self._in_top & (lacking > self._chances_after)
+        return is_member & self._in_top & (lacking > self._openings_after)
 
     def allows_any_order(self, page: np.ndarray, slots: list[int]) -> bool:
         is_member, top = self._members[0, page], self._tops[0]
@@ -145,7 +147,7 @@ class Slots:
     def __init__(self, rule: Rule, keys: np.ndarray, grid: Grid) -> None:
         self.rule, self.keys, self._grid = rule, keys, grid
         self._members = keys[..., 0] > 0
-        self._is_reserved = np.isin(np.arange(grid.pins.shape[1]) + 1, rule.slots or [])
+        self._is_reserved = self.per_slot = np.isin(np.arange(grid.pins.shape[1]) + 1, rule.slots or [])
 
     def violations(self, partial: Partial) -> np.ndarray:
         members = self._members[partial.page]
