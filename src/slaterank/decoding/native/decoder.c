@@ -14,12 +14,14 @@ FAST static void gate(float *restrict x, const float *restrict gates, int64_t at
 FAST static void number_units(const Decoder *d, const float *pair_features, float *units) {
     const float *weight = d->pair_weight + (d->keys + d->vector_count) * PAIR_UNITS;
     float sums[PAIR_UNITS] = {0};
-    for (int64_t n = 0; n < d->numbers; n++) add_scaled(sums, weight + n * PAIR_UNITS, pair_features[d->keys + n], PAIR_UNITS);
+    for (int64_t n = 0; n < d->numbers; n++)
+        add_scaled(sums, weight + n * PAIR_UNITS, pair_features[d->keys + n], PAIR_UNITS);
     memcpy(units, sums, sizeof sums);
 }
 
 /* What all candidates share: each placed item's weight at each decay, its units, and the means of the numbers above. */
-FAST static void summarise_above(const Decoder *d, const float *above, int64_t placed, float *weights, float *units, float *means) {
+FAST static void summarise_above(const Decoder *d, const float *above, int64_t placed, float *weights, float *units,
+                                 float *means) {
     memset(means, 0, DECAYS * d->numbers * sizeof *means);
     for (int64_t j = 0; j < placed; j++) number_units(d, above + j * d->pair_width, units + j * PAIR_UNITS);
     for (int decay = 0; decay < DECAYS; decay++) {
@@ -27,7 +29,8 @@ FAST static void summarise_above(const Decoder *d, const float *above, int64_t p
         for (int64_t j = placed; j--; weight = weight > 1e-12f ? weight * d->decays[decay] : 0)
             total += weights[j * DECAYS + decay] = weight;
         for (int64_t j = 0; j < placed; j++)
-            add_scaled(means + decay * d->numbers, above + j * d->pair_width + d->keys, weights[j * DECAYS + decay] / total, d->numbers);
+            add_scaled(means + decay * d->numbers, above + j * d->pair_width + d->keys,
+                       weights[j * DECAYS + decay] / total, d->numbers);
     }
 }
 
@@ -46,8 +49,10 @@ FAST static void relations(const Decoder *d, const float *own, const float *abov
             pair[d->keys + v] = cosine * cosine;
         }
         float units[PAIR_UNITS];
-        for (int u = 0; u < PAIR_UNITS; u++) units[u] = d->pair_bias[u] + own_units[u] - their_units[j * PAIR_UNITS + u];
-        for (int64_t k = 0; k < likenesses; k++) add_scaled(units, d->pair_weight + k * PAIR_UNITS, pair[k], PAIR_UNITS);
+        for (int u = 0; u < PAIR_UNITS; u++)
+            units[u] = d->pair_bias[u] + own_units[u] - their_units[j * PAIR_UNITS + u];
+        for (int64_t k = 0; k < likenesses; k++)
+            add_scaled(units, d->pair_weight + k * PAIR_UNITS, pair[k], PAIR_UNITS);
         for (int u = 0; u < PAIR_UNITS; u++) pair[likenesses + u] = fmaxf(units[u], 0);
         for (int decay = 0; decay < DECAYS; decay++) add_scaled(sums[decay], pair, weights[j * DECAYS + decay], summed);
     }
@@ -92,7 +97,10 @@ FAST static void attend(const Decoder *d, const Layer *layer, const float *query
     }
 }
 
-typedef struct { float *x, *normed, *gates, *qkv, *wide, *weights, *units, *means; uint8_t *bytes; } Scratch;
+typedef struct {
+    float *x, *normed, *gates, *qkv, *wide, *weights, *units, *means;
+    uint8_t *bytes;
+} Scratch;
 
 FAST void project(const Decoder *d, const Layer *layer, const float *x, int64_t count, float *normed,
                   float *restrict gates, float *qkv, uint8_t *bytes) {
@@ -108,8 +116,9 @@ FAST void project(const Decoder *d, const Layer *layer, const float *x, int64_t 
     }
 }
 
-FAST static void decode_chunk(const Decoder *d, const States *states, const int64_t *rows, int64_t count, const Cache *cache,
-                              int64_t placed, Scratch *s, float *logits, float *new_keys, float *new_values) {
+FAST static void decode_chunk(const Decoder *d, const States *states, const int64_t *rows, int64_t count,
+                              const Cache *cache, int64_t placed, Scratch *s, float *logits, float *new_keys,
+                              float *new_values) {
     const int64_t width = d->width, bytes = width * sizeof(float);
     for (int64_t c = 0; c < count; c++) memcpy(s->x + c * width, states->vector + rows[c] * width, bytes);
     if (d->relations_out.outputs) {
@@ -120,15 +129,18 @@ FAST static void decode_chunk(const Decoder *d, const States *states, const int6
     }
     for (int64_t at = 0; at < d->layer_count; at++) {
         const Layer *layer = d->layers + at;
-        if (at) project(d, layer, s->x, count, s->normed, s->gates, s->qkv, s->bytes); /* the first's are in the states */
+        if (at)
+            project(d, layer, s->x, count, s->normed, s->gates, s->qkv, s->bytes); /* the first's are in the states */
         for (int64_t c = 0; c < count; c++) {
             const float *query = at ? s->qkv + c * 3 * width : states->query + rows[c] * width;
             const float *key = at ? query + width : states->key + rows[c] * width;
             const float *value = at ? key + width : states->value + rows[c] * width;
             float *out = s->normed + c * width;
             attend(d, layer, query, key, value, cache->keys + at * width, cache->values + at * width, placed, out);
-            if (at) gate(out, s->gates + c * layer->gate.outputs, d->gate_out, width);
-            else if (d->gate_out >= 0) gate(out, states->out_gate, rows[c], width);
+            if (at)
+                gate(out, s->gates + c * layer->gate.outputs, d->gate_out, width);
+            else if (d->gate_out >= 0)
+                gate(out, states->out_gate, rows[c], width);
             memcpy(new_keys + (c * d->layer_count + at) * width, key, bytes);
             memcpy(new_values + (c * d->layer_count + at) * width, value, bytes);
         }
@@ -141,7 +153,8 @@ FAST static void decode_chunk(const Decoder *d, const States *states, const int6
     layer_norm(&d->norm, s->x, count, width, s->normed);
     for (int64_t c = 0; c < count; c++)
         for (int64_t t = 0; t < d->targets; t++)
-            logits[c * d->targets + t] = dot(s->normed + c * width, d->head_weight + t * width, width) + d->head_bias[t] +
+            logits[c * d->targets + t] = dot(s->normed + c * width, d->head_weight + t * width, width) +
+                                         d->head_bias[t] +
                                          (d->residual ? states->pointwise[rows[c] * d->targets + t] : 0);
 }
 
@@ -152,9 +165,14 @@ FAST int score(const Decoder *d, const States *states, const int64_t *rows, int6
     const int64_t floats = CHUNK * (9 * width + widest) + placed * (DECAYS + PAIR_UNITS) + DECAYS * d->numbers;
     Scratch s = {.x = malloc(floats * sizeof(float) + CHUNK * widest)};
     if (!s.x) return 0;
-    s.normed = s.x + CHUNK * width, s.gates = s.normed + CHUNK * width, s.qkv = s.gates + CHUNK * 4 * width;
-    s.wide = s.qkv + CHUNK * 3 * width, s.weights = s.wide + CHUNK * widest, s.units = s.weights + placed * DECAYS;
-    s.means = s.units + placed * PAIR_UNITS, s.bytes = (uint8_t *)(s.x + floats);
+    s.normed = s.x + CHUNK * width;
+    s.gates = s.normed + CHUNK * width;
+    s.qkv = s.gates + CHUNK * 4 * width;
+    s.wide = s.qkv + CHUNK * 3 * width;
+    s.weights = s.wide + CHUNK * widest;
+    s.units = s.weights + placed * DECAYS;
+    s.means = s.units + placed * PAIR_UNITS;
+    s.bytes = (uint8_t *)(s.x + floats);
     if (d->relations_out.outputs) summarise_above(d, cache->pair_features, placed, s.weights, s.units, s.means);
     for (int64_t at = 0; at < count; at += CHUNK)
         decode_chunk(d, states, rows + at, smaller(count - at, CHUNK), cache, placed, &s, logits + at * d->targets,
@@ -169,7 +187,8 @@ EXPORTED int score_paths(const Decoder *d, const States *states, const int64_t *
     const int64_t stride = d->layer_count * d->width;
     for (int64_t path = 0; path < paths; path++) {
         const int64_t slot = path * slots, at = path * count;
-        const Cache own = {cache->keys + slot * stride, cache->values + slot * stride, cache->pair_features + slot * d->pair_width};
+        const Cache own = {cache->keys + slot * stride, cache->values + slot * stride,
+                           cache->pair_features + slot * d->pair_width};
         if (!score(d, states, rows + at, count, &own, placed, logits + at * d->targets, entries->keys + at * stride,
                    entries->values + at * stride))
             return 0;

@@ -9,7 +9,10 @@ typedef struct {
     const float *head_weight, *head_bias;
 } Tokenizer;
 
-typedef struct { float *tokens, *normed, *gates, *qkv; uint8_t *bytes; } Scratch;
+typedef struct {
+    float *tokens, *normed, *gates, *qkv;
+    uint8_t *bytes;
+} Scratch;
 
 /* As a request's context does, which then needs one token and not one per candidate. */
 static int is_same_in_all_rows(const float *x, int64_t size, int64_t stride, int64_t count) {
@@ -18,7 +21,8 @@ static int is_same_in_all_rows(const float *x, int64_t size, int64_t stride, int
     return 1;
 }
 
-FAST static void mix_tokens(const Tokenizer *t, const float *x, int64_t count, int64_t width, Scratch *s, float *vectors) {
+FAST static void mix_tokens(const Tokenizer *t, const float *x, int64_t count, int64_t width, Scratch *s,
+                            float *vectors) {
     memset(vectors, 0, count * width * sizeof *vectors);
     for (int64_t part = 0; part < t->part_count; x += t->tokens[part++].inputs) {
         const Linear *tokens = t->tokens + part;
@@ -26,7 +30,8 @@ FAST static void mix_tokens(const Tokenizer *t, const float *x, int64_t count, i
         const int64_t rows = is_shared ? 1 : count;
         linear(tokens, x, t->inputs, rows, s->tokens, 0, s->bytes);
         if (t->has_silu) silu(s->tokens, rows * tokens->outputs);
-        linear(t->mixers + part, s->tokens, tokens->outputs, rows, is_shared ? s->normed : vectors, !is_shared, s->bytes);
+        linear(t->mixers + part, s->tokens, tokens->outputs, rows, is_shared ? s->normed : vectors, !is_shared,
+               s->bytes);
         for (int64_t row = 0; is_shared && row < count; row++) add_scaled(vectors + row * width, s->normed, 1, width);
     }
 }
@@ -43,7 +48,8 @@ FAST static void add_pointwise(const Tokenizer *t, const Decoder *d, const float
     layer_norm(&t->norm, sum, count, width, s->normed);
     for (int64_t row = 0; row < count; row++)
         for (int64_t at = 0; at < d->targets; at++)
-            logits[row * d->targets + at] += dot(s->normed + row * width, t->head_weight + at * width, width) + t->head_bias[at];
+            logits[row * d->targets + at] +=
+                dot(s->normed + row * width, t->head_weight + at * width, width) + t->head_bias[at];
 }
 
 FAST static void first_projections(const Decoder *d, const States *states, int64_t top, int64_t count, Scratch *s) {
@@ -66,13 +72,16 @@ EXPORTED int item_states(const Tokenizer *t, const Decoder *d, const float *x, i
     const int64_t floats = CHUNK * (widest + 8 * width);
     Scratch s = {.tokens = malloc(floats * sizeof(float) + CHUNK * padded(t->inputs + widest, 8))};
     if (!s.tokens) return 0;
-    s.normed = s.tokens + CHUNK * widest, s.gates = s.normed + CHUNK * width, s.qkv = s.gates + CHUNK * 4 * width;
+    s.normed = s.tokens + CHUNK * widest;
+    s.gates = s.normed + CHUNK * width;
+    s.qkv = s.gates + CHUNK * 4 * width;
     s.bytes = (uint8_t *)(s.tokens + floats);
     for (int64_t top = 0; top < count; top += CHUNK) {
         const int64_t rows = smaller(count - top, CHUNK);
         mix_tokens(t, x + top * t->inputs, rows, width, &s, states->vector + top * width);
         first_projections(d, states, top, rows, &s);
-        if (d->residual) add_pointwise(t, d, states->vector + top * width, rows, &s, states->pointwise + top * d->targets);
+        if (d->residual)
+            add_pointwise(t, d, states->vector + top * width, rows, &s, states->pointwise + top * d->targets);
     }
     free(s.tokens);
     return 1;

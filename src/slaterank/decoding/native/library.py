@@ -12,6 +12,7 @@ import numpy as np
 
 KERNELS = {1: "avx2", 2: "vnni"}
 _PANEL, _DEPTH, _LEVELS = 16, 8, 63  # outputs and inputs that are stored together, and a weight's largest size
+_SPAN = 32  # outputs that a kernel computes at once
 _CACHE_LINE = 64  # bytes
 
 
@@ -85,11 +86,11 @@ class Memory:
     def linear(self, kernel: int, weight: np.ndarray, bias: np.ndarray) -> Any:
         """Quantise `weight` [outputs, inputs] with a scale per output, and lay it out in panels."""
         outputs, inputs = weight.shape
-        padded = np.pad(weight.astype(np.float32), ((0, -outputs % _PANEL), (0, -inputs % _DEPTH)))
+        padded = np.pad(weight.astype(np.float32), ((0, -outputs % _SPAN), (0, -inputs % _DEPTH)))
         scales = np.abs(padded).max(axis=1) / _LEVELS + 1e-30
         levels = np.rint(padded / scales[:, None])
         panels = levels.reshape(-1, _PANEL, padded.shape[1] // 4, 4).swapaxes(1, 2)
-        floats = (scales, levels.sum(axis=1) * scales, np.pad(bias, (0, -outputs % _PANEL)))
+        floats = (scales, levels.sum(axis=1) * scales, np.pad(bias, (0, -outputs % _SPAN)))
         return Linear(kernel, inputs, outputs, self._aligned(panels), *map(self.address, floats))
 
     def _aligned(self, levels: np.ndarray) -> int:

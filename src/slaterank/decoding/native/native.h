@@ -18,7 +18,9 @@ typedef struct {
     const float *scales, *sums, *bias; /* per output; `sums` is of the dequantised weights */
 } Linear;
 
-typedef struct { const float *weight, *bias; } Norm;
+typedef struct {
+    const float *weight, *bias;
+} Norm;
 
 typedef struct {
     Norm attention_norm, feed_norm;
@@ -39,9 +41,13 @@ typedef struct {
 } Decoder;
 
 /* These two are `ItemStates` and one path's `KVCache`. */
-typedef struct { float *vector, *query, *key, *value, *out_gate, *pair_features, *pointwise; } States;
+typedef struct {
+    float *vector, *query, *key, *value, *out_gate, *pair_features, *pointwise;
+} States;
 
-typedef struct { float *keys, *values, *pair_features; } Cache;
+typedef struct {
+    float *keys, *values, *pair_features;
+} Cache;
 
 /* linear.c. y[count][outputs] = x W + b for up to CHUNK rows of x, which are `stride` apart. With `adds`, y += that.
  * `bytes` has room for CHUNK rows of padded(inputs, 8). */
@@ -62,7 +68,10 @@ static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 /* Within 1e-5 of expf, in a form that the compiler vectorises. */
 FAST static inline float exponential(float x) {
     const float power = fmaxf(fminf(x, 80.0f), -80.0f) * 1.44269504f, whole = floorf(power), part = power - whole;
-    const union { int32_t bits; float value; } scale = {((int32_t)whole + 127) << 23};
+    const union {
+        int32_t bits;
+        float value;
+    } scale = {((int32_t)whole + 127) << 23};
     const float tail = 0.24144276f + part * (0.05201146f + part * 0.01353417f);
     return scale.value * (1.0000026f + part * (0.69300383f + part * tail));
 }

@@ -9,7 +9,7 @@
 
 #define UNPINNED -1
 #define NO_PARENT -1
-#define FAVOURITES 4 /* of a shortlist, that are always scored: one tile of linear.c */
+#define FAVOURITES 4         /* of a shortlist, that are always scored: one tile of linear.c */
 #define NOT_ALLOWED -DBL_MAX /* the module is compiled without infinities */
 
 enum { SLOTS, AT_LEAST, AT_MOST };
@@ -21,7 +21,10 @@ typedef struct {
     const int64_t *per_slot; /* whether the slot is reserved, or how many later ones may still take a member */
 } Rule;
 
-typedef struct { int64_t size; const float *logits; /* [reach][size][size][targets] */ } PairTable;
+typedef struct {
+    int64_t size;
+    const float *logits; /* [reach][size][size][targets] */
+} PairTable;
 
 /* What is the same for all of a model's pages. */
 typedef struct {
@@ -67,18 +70,21 @@ static void add_at_least(Search *s, const Rule *rule, double weight) {
     int64_t lacking = rule->amount;
     for (int64_t above = 0; above < s->slot; above++) lacking -= rule->keys[page->placed[above]] != 0;
     const int is_due = lacking > rule->per_slot[s->slot], ends_short = s->slot == top - 1 && rule->amount > top;
-    for (int64_t c = 0; c < page->candidates; c++) s->severity[c] += weight * (ends_short || (is_due && !rule->keys[c]));
+    for (int64_t c = 0; c < page->candidates; c++)
+        s->severity[c] += weight * (ends_short || (is_due && !rule->keys[c]));
 }
 
 static void add_at_most(Search *s, const Rule *rule, double weight) {
     const Page *page = s->page;
     memset(s->counts, 0, rule->key_count * sizeof *s->counts);
     for (int64_t above = s->slot - smaller(s->slot, rule->span - 1); above < s->slot; above++)
-        for (int64_t k = 0; k < rule->key_width; k++) s->counts[rule->keys[page->placed[above] * rule->key_width + k]]++;
+        for (int64_t k = 0; k < rule->key_width; k++)
+            s->counts[rule->keys[page->placed[above] * rule->key_width + k]]++;
     s->counts[0] = 0;
     for (int64_t c = 0; c < page->candidates; c++) {
         int is_full = 0;
-        for (int64_t k = 0; k < rule->key_width; k++) is_full |= s->counts[rule->keys[c * rule->key_width + k]] >= rule->amount;
+        for (int64_t k = 0; k < rule->key_width; k++)
+            is_full |= s->counts[rule->keys[c * rule->key_width + k]] >= rule->amount;
         s->severity[c] += weight * is_full;
     }
 }
@@ -90,7 +96,10 @@ static int64_t mask(Search *s) {
     memset(s->severity, 0, page->candidates * sizeof *s->severity);
     for (int64_t at = 0; at < page->rule_count; at++) {
         const Rule *rule = page->rules + at;
-        (rule->form == SLOTS ? add_slots : rule->form == AT_LEAST ? add_at_least : add_at_most)(s, rule, ldexp(1, -at));
+        const double weight = ldexp(1, -at); /* breaking a rule is worse than breaking all later ones */
+        if (rule->form == SLOTS) add_slots(s, rule, weight);
+        if (rule->form == AT_LEAST) add_at_least(s, rule, weight);
+        if (rule->form == AT_MOST) add_at_most(s, rule, weight);
     }
     double least = DBL_MAX;
     for (int64_t c = 0; c < page->candidates; c++) {
@@ -113,7 +122,8 @@ static void look_up_pair_logits(Search *s) {
             const float *row = table->logits + (distance * table->size + above) * table->size * s->targets;
             for (int64_t c = 0; c < page->candidates; c++)
                 for (int64_t t = 0; t < s->targets; t++)
-                    s->pair_logits[c * s->targets + t] += row[page->categories[c * scorer->table_count + at] * s->targets + t];
+                    s->pair_logits[c * s->targets + t] +=
+                        row[page->categories[c * scorer->table_count + at] * s->targets + t];
         }
 }
 
@@ -134,7 +144,8 @@ static double value_of(const Search *s, int64_t c, const float *logits) {
 }
 
 static void estimate(const Search *s, int64_t c, float *logits) {
-    for (int64_t t = 0; t < s->targets; t++) logits[t] = s->average[c * s->targets + t] + s->deviation[c * s->targets + t];
+    for (int64_t t = 0; t < s->targets; t++)
+        logits[t] = s->average[c * s->targets + t] + s->deviation[c * s->targets + t];
 }
 
 static int by_size(const void *a, const void *b) {
@@ -174,9 +185,11 @@ static void choose_whom_to_score(Search *s, int64_t allowed_count) {
 static int64_t count_contenders(const Search *s) {
     double best = 0, rise = 1;
     for (int64_t at = 0; at < FAVOURITES; at++) {
-        const double estimated = s->values[s->tried[at]], value = value_of(s, s->tried[at], s->logits + at * s->targets);
+        const double estimated = s->values[s->tried[at]],
+                     value = value_of(s, s->tried[at], s->logits + at * s->targets);
         if (estimated <= 0 || value <= 0) return s->tried_count; /* factors mean nothing here */
-        best = fmax(best, value), rise = fmax(rise, value / estimated);
+        best = fmax(best, value);
+        rise = fmax(rise, value / estimated);
     }
     int64_t count = FAVOURITES;
     while (count < s->tried_count && s->values[s->tried[count]] >= best / rise / s->scorer->headroom) count++;
@@ -189,8 +202,9 @@ static int score_tried(Search *s, const Decoder *d, const States *states, const 
     const int64_t offset = first * d->layer_count * d->width;
     if (!score(d, states, s->tried, first, cache, s->slot, s->logits, entries->keys, entries->values)) return 0;
     if (first < s->tried_count) s->tried_count = count_contenders(s);
-    return first == s->tried_count || score(d, states, s->tried + first, s->tried_count - first, cache, s->slot,
-                                            s->logits + first * s->targets, entries->keys + offset, entries->values + offset);
+    return first == s->tried_count ||
+           score(d, states, s->tried + first, s->tried_count - first, cache, s->slot, s->logits + first * s->targets,
+                 entries->keys + offset, entries->values + offset);
 }
 
 static void update_estimates(Search *s) {
@@ -203,7 +217,8 @@ static void update_estimates(Search *s) {
         return;
     }
     for (int64_t t = 0; count > 1 && t < targets; t++) {
-        for (int64_t at = 0; at < count; at++) s->changes[at] = s->logits[at * targets + t] - s->average[s->tried[at] * targets + t];
+        for (int64_t at = 0; at < count; at++)
+            s->changes[at] = s->logits[at * targets + t] - s->average[s->tried[at] * targets + t];
         qsort(s->changes, count, sizeof *s->changes, by_size);
         for (int64_t c = 0; c < s->page->candidates; c++) s->average[c * targets + t] += s->changes[count / 2];
         for (int64_t at = 0; at < count; at++) {
@@ -228,7 +243,9 @@ static int64_t pick(Search *s) {
 
 static void append(Search *s, int64_t at) {
     const int64_t c = s->tried[at];
-    s->page->placed[s->slot] = c, s->page->severity[s->slot] = s->severity[c], s->is_free[c] = 0;
+    s->page->placed[s->slot] = c;
+    s->page->severity[s->slot] = s->severity[c];
+    s->is_free[c] = 0;
     for (int64_t t = 0; t < s->targets; t++)
         s->page->logits[s->slot * s->targets + t] = s->logits[at * s->targets + t] + s->pair_logits[c * s->targets + t];
 }
@@ -269,17 +286,31 @@ EXPORTED int fill_page(const Decoder *d, const Scorer *scorer, const States *sta
     uint8_t *flags = malloc(2 * count);
     int is_done = 0;
     if (indexes && doubles && floats && cached && flags) {
-        Search s = {.scorer = scorer, .page = page, .targets = d->targets, .has_estimates = d->residual,
-                    .tried = indexes, .counts = indexes + count, .severity = doubles, .values = doubles + count,
-                    .average = floats, .deviation = floats + cells, .pair_logits = floats + 2 * cells,
-                    .logits = floats + 3 * cells, .changes = floats + 4 * cells,
-                    .is_free = memset(flags, 1, count), .is_allowed = flags + count};
+        Search s = {.scorer = scorer,
+                    .page = page,
+                    .targets = d->targets,
+                    .has_estimates = d->residual,
+                    .tried = indexes,
+                    .counts = indexes + count,
+                    .severity = doubles,
+                    .values = doubles + count,
+                    .average = floats,
+                    .deviation = floats + cells,
+                    .pair_logits = floats + 2 * cells,
+                    .logits = floats + 3 * cells,
+                    .changes = floats + 4 * cells,
+                    .is_free = memset(flags, 1, count),
+                    .is_allowed = flags + count};
         const Cache entries = {cached, cached + count * stride, NULL};
         float *placed = cached + 2 * count * stride;
         const Cache cache = {placed, placed + decoded * stride, placed + 2 * decoded * stride};
         if (d->residual) memcpy(s.average, states->pointwise, cells * sizeof(float));
         is_done = fill_slots(&s, d, states, &cache, &entries);
     }
-    free(indexes), free(doubles), free(floats), free(cached), free(flags);
+    free(indexes);
+    free(doubles);
+    free(floats);
+    free(cached);
+    free(flags);
     return is_done;
 }
