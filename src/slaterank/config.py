@@ -303,7 +303,8 @@ def _check_roles(config: Config) -> None:
     if roles.shuffled and roles.upstream_rank and roles.upstream_rank == roles.position:
         raise ValueError(
             f"columns: '{roles.position}' cannot be both the position and the upstream rank in a log with shuffled"
-            " rows, since shuffling moves an item away from its rank. Log the upstream rank in a column of its own"
+            " rows, since shuffling moves an item away from its rank. Give that rank a column of its own, such as"
+            " a served log's `upstream_rank`, and name it in columns.upstream_rank and in its group"
         )
 
 

@@ -1,10 +1,12 @@
 import json
 import shutil
 
+import numpy as np
 import polars as pl
 import pytest
 
 import slaterank as sr
+from slaterank.evaluation.lift import Examination
 from slaterank.simulation.simulate import Truth, simulate
 from tests import tiny
 
@@ -95,3 +97,20 @@ def test_where_the_slot_does_not_matter_the_verdict_points_to_ndcg(cli, served, 
     printed = cli("evaluate", served, tmp_path / "log.parquet", "--shuffled", "mixed", "--baseline-score", "own")[1]
     assert "Judge by NDCG" in printed
     assert f"{log['own'].null_count():,} rows have no baseline score" in printed
+
+
+def test_a_ratio_of_noisy_rates_is_unbiased_and_its_draws_have_its_spread():
+    rng, clicks, found = np.random.default_rng(0), np.array([30, 10]), []
+    for _ in range(2_000):
+        counted = rng.poisson(clicks)
+        rates = np.vstack([counted, rng.poisson(counted, (200, 2))]) + 0.5
+        draws = Examination(None, rates, None).ratios(np.array([0]), np.array([1]))[:, 0]
+        found.append((draws[0], draws[1:].std()))
+    values, spreads = np.array(found).T
+    assert values.mean() == pytest.approx(3, rel=0.04)
+    assert spreads.mean() == pytest.approx(values.std(), rel=0.25)
+
+
+def test_training_warns_of_a_shuffled_column_that_the_config_does_not_name(caplog):
+    sr.train(tiny.config("train.epochs=1"), tiny.log(30).with_columns(shuffled=True), items=tiny.catalogue())
+    assert "set columns.shuffled" in caplog.text

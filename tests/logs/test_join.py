@@ -80,3 +80,33 @@ def test_a_mistake_is_named(cli, tmp_path, monkeypatch, flags, message):
     PAGES.select("item_id").write_csv("items.csv")
     code, _, err = cli("join", "pages.csv", "--out", "log", *flags.split())
     assert code == 2 and message in err
+
+
+HOURLY = table("page_id item_id user_id time", *((hour, "007", f"u{hour}", hour) for hour in range(72)))
+CLICKS = HOURLY.select("page_id", "item_id", "time")
+ORDERS = HOURLY.drop("page_id")
+
+
+@pytest.mark.parametrize(
+    ("orders", "warning"),
+    [
+        (ORDERS, None),
+        (pl.concat([table("item_id user_id time", *(("007", "old", -hour - 1) for hour in range(200))), ORDERS]), None),
+        (ORDERS[:24], "events end 42.0 hours before the pages do, so the last 42 pages"),
+        (ORDERS.with_columns(item_id=7), "none of the events"),
+        (ORDERS.with_columns(pl.col("time") - timedelta(hours=7)), "one time zone"),
+        (pl.concat([ORDERS, table("item_id user_id time", ("007", "u1", 9_000))]), "one event is 372.0 days later"),
+    ],
+    ids=["sound", "with other days' events", "lagging", "other ids", "local time", "a wrong clock"],
+)
+def test_inputs_that_do_not_fit_together_get_a_warning_with_the_cause(tmp_path, caplog, orders, warning):
+    joined(tmp_path, HOURLY, {"click": CLICKS, "order": orders}, windows={"order": "6h"})
+    warnings = " ".join(record.message for record in caplog.records if record.levelname == "WARNING")
+    assert warning in warnings if warning else not warnings
+
+
+@pytest.mark.parametrize("name", ["ordered_at", "order_ts", "OrderDate"])
+def test_an_events_time_may_be_named_after_its_label(tmp_path, name):
+    orders = ORDERS.rename({"time": name}).with_columns(shipped_at=pl.lit(START))
+    counts, _ = joined(tmp_path, HOURLY, {"order": orders}, windows={"order": "1h"})
+    assert counts["order_joined"] == len(ORDERS)

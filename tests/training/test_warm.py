@@ -75,6 +75,14 @@ def test_without_a_time_a_log_given_twice_is_not_counted_twice(model):
     assert counts(sr.train(tiny.config(), NEW, start=model)).sum() > counts(model).sum()
 
 
+def test_with_no_new_pages_the_weights_stay_and_the_configs_rules_are_taken(start, tmp_path):
+    config = tiny.config(*DAILY, "rank.rules=[{column: brand, at_most: 1, within: 2}]")
+    sr.train(config, OLD, start=start).save(tmp_path / "model")
+    model = sr.load(tmp_path / "model")
+    assert model.config.rank.rules == config.rank.rules != start.config.rank.rules
+    assert_array_equal(tiny.scores(model.predict(NEW)), tiny.scores(start.predict(NEW)))
+
+
 def test_a_new_feature_and_group_start_by_changing_nothing(start, caplog):
     def continued(*more):
         log = NEW.with_columns(extra=pl.col("quality") ** 2, shop=pl.col("item") % 3)

@@ -53,7 +53,7 @@ def abtest(source: Source, design: Design) -> ReadOut:
             ).items()
             for metric in design.metrics
         ]
-        return ReadOut(rows, [test.sample_ratio(), *test.aa_checks()])
+        return ReadOut(rows, [test.sample_ratio(), *test.rows_left_out(), *test.aa_checks()])
 
 
 class _Test:
@@ -127,15 +127,17 @@ class _Test:
         is_fair = ratio.pvalue >= _SAMPLE_RATIO_P
         counts = f"{ratio.control:,} units in control and {ratio.treatment:,} in treatment, p = {ratio.pvalue:.2g}"
         verdict = f"as {'those shares' if self._design.shares else 'equal buckets'} would give"
+        verdict += f" (a mismatch is p < {_SAMPLE_RATIO_P})"
         if not is_fair:
             verdict = (
                 "a sample ratio mismatch. If the arms are meant to be unequal, give --shares."
                 " Else find its cause before trusting any lift"
             )
-        left_out = f" {self._anonymous_rows:,} rows have no '{self._design.unit}', and are left out." * bool(
-            self._anonymous_rows
-        )
-        return is_fair and not left_out, f"Sample ratio: {counts}: {verdict}.{left_out}"
+        return is_fair, f"Sample ratio: {counts}: {verdict}."
+
+    def rows_left_out(self) -> Iterator[tuple[bool, str]]:
+        if self._anonymous_rows:
+            yield False, f"{self._anonymous_rows:,} rows have no '{self._design.unit}', and are left out."
 
     def aa_checks(self) -> Iterator[tuple[bool, str]]:
         """Buckets of one arm should not differ. Many pairs are tried, so the smallest p is corrected (Bonferroni)."""

@@ -11,6 +11,7 @@ which is θ(new) · (r(new) − r(shown)) + θ(new) / θ(logged) · outcome. θ 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from slaterank.logs.positions import ShuffleCounts, add_padded, first_slots, shu
 NOT_PLACED = -1
 _NEARLY_ALL = 0.99
 _FLAT = 0.9  # on real pages, the lower half is examined far less than this
+_FEWEST_CLICKS_A_SLOT = 5  # with fewer, some slots have none, and resampling cannot see their noise
 _Z_SUM = 1.96 + 0.84  # for a two-sided test at 5%, with 80% power
 _SKETCH = 4_096  # the smallest hashes of users, from which their number is estimated
 
@@ -52,6 +54,28 @@ class Examination:
     scope: LiftScope
     rates: np.ndarray  # [1 + DRAWS, slots]: θ, and 1 where it is unknown. The last value goes on
     clicks: float | None  # on shuffled rows; None if the user gave θ
+
+    @cached_property
+    def _log_deviations(self) -> np.ndarray:
+        """[1 + DRAWS, slots]: how far each draw's log θ is from their mean. The first row is zero."""
+        drawn = np.log(self.rates[1:])
+        return np.vstack([np.zeros(drawn.shape[1]), drawn - drawn.mean(axis=0)])
+
+    def ratios(self, new_slots: np.ndarray, old_slots: np.ndarray) -> np.ndarray:
+        """[1 + DRAWS, rows]: θ(new) / θ(old), and its draws.
+
+        Noise in θ raises the mean of a ratio, as for a log-normal variable, and that is taken out. The draws are linear
+        in log θ (the delta method). Ratios of resampled counts would have long tails, and give too wide an interval.
+        """
+        last = self.rates.shape[1] - 1
+        new_slots, old_slots = new_slots.clip(0, last), old_slots.clip(0, last)
+        deviations = self._log_deviations[:, new_slots] - self._log_deviations[:, old_slots]
+        inflation = np.exp(deviations[1:].var(axis=0) / 2)
+        return self.rates[0, new_slots] / self.rates[0, old_slots] / inflation * (1 + deviations)
+
+    @property
+    def has_few_clicks(self) -> bool:
+        return self.clicks is not None and self.clicks < _FEWEST_CLICKS_A_SLOT * self.scope.is_covered.sum()
 
     @property
     def is_flat(self) -> bool:
@@ -98,8 +122,7 @@ class LiftSums:
         self._examination = examination
         self._logged: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(BUCKETS))
         self._context: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((BUCKETS, 1)))  # by new slot
-        # Per draw of θ: with the pages of the same draw, and with the pages as they are.
-        self._moved: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, 1 + DRAWS)))
+        self._moved: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1 + DRAWS))  # per draw
         self._unit_sketch = np.zeros(0, np.int64)
         self.rows = self.fixed_rows = 0
 
@@ -114,11 +137,9 @@ class LiftSums:
             earned = outcomes.gains[name] * outcomes.weights * counted
             self._logged[name] += np.bincount(buckets, earned, BUCKETS)
             rows = np.flatnonzero((earned > 0) & (is_moved | is_removed))
-            ratios = (
-                rates[:, new_slots[rows].clip(0, last)] / rates[:, logged_slots[rows].clip(0, last)] * is_moved[rows]
-            )
+            ratios = self._examination.ratios(new_slots[rows], logged_slots[rows]) * is_moved[rows]
             gained = (ratios - 1) * earned[rows]
-            self._moved[name] += [(gained * resampling()[:, buckets[rows]]).sum(axis=1), gained.sum(axis=1)]
+            self._moved[name] += (gained * resampling()[:, buckets[rows]]).sum(axis=1)
             context = np.zeros((BUCKETS, last + 1))
             np.add.at(
                 context, (buckets[is_moved], new_slots[is_moved].clip(0, last)), (changes * outcomes.weights)[is_moved]
@@ -129,15 +150,13 @@ class LiftSums:
         self._unit_sketch = np.union1d(self._unit_sketch, pages.units(config)[counted])[:_SKETCH]
 
     def draws(self) -> Draws:
-        """Noise in θ biases 1 / θ upwards. The draws of θ alone measure that bias, and it is taken out."""
-        rates, found = self._examination.rates, {}
+        examination, found = self._examination, {}
+        slots = np.arange(examination.rates.shape[1])
+        rates = examination.ratios(slots, np.full_like(slots, examination.scope.is_covered.argmax()))
         for name, logged in self._logged.items():
-            context, totals = self._context[name], resampling() @ logged
-            together = self._moved[name][0] + ((resampling() @ context) * rates).sum(axis=1)
-            theta_alone = self._moved[name][1] + rates @ context.sum(axis=0)
-            bias = theta_alone[1:].mean() - theta_alone[0]
-            corrected = together - bias * np.append(1, np.full(DRAWS, 2))
-            found[name, LIFT, "all"] = corrected / np.where(totals > 0, totals, np.nan)
+            gained = self._moved[name] + ((resampling() @ self._context[name]) * rates).sum(axis=1)
+            totals = resampling() @ logged
+            found[name, LIFT, "all"] = gained / np.where(totals > 0, totals, np.nan)
         return found
 
     def units_needed(self, name: str, lift: float) -> float | None:

@@ -50,10 +50,13 @@ def page_verdict(evaluation: Evaluation) -> Verdict:
         return Verdict("", f"This log is too small to judge the model's pages by {goal}.")
     word = word_for(low, high)
     if has_lift:
-        claim = {"better": "earn more", "worse": "earn less", "within noise": "earn about as much"}[word]
         figures = f"an estimated {gain:+.1%} (95%: {low:+.1%} to {high:+.1%})"
-        comparison = "as" if word == "within noise" else "than"
-        sentence = f"The model's pages would {claim} {goal} {comparison} {rival}: {figures}."
+        claim = {
+            "better": "The model's pages would earn more",
+            "worse": "The model's pages would earn less",
+            "within noise": "This log cannot tell whether the model's pages would earn more or less",
+        }[word]
+        sentence = f"{claim} {goal} than {rival}: {figures}."
         is_flat = evaluation.examination is not None and evaluation.examination.is_flat
         return Verdict(word, f"{sentence} {_FLAT_CAVEAT}" if is_flat else sentence)
     figures = f"{100 * gain:+.2f} points (95%: {100 * low:+.2f} to {100 * high:+.2f})"
@@ -106,9 +109,12 @@ def lift_notes(evaluation: Evaluation) -> list[str]:
     )
     found = [
         f"The lift is measured on {counts['lift_rows']:,} rows, with position bias from {source}."
-        " It only reorders the items"
-        " that were shown, and takes the effect of the items above on the model's word."
+        " The live order is the logged one, whichever ranker or arm made it."
+        " The lift only reorders the items that were shown, and takes the effect of the items above on the"
+        " model's word."
     ]
+    if examination.has_few_clicks:
+        found.append("That is few clicks for so many slots, so the interval is too narrow. Judge on more days.")
     if counts["fixed_rows"]:
         found.append(f"{counts['fixed_rows']:,} rows stood in slots that no shuffle covers, and stay where they were.")
     if evaluation.units_needed:

@@ -72,9 +72,9 @@ class Audit:
         found = []
         if counts["implied"]:
             found.append(
-                f"{counts['implied']:,} rows have a later label without an earlier one, which it implies."
-                f" If that is wrong, change the order of the labels ({', '.join(config.labels)})"
-                " or set model.funnel: false."
+                f"{counts['implied']:,} rows have a later label without an earlier one, and count as having both."
+                " A few are usual, such as orders whose click was lost. If there are many, check the order of the"
+                f" labels ({', '.join(config.labels)}), or set model.funnel: false."
             )
         for label in (label for label in config.labels if label not in config.gains):
             if counts[f"positive {label}"] == counts["rows"]:

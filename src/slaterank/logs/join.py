@@ -20,8 +20,9 @@ from slaterank.io.output import write_table
 from slaterank.io.reading import Source, column_names, describe, is_stored, whole_files
 from slaterank.io.storage import Place, locate
 from slaterank.io.typed import TypedReader
-from slaterank.logs import attribution
+from slaterank.logs import attribution, join_checks
 from slaterank.logs.guess.roles import named
+from slaterank.logs.guess.sample import words
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,11 @@ class JoinPlan:
     def csv(self) -> Csv:
         return self.config.data.csv if self.config else Csv()
 
-    def roles_in(self, source: Source) -> dict[str, str]:
+    @property
+    def longest_window(self) -> float | None:
+        return max(self.windows.values(), default=None)
+
+    def roles_in(self, source: Source, label: str = "") -> dict[str, str]:
         """The config's name for each role if the source has it, and else the usual one."""
         configured = {role: getattr(self.config.columns, role) for role in _ROLES} if self.config else {}
         names = column_names(
@@ -73,6 +78,7 @@ class JoinPlan:
             role: find_name(configured.get(role) or "", names) or next(iter(named(role, names)), None)
             for role in _ROLES
         }
+        found["time"] = found["time"] or (_event_time(names, label) if label else None)
         return {role: name for role, name in found.items() if name}
 
 
@@ -87,6 +93,7 @@ def join_events(pages: Source, plan: JoinPlan, out: Place) -> dict[str, int]:
             attribution.create_events(database, at)
             database.load(f"events_{at}", _event_frames(source, label, plan, shown.roles))
         counts |= _attribute(database, plan, shown.roles)
+        warnings = list(join_checks.findings(database, list(plan.events), plan.longest_window))
         lengths = {column: _history_length(plan.config, column) for column in plan.histories}
         histories = {
             column: (list(plan.events).index(label), lengths[column]) for column, label in plan.histories.items()
@@ -94,6 +101,8 @@ def join_events(pages: Source, plan: JoinPlan, out: Place) -> dict[str, int]:
         labelled = attribution.labelled_rows(database, list(plan.events), histories)
         write_table(shown.with_labels(labelled, counts), out / LOG_FILE)
     _report(counts, plan)
+    for warning in warnings:
+        log.warning(warning)
     return counts
 
 
@@ -105,8 +114,7 @@ def _attribute(database: Database, plan: JoinPlan, roles: dict[str, str]) -> dic
     for at, label in enumerate(plan.events):
         found = attribution.attribute(database, at, plan.windows.get(label))
         counts |= {f"{label}_{what}": count for what, count in found.items()}
-    longest = max(plan.windows.values(), default=None)
-    return counts | {"open_pages": attribution.hold_back_open_pages(database, len(plan.events), longest)}
+    return counts | {"open_pages": attribution.hold_back_open_pages(database, len(plan.events), plan.longest_window)}
 
 
 class _ShownRows:
@@ -153,7 +161,7 @@ class _ShownRows:
 
 
 def _event_frames(source: Source, label: str, plan: JoinPlan, shown_roles: dict[str, str]) -> Iterator[pl.DataFrame]:
-    roles = plan.roles_in(source)
+    roles = plan.roles_in(source, label)
     if not roles and not column_names(source, bool):
         log.warning(f"{describe(source)} has no rows, so no row gets a {label}.")
         return
@@ -165,9 +173,19 @@ def _event_frames(source: Source, label: str, plan: JoinPlan, shown_roles: dict[
             f" too. Found: {', '.join(roles.values()) or 'none of them'}. Name the columns in a --config."
         )
     if "time" not in roles and (label in plan.windows or label in plan.histories.values()):
-        raise DataError(f"{describe(source)} has no time column, which --window and --history need.")
+        raise DataError(
+            f"{describe(source)} has no one time column, which --window and --history need."
+            " Call it `time`, or name it in a --config."
+        )
     keys = _key_columns(roles, filled=())
     yield from (_key_frame(typed, keys) for typed in TypedReader(source, keys.values(), plan.csv))
+
+
+def _event_time(names: list[str], label: str) -> str | None:
+    """An event table's only time, such as `created_at`, or the only one that is named after the label."""
+    times = [name for name in names if re.fullmatch(r"\w+_(time|timestamp|ts|datetime|date|at)", words(name))]
+    own = [name for name in times if words(name).startswith(words(label))] or times
+    return own[0] if len(own) == 1 else None
 
 
 def _key_columns(roles: dict[str, str], filled: tuple[str, ...]) -> dict[str, Column]:
@@ -201,12 +219,8 @@ def _refuse_overwriting(sources: list[Source], out: Place) -> None:
 def _report(counts: dict[str, int], plan: JoinPlan) -> None:
     for label in plan.events:
         own = {what: counts[f"{label}_{what}"] for what in attribution.OUTCOMES}
-        text = (
-            f"{label}: {sum(own.values()):,} events; "
-            + ", ".join(f"{count:,} {what}" for what, count in own.items())
-            + "."
-        )
-        log.log(logging.WARNING if own["orphan"] > own["joined"] else logging.INFO, text)
+        fates = ", ".join(f"{count:,} {what}" for what, count in own.items())
+        log.info(f"{label}: {sum(own.values()):,} events; {fates}.")
     if counts["repeated_rows"]:
         log.warning(f"{counts['repeated_rows']:,} shown rows were there twice, and are kept once.")
     if counts["open_pages"]:

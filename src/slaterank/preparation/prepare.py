@@ -191,6 +191,15 @@ class _Preparation:
                     )
         if role == "train":
             self._warn_of_absent_columns(names)
+            self._warn_of_unnamed_shuffling(names)
+
+    def _warn_of_unnamed_shuffling(self, names: list[str]) -> None:
+        config = self.config
+        if "shuffled" in names and not config.columns.shuffled and "shuffled" not in config.features:
+            log.warning(
+                f"{self._origin} has a column 'shuffled', which the config does not name. If it marks rows that were"
+                " shown in a random order, set columns.shuffled: without it they count as the live ranker's order."
+            )
 
     def _warn_of_absent_columns(self, names: list[str]) -> None:
         for column in dict.fromkeys(rule.column for rule in self.config.rank.rules):

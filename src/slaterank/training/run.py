@@ -5,14 +5,14 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from slaterank.config import Config
+from slaterank.config import Config, changed
 from slaterank.errors import ModelError, TrainingError
 from slaterank.io.arrays import Arrays
 from slaterank.io.atomic import locked_folder
@@ -67,8 +67,8 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
             raise TrainingError("The processes read different data or configs. Give each the whole of the same log.")
         if data is None:
             assert start
-            log.warning("There is nothing new to train on, so the model stays as it is.")
-            ranker = start
+            log.warning("There is nothing new to train on, so the model stays as it is, with the config's `rank`.")
+            ranker = replace(start, encoder=start.encoder.changed(changed(start.config, rank=dict(config.rank))))
         elif out and options.resume and not checkpoint and (finished := _finished(out, name, config)):
             log.info("This run had already finished.")
             ranker = finished

@@ -63,6 +63,7 @@ class Draft:
         return (
             "If the log is in your live ranker's order, and slaterank will re-rank that ranker's output, add"
             f" --upstream-rank {self.roles['position']}: its rank then becomes a feature."
+            " If you will shuffle pages later, name a copy of that column."
         )
 
     def to_yaml(self, folder: Path) -> str:
