@@ -103,23 +103,22 @@ def to_table(pages: list[ServedPage], rankers: Sequence[Ranker]) -> pa.Table:
     config = rankers[0].config
     notation = Notation(config.data.csv.decimal, config.data.csv.date_format)
     types = {parser.column.name: parser.column.type for ranker in rankers for parser in ranker.encoder.parsers}
-    of_items = set().union(*(source for page in pages for source in page.answer.sources))
+    sources = [source for page in pages for source in page.answer.sources]
+    of_items, of_contexts = set().union(*sources), set().union(*(page.context for page in pages))
     types.setdefault("upstream_rank", "number")
-    others = sorted(of_items.union(*(page.context for page in pages)) - types.keys())[:_OTHER_FIELDS]
+    others = sorted((of_items | of_contexts) - types.keys())[:_OTHER_FIELDS]
     page_of_row = pa.array([at for at, page in enumerate(pages) for _ in page.answer.items], pa.int32())
     columns = {}
     for name in (*types, *others):
         if name in of_items:
-            values = [
-                page.context.get(name) if (own := source.get(name)) is None else own
-                for page in pages
-                for source in page.answer.sources
-            ]
+            values = [source.get(name) for source in sources]
+            if name in of_contexts:
+                shared = [page.context.get(name) for page in pages for _ in page.answer.sources]
+                values = [fallback if own is None else own for own, fallback in zip(values, shared, strict=True)]
             columns[name] = _array(values, types.get(name), notation)
         else:
-            columns[name] = _array([page.context.get(name) for page in pages], types.get(name), notation).take(
-                page_of_row
-            )
+            per_page = _array([page.context.get(name) for page in pages], types.get(name), notation)
+            columns[name] = per_page.take(page_of_row)
     own_columns = _own_columns(pages, config, columns, page_of_row, notation)
     return pa.table(own_columns | {name: array for name, array in columns.items() if name not in own_columns})
 
@@ -176,8 +175,8 @@ def _milliseconds(pages: list[ServedPage], name: str, notation: Notation) -> lis
 
 
 def _array(values: list[Any], kind: str | None, notation: Notation) -> pa.Array:
-    if kind == "number" and set(map(type, values)) <= {float, int, type(None)}:
-        with suppress(pa.ArrowException, OverflowError):
+    if kind == "number":
+        with suppress(pa.ArrowException, OverflowError):  # such as for a number that was sent as text
             return pa.array(values, pa.float64())
     if kind not in _ARROW_TYPES:
         return series_of_objects(values).to_arrow()

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import IO, Any
 
 import polars as pl
@@ -37,6 +38,7 @@ class RawBatch:
         return f"{self.origin}, row {self.start + index + 1:,}{line}"
 
 
+@lru_cache(maxsize=8_192)  # each batch looks every column up among all the headers
 def fold(name: str) -> str:
     """A header, less the differences that spreadsheets introduce."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
