@@ -9,7 +9,7 @@ import yaml
 
 from benchmarks.common import RUNS, guessed_config, prepared, shop, table
 from slaterank.cli.show import points
-from slaterank.config import changed
+from slaterank.config import Config, changed
 from slaterank.evaluation.comparison import compare
 from slaterank.evaluation.metrics import NDCG
 from slaterank.training.ablate import Plan, Runs, ladder
@@ -60,6 +60,11 @@ def unequal_groups() -> Path:
     return folder / "config.yaml"
 
 
+def members(config: Config) -> Plan:
+    variants = {name: (changed(config, model=keys), "default") for name, keys in _MEMBERS.items()}
+    return {"default": (config, None), **variants}
+
+
 def show(title: str, runs: Runs, plan: Plan, seeds: int) -> None:
     label = runs.prepared.encoder.config.labels[-1]
     compared = compare([runs.variant(name, *entry, seeds) for name, entry in plan.items()])
@@ -88,8 +93,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for name in arguments.logs or logs:
         data = prepared(logs[name](), f"train.epochs={arguments.epochs}")
-        config = data.encoder.config
-        members = {"default": (config, None)} | {
-            own: (changed(config, model=keys), "default") for own, keys in _MEMBERS.items()
-        }
-        show(name, Runs(data, RUNS / "family"), members if name == "members" else ladder(data.encoder), arguments.seeds)
+        plan = members(data.encoder.config) if name == "members" else ladder(data.encoder)
+        show(name, Runs(data, RUNS / "family"), plan, arguments.seeds)
