@@ -71,7 +71,7 @@ def show(title: str, runs: Runs, plan: Plan, seeds: int) -> None:
     cells = {
         (row["variant"], row["metric"]): f"{row['value']:.4f} {points(row)}"
         for row in compared
-        if row["label"] == label
+        if row["label"] == label and row["metric"] in ("auc", NDCG)
     }
     rows = [(name, against or "", cells[name, "auc"], cells[name, NDCG]) for name, (_, against) in plan.items()]
     table(f"{title}, {seeds} seeds", ["variant", "against", "AUC, and points (95%)", "NDCG@10, and points (95%)"], rows)

@@ -34,7 +34,7 @@ class Admission:
     async def run(self, request: Request, work: Callable[[bytes], T]) -> T:
         """`work` of the request's body, unless the request is refused, abandoned or late."""
         start = time.perf_counter()
-        self._admit(start)
+        # The body is read even for a refusal: closing on unread bytes resets the connection, which loses the 503.
         body = await self._read_body(request)
         self._admit(start)  # a slow upload holds no place in the queue
         self._waiting += 1
