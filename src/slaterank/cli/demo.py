@@ -13,6 +13,7 @@ from slaterank.evaluation.report import write_report
 from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
 from slaterank.model.model import Model
+from slaterank.model.storing import open_ranker
 from slaterank.simulation.simulate import Truth, simulate
 from slaterank.training.run import Options, run
 
@@ -28,7 +29,8 @@ def run_demo(out: Path) -> None:
     log.info(f"Simulating {PAGES:,} pages of a shop in {out}, {SHUFFLED:.0%} of them shuffled.")
     simulate(out, PAGES, DAYS, shuffled=SHUFFLED)
     config = Config.load(out / "config.yaml", [f"train.epochs={_EPOCHS}"])
-    ranker = run(config, None, Options(out=out / "model"))
+    run(config, None, Options(out=out / "model"))
+    ranker = open_ranker(out / "model")  # as saved, so that the report names its version
     judged = evaluate_log(ranker, out / "test.parquet", Question(by="country"))
     show.evaluation(replace(judged, model={key: draws for key, draws in judged.model.items() if key[2] == "all"}))
     write_report(out / "report.html", ranker, str(out / "model"), judged)

@@ -5,7 +5,7 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from slaterank.io.storage import Place
 from slaterank.model.folder import check_target, is_model, restore_stranded
 from slaterank.model.migrations import v1
 from slaterank.model.ranker import Ranker
-from slaterank.model.storing import open_ranker, save_ranker
+from slaterank.model.storing import open_ranker, save_ranker, with_config
 from slaterank.nn.network import Network
 from slaterank.preparation.prepare import Sources, following, prepare
 from slaterank.preparation.prepared import Prepared, open_prepared
@@ -68,7 +68,7 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
         if data is None:
             assert start
             log.warning("There is nothing new to train on, so the model stays as it is, with the config's `rank`.")
-            ranker = replace(start, encoder=start.encoder.changed(changed(start.config, rank=dict(config.rank))))
+            ranker = with_config(start, changed(start.config, rank=dict(config.rank)))
         elif out and options.resume and not checkpoint and (finished := _finished(out, name, config)):
             log.info("This run had already finished.")
             ranker = finished
