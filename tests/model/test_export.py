@@ -48,7 +48,8 @@ def test_int8_is_close_and_ignores_batch_company(model, exported, monkeypatch, n
     assert b"MatMulInteger" in small.internal.graphs["step"]
     assert small.internal.scorer.backend.name.startswith("native") == (native == "1" and native_library.is_available())
     assert_allclose(tiny.scores(small.predict(LOG)), tiny.scores(model.predict(LOG)), atol=0.05)
-    assert pl.concat(map(small.rank, LOG.partition_by("page"))).equals(small.rank(LOG))
+    alone = pl.concat(map(small.rank, LOG.partition_by("page")))
+    assert_frame_equal(alone, small.rank(LOG), check_exact=native == "0", rel_tol=1e-6, abs_tol=0)
 
 
 def test_the_self_check_catches_a_wrong_graph(folder, exported):

@@ -127,7 +127,7 @@ class _Test:
         is_fair = ratio.pvalue >= _SAMPLE_RATIO_P
         counts = f"{ratio.control:,} units in control and {ratio.treatment:,} in treatment, p = {ratio.pvalue:.2g}"
         verdict = f"as {'those shares' if self._design.shares else 'equal buckets'} would give"
-        verdict += f" (a mismatch is p < {_SAMPLE_RATIO_P})"
+        verdict += f" (the check fails at p < {_SAMPLE_RATIO_P})"
         if not is_fair:
             verdict = (
                 "a sample ratio mismatch. If the arms are meant to be unequal, give --shares."
