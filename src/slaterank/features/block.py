@@ -1,6 +1,6 @@
 """Typed columns as plain NumPy: the one form that the encoder takes, from a file or from a request."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import starmap
@@ -124,14 +124,15 @@ def block_of_request(
     block = Block(np.array([len(items)]), {})
     item_fields = set().union(*items.values())
     parsers = list(parsers)
-    block.columns = _plain_numbers(
-        items, [p for p in parsers if p.column.type == "number" and p.column.name in item_fields]
-    )
+    number_names = [parser.column.name for parser in parsers if parser.column.type == "number"]
+    numbers = plain_numbers(items.values(), [name for name in dict.fromkeys(number_names) if name in item_fields])
     for parser in parsers:
         name = parser.column.name
-        if parser.column.key in block.columns:
+        if parser.column.type == "number" and name in numbers:
+            block.columns[parser.column.key] = numbers[name]
+        elif parser.column.key in block.columns:
             continue
-        if name in item_fields:
+        elif name in item_fields:
             block.columns[parser.column.key] = _item_values(parser, context, items, notation)
         elif context.get(name) is not None:
             cell = parse_field(context[name], f"context.{name}", parser.parse, notation)
@@ -146,18 +147,20 @@ def parse_field(value: Any, where: str, parse: Callable[..., Any], *arguments: A
         raise DataError(f"{where}: {shown(value)} {error}.") from None
 
 
-def _plain_numbers(items: dict[int, Fields], parsers: list[ColumnParser]) -> dict[str, Values]:
-    """Numbers are most of a large request. If every item has them all, as JSON numbers, they are read in one pass."""
-    if len(parsers) < 2:
+def plain_numbers(items: Collection[Fields], names: list[str]) -> dict[str, np.ndarray]:
+    """Numbers are most of a large request. If every item has them all, as JSON numbers, they are read in one pass.
+
+    Otherwise the result is empty, and the caller reads them one by one.
+    """
+    if len(names) < 2:
         return {}
     try:
-        rows = map(itemgetter(*(parser.column.name for parser in parsers)), items.values())
-        packed = b"".join(starmap(Struct(f"{len(parsers)}d").pack, rows))
+        packed = b"".join(starmap(Struct(f"{len(names)}d").pack, map(itemgetter(*names), items)))
     except (KeyError, StructError, OverflowError):
         return {}
     table = np.frombuffer(packed).reshape(len(items), -1).T.copy()
     table[np.isinf(table)] = np.nan
-    return {parser.column.key: column for parser, column in zip(parsers, table, strict=True)}
+    return dict(zip(names, table, strict=True))
 
 
 def _item_values(parser: ColumnParser, context: Fields, items: dict[int, Fields], notation: Notation) -> Values:

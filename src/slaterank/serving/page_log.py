@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from slaterank.config import Config
 from slaterank.errors import BadValue
-from slaterank.features.block import Fields
+from slaterank.features.block import Fields, plain_numbers
 from slaterank.io import cells
 from slaterank.io.arrays import table_to_bytes
 from slaterank.io.atomic import write_bytes
@@ -108,9 +108,12 @@ def to_table(pages: list[ServedPage], rankers: Sequence[Ranker]) -> pa.Table:
     types.setdefault("upstream_rank", "number")
     others = sorted((of_items | of_contexts) - types.keys())[:_OTHER_FIELDS]
     page_of_row = pa.array([at for at, page in enumerate(pages) for _ in page.answer.items], pa.int32())
+    numbers = plain_numbers(sources, [name for name, kind in types.items() if kind == "number" and name in of_items])
     columns = {}
     for name in (*types, *others):
-        if name in of_items:
+        if name in numbers:
+            columns[name] = pa.array(numbers[name])
+        elif name in of_items:
             values = [source.get(name) for source in sources]
             if name in of_contexts:
                 shared = [page.context.get(name) for page in pages for _ in page.answer.sources]
