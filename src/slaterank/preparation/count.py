@@ -25,8 +25,8 @@ from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets, row_weights, weighted_outcomes
 from slaterank.logs.pages import HASH, Pages, page_of_rows
 from slaterank.logs.positions import ShuffleCounts, add_padded, first_slots, shuffled_rows
-from slaterank.preparation.parse import DAY
 from slaterank.preparation.regroup import read_pages
+from slaterank.preparation.runs import DAY
 from slaterank.preparation.selection import Selection
 from slaterank.preparation.workspace import Workspace
 

@@ -19,8 +19,8 @@ from slaterank.logs.pages import Pages
 from slaterank.logs.positions import first_slots
 from slaterank.preparation.count import CountJob, page_index
 from slaterank.preparation.merge import Merged
-from slaterank.preparation.parse import DAY
 from slaterank.preparation.regroup import read_pages
+from slaterank.preparation.runs import DAY
 from slaterank.preparation.shards import Examples, RecordFormat, Segment, write_shard
 from slaterank.preparation.workspace import Workspace
 

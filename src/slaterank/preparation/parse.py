@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 from pydantic import BaseModel
 
 from slaterank.config import Config
@@ -18,11 +17,11 @@ from slaterank.io.storage import Place, size_and_time
 from slaterank.io.typed import TypedReader, vector_width
 from slaterank.logs.pages import HASH, ROW, check_page_sizes, stable_hash
 from slaterank.logs.roles import page_column, time_columns
+from slaterank.preparation.runs import DAY, Contents, write_runs
 from slaterank.preparation.workspace import Workspace, key_of
 
-DAY = "@day"
 SPLIT_ROWS = 500_000  # of a Parquet file, that one task reads
-_RUN_BYTES = 32 << 20  # that are sorted at once
+_RUN_BYTES = 8 << 20  # that are sorted at once
 _BATCH_ROWS = 4_096  # the least that a later task reads of a split
 _INDEX_ROW_GROUP = 16_384
 
@@ -46,7 +45,7 @@ class Parsed(BaseModel):
     names: list[str] = []  # of all the file's columns
     with_values: list[str] = []  # keys of the columns that are not null throughout
     vector_widths: dict[str, int] = {}
-    batches: list[tuple[int, int, int, int]] = []  # day, lowest hash, highest hash, rows
+    batches: Contents = []
     pages: int = 0
 
 
@@ -86,19 +85,15 @@ def parse_tasks(job: ParseJob, role: str) -> list[ParseTask]:
 
 def parse_split(job: ParseJob, task: ParseTask) -> Parsed:
     reader = TypedReader(job.source, job.columns, job.config.data.csv)
-    result, indexes, writer = Parsed(key=task.key, origin=describe(task.split.source)), [], None
-    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-    with replacing(job.workspace.file("parsed", task.key, "arrow")) as path, path.open("wb") as file:
+    result, indexes = Parsed(key=task.key, origin=describe(task.split.source)), []
+
+    def noted_runs() -> Iterator[pl.DataFrame]:
         for run in _sorted_runs(reader.read(task.split), job.config, result.origin):
             _note_columns(run, result)
             indexes.append(run.group_by(HASH, DAY, maintain_order=True).len("rows"))
-            table = run.to_arrow()
-            writer = writer or pa.ipc.new_file(file, table.schema, options=options)
-            for start, stop in _batch_bounds(run[DAY].to_numpy()):
-                writer.write_batch(table.slice(start, stop - start).combine_chunks().to_batches()[0])
-                result.batches.append((run[DAY][start], run[HASH][start], run[HASH][stop - 1], stop - start))
-        if writer:
-            writer.close()
+            yield run
+
+    result.batches = write_runs(job.workspace, task.key, noted_runs(), _BATCH_ROWS)
     if indexes:
         with replacing(job.workspace.file("parsed", task.key, "parquet")) as path, path.open("wb") as file:
             pl.concat(indexes).sort(HASH).write_parquet(file, row_group_size=_INDEX_ROW_GROUP, compression="lz4")
@@ -138,12 +133,6 @@ def _sorted_run(frames: list[pl.DataFrame], config: Config) -> pl.DataFrame:
     for column in time_columns(config):
         days = np.floor(run[column.key].to_numpy()).astype(np.int32)
     return run.with_columns(pl.Series(DAY, days))[np.lexsort((run[HASH].to_numpy(), days))]
-
-
-def _batch_bounds(days: np.ndarray) -> Iterator[tuple[int, int]]:
-    day_starts = [0, *(np.flatnonzero(np.diff(days)) + 1).tolist()]
-    for first, end in zip(day_starts, [*day_starts[1:], len(days)], strict=True):
-        yield from ((start, min(start + _BATCH_ROWS, end)) for start in range(first, end, _BATCH_ROWS))
 
 
 def _note_columns(run: pl.DataFrame, result: Parsed) -> None:

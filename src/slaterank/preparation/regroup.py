@@ -3,7 +3,6 @@
 import io
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -18,7 +17,8 @@ from slaterank.logs.labels import page_fingerprints
 from slaterank.logs.pages import HASH, ROW, TIME, Pages, shown_order, to_pages
 from slaterank.logs.positions import page_start_positions
 from slaterank.logs.roles import time_columns
-from slaterank.preparation.parse import DAY, Parsed
+from slaterank.preparation.parse import Parsed
+from slaterank.preparation.runs import DAY, Batches, HashRange, RunIndex, hash_ranges, read_batches
 from slaterank.preparation.workspace import Workspace, key_of
 from slaterank.workers import Workers
 
@@ -27,9 +27,7 @@ MOST_SHARD_ROWS, _FEWEST_SHARD_ROWS = 131_072, 8_192
 _SHARD_BYTES = 48 << 20
 _TYPICAL_BYTES = {"id": 16, "tags": 96, "history": 320, "text": 96}  # of a cell; other cells have 8
 _SMALL_DAYS_SHARE = 4  # small days are packed together until they fill one such part of a shard
-_HASH_RANGE = 2**62
 _PAGES_PER_SEARCH = 250_000
-_ROW_BITS = 40  # a row's place in the input is its split's number, then its row in the split
 
 
 class Regrouped(BaseModel):
@@ -52,8 +50,8 @@ class RegroupJob:
 @dataclass
 class RegroupTask:
     days: list[int]
-    hashes: tuple[int, int]
-    batches: list[tuple[str, list[int]]] = field(default_factory=list)  # per parsed split, in the log's order
+    hashes: HashRange
+    batches: Batches = field(default_factory=list)
     moved: dict[int, int] = field(default_factory=dict)  # the first day of each page that spans days, by its hash
     key: str = ""
 
@@ -64,10 +62,14 @@ def plan_shards(job: RegroupJob, parts: list[Parsed], columns: list[Column], wor
         for day, _, _, rows in part.batches:
             rows_of_day[day] += rows
     strays = _stray_rows(job.workspace, parts, workers) if len(rows_of_day) > 1 else []
-    for _, _, day, first_day, rows in strays:
+    for _, day, first_day, rows in strays:
         rows_of_day.update({day: -rows, first_day: rows})
-    tasks = _cut(+rows_of_day, _shard_rows(columns))
-    _assign_batches(tasks, parts, strays)
+    shard_rows = _shard_rows(columns)
+    runs = RunIndex(job.workspace, ((part.key, part.batches) for part in parts))
+    tasks = _cut(+rows_of_day, shard_rows)
+    for day, shards in Counter(day for task in tasks for day in task.days).items():
+        runs.narrow(day, shards, shard_rows, workers)
+    _assign_batches(tasks, runs, strays)
     for task in tasks:
         task.key = key_of(
             task.days, task.hashes, task.batches, sorted(task.moved.items()), job.config.columns, job.config.labels
@@ -136,72 +138,53 @@ def _cut(rows_of_day: Counter[int], shard_rows: int) -> list[RegroupTask]:
             packed_rows += rows
             continue
         pieces = -(-rows // shard_rows)
-        tasks += [RegroupTask([day], bounds) for bounds in _hash_ranges(pieces)]
+        tasks += [RegroupTask([day], bounds) for bounds in hash_ranges(pieces)]
         packed_rows = rows
     return tasks
 
 
-def _hash_ranges(pieces: int) -> list[tuple[int, int]]:
-    return list(pairwise(_HASH_RANGE * at // pieces for at in range(pieces + 1)))
-
-
-Stray = tuple[int, int, int, int, int]  # a page's hash, a split, a later day there, the page's first day, and rows
+Stray = tuple[int, int, int, int]  # a page's hash, a later day, the page's first day, and its rows on the later one
 
 
 def _stray_rows(workspace: Workspace, parts: list[Parsed], workers: Workers) -> list[Stray]:
     """Rows that fall on a later day than their page's first. Only the splits' small indexes are read."""
-    keys = [part.key if part.pages else "" for part in parts]
-    ranges = _hash_ranges(-(-sum(part.pages for part in parts) // _PAGES_PER_SEARCH))
+    keys = [part.key for part in parts if part.pages]
+    ranges = hash_ranges(-(-sum(part.pages for part in parts) // _PAGES_PER_SEARCH))
     return [stray for found in workers.map(_find_strays, (workspace, keys), ranges) for stray in found]
 
 
-def _find_strays(shared: tuple[Workspace, list[str]], hashes: tuple[int, int]) -> list[Stray]:
+def _find_strays(shared: tuple[Workspace, list[str]], hashes: HashRange) -> list[Stray]:
     workspace, keys = shared
     indexes = []
-    for at, key in enumerate(keys):
-        if key:
-            with workspace.file("parsed", key, "parquet").open("rb") as file:
-                parquet = pq.ParquetFile(file)
-                ends = [parquet.metadata.row_group(g).column(0).statistics for g in range(parquet.num_row_groups)]
-                groups = [g for g, end in enumerate(ends) if end.max >= hashes[0] and end.min < hashes[1]]
-                index = pl.DataFrame(parquet.read_row_groups(groups, use_threads=False))
-            indexes.append(index.filter(pl.col(HASH).is_between(*hashes, closed="left")).with_columns(split=at))
+    for key in keys:
+        with workspace.file("parsed", key, "parquet").open("rb") as file:
+            parquet = pq.ParquetFile(file)
+            ends = [parquet.metadata.row_group(g).column(0).statistics for g in range(parquet.num_row_groups)]
+            groups = [g for g, end in enumerate(ends) if end.max >= hashes[0] and end.min < hashes[1]]
+            index = pl.DataFrame(parquet.read_row_groups(groups, use_threads=False))
+        indexes.append(index.filter(pl.col(HASH).is_between(*hashes, closed="left")))
     index = pl.concat(indexes).with_columns(first=pl.col(DAY).min().over(HASH))
-    return index.filter(pl.col(DAY) > pl.col("first")).select(HASH, "split", DAY, "first", "rows").rows()
+    return index.filter(pl.col(DAY) > pl.col("first")).select(HASH, DAY, "first", "rows").rows()
 
 
-def _assign_batches(tasks: list[RegroupTask], parts: list[Parsed], strays: list[Stray]) -> None:
+def _assign_batches(tasks: list[RegroupTask], runs: RunIndex, strays: list[Stray]) -> None:
     tasks_of_day = defaultdict(list)
-    for task in tasks:
+    for at, task in enumerate(tasks):
         for day in task.days:
-            tasks_of_day[day].append(task)
-    days_wanting: dict[tuple[int, int], set[int]] = defaultdict(set)
-    for page, split, day, first_day, _ in strays:
-        days_wanting[split, day].add(first_day)
-        for task in (*tasks_of_day[day], *tasks_of_day[first_day]):
-            if task.hashes[0] <= page < task.hashes[1]:
-                task.moved[page] = first_day
-    for split, part in enumerate(parts):
-        chosen: dict[int, tuple[RegroupTask, list[int]]] = {}
-        for at, (day, low, high, _) in enumerate(part.batches):
-            wanting = {id(task): task for own in {day, *days_wanting[split, day]} for task in tasks_of_day[own]}
-            for task in (task for task in wanting.values() if low < task.hashes[1] and high >= task.hashes[0]):
-                chosen.setdefault(id(task), (task, []))[1].append(at)
-        for task, batches in chosen.values():
-            task.batches.append((part.key, batches))
+            tasks_of_day[day].append(at)
+    days_read = [set(task.days) for task in tasks]
+    for page, day, first_day, _ in strays:
+        for at in (*tasks_of_day[day], *tasks_of_day[first_day]):
+            if tasks[at].hashes[0] <= page < tasks[at].hashes[1]:
+                tasks[at].moved[page] = first_day
+                days_read[at].add(day)
+    for task, days in zip(tasks, days_read, strict=True):
+        task.batches = runs.overlapping(sorted(days), task.hashes)
 
 
 def _read_rows(workspace: Workspace, task: RegroupTask) -> pl.DataFrame:
-    frames = []
-    day = (
-        pl.col(HASH).replace_strict(task.moved, default=pl.col(DAY), return_dtype=pl.Int32)
-        if task.moved
-        else pl.col(DAY)
-    )
-    is_ours = pl.col(HASH).is_between(*task.hashes, closed="left") & pl.col(DAY).is_in(task.days)
-    for split, (key, batches) in enumerate(task.batches):
-        with workspace.file("parsed", key, "arrow").open("rb") as file:
-            reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
-            frame = pl.DataFrame(pa.Table.from_batches([reader.get_batch(at) for at in batches]))
-        frames.append(frame.with_columns(day.alias(DAY), pl.col(ROW) + (split << _ROW_BITS)).filter(is_ours))
-    return pl.concat(frames, rechunk=True) if frames else pl.DataFrame()
+    frame = read_batches(workspace, task.batches, task.hashes)
+    if not task.moved:
+        return frame
+    day = pl.col(HASH).replace_strict(task.moved, default=pl.col(DAY), return_dtype=pl.Int32)
+    return frame.with_columns(day.alias(DAY)).filter(pl.col(DAY).is_in(task.days))
