@@ -96,16 +96,19 @@ def _funnel(
 
 
 def tree_peers(folder: Path, data: Prepared, candidates: pl.DataFrame, with_rule: bool) -> dict[str, pl.DataFrame]:
-    """Each peer's pages. Where rows were shuffled, the trees get slaterank's own estimate of θ, as an offset."""
+    """Each peer's pages. The trees get slaterank's θ as an offset. Where it is only assumed, they also go without."""
     parts, layout = Table.train_and_valid(data), data.encoder.layout
     features, test = Features(layout, parts[0]), Requests(folder, data, candidates)
     theta = plan_position_bias(data.encoder.config, data.encoder.statistics).examination
+    offsets = {", with θ": theta} if len(theta) > 1 else {}
+    if not data.encoder.config.columns.shuffled:
+        offsets[""] = np.ones(1)
     alone, test_alone = [features.engineered(part) for part in parts], features.engineered(test.table)
     with_slot = [np.column_stack([x, part.slots]).astype(np.float32) for x, part in zip(alone, parts, strict=True)]
     boosted = partial(lightgbm, categorical=features.categorical(), grid=_GRID)
     sorters = {"LightGBM, with the slot": _funnel(boosted, with_slot, parts)}
     unslotted = [np.pad(x, ((0, 0), (0, 1))) for x in alone]
-    sorters["LightGBM, with θ" if len(theta) > 1 else "LightGBM"] = _funnel(boosted, unslotted, parts, theta)
+    sorters |= {f"LightGBM{name}": _funnel(boosted, unslotted, parts, own) for name, own in offsets.items()}
     if with_rule:
         sorters["XGBoost, with the slot"] = _funnel(partial(xgboost, grid=_GRID), with_slot, parts)
 
@@ -144,15 +147,18 @@ def tree_peers(folder: Path, data: Prepared, candidates: pl.DataFrame, with_rule
         return np.column_stack([x, np.hstack(slots).reshape(len(x), -1)])
 
     told = partial(lightgbm, categorical=[*features.categorical(), alone[0].shape[1]], grid=_GRID)
-    aware = _funnel(told, list(map(with_context, alone, parts)), parts, theta)
+    told_inputs = list(map(with_context, alone, parts))
 
-    def values(page: np.ndarray) -> np.ndarray:
+    def values(aware: Predict, page: np.ndarray) -> np.ndarray:
         above = context(
             layout, test.inputs, Inputs(*(np.take_along_axis(array, page[..., None], 1) for array in test.inputs))
         )
         return test.grid(aware(np.column_stack([test_alone, above.reshape(len(test_alone), -1)]))) + test.log_price
 
-    return results | both_ways("LightGBM, told the items above", values)
+    for name, own in offsets.items():
+        aware = _funnel(told, told_inputs, parts, own)
+        results |= both_ways(f"LightGBM{name}, told the items above", partial(values, aware))
+    return results
 
 
 def compare(preset: str, pages: int, shuffled: float, seeds: int) -> tuple[dict[str, np.ndarray], np.ndarray, sr.Model]:

@@ -6,9 +6,11 @@ import pytest
 from fastapi.testclient import TestClient
 
 import slaterank as sr
+from slaterank.features.statistics import Statistics
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from slaterank.simulation.simulate import Truth, simulate
+from slaterank.training.position_bias import plan_position_bias
 from tests import tiny
 
 
@@ -48,3 +50,22 @@ def test_page_two_keeps_its_true_slots_and_an_unclear_log_is_warned_of(caplog):
     assert "not clear" not in caplog.text
     sr.train(tiny.config("train.epochs=1"), second, items=tiny.catalogue())
     assert "not clear about their true slots" in caplog.text
+
+
+def assumed_examination(exponent, *overrides):
+    """For a log in its upstream order, whose clicks fall as slot ** -exponent."""
+    config = tiny.config("columns.upstream_rank=rank", "groups={up: {rank: number}}", *overrides)
+    rates = [[0.3 * slot**-exponent, 0.01] for slot in range(1, 21)]
+    return plan_position_bias(config, Statistics(slot_rates=rates, in_upstream_order=True)).examination
+
+
+def test_without_shuffling_only_a_steep_fall_is_taken_as_bias_and_at_most_half_of_it():
+    slots = np.arange(1, 21)
+    assert assumed_examination(0.4) == pytest.approx([1])
+    assert assumed_examination(0.7) == pytest.approx(slots**-0.2)
+    assert assumed_examination(1.6) == pytest.approx(slots**-0.8)
+
+
+@pytest.mark.parametrize("override", ["rank.value={order: 1}", "model.residual=false", "groups={a: {age: number}}"])
+def test_no_bias_is_assumed_where_it_would_not_pay_or_not_be_safe(override):
+    assert assumed_examination(1.6, override) == pytest.approx([1])

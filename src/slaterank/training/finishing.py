@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _PAIR_CHUNKS = 1_000  # about a million rows, that the pair effects are estimated on
 _SAMPLE_CHUNKS = 12
 _SLOPE_SPAN = 3  # the slope is measured from a third of the last rank to the last
+_STEEPENING = 2.5  # relevance falls faster in the tail, and the unshown items that look best are the most overrated
 _RIDGE = 1e-3  # per row
 _CONTRAST = 3.0  # a shown page is a narrow slice of its candidates, so the regression's slopes come out too flat
 
@@ -98,7 +99,7 @@ def _scored_rows(trainer: Trainer, scorer: Scorer, chunks: Sequence[Chunk]) -> S
 
 
 def _rank_slope(encoder: Encoder, scorer: Scorer, sample: Examples) -> np.ndarray:
-    """Per target, the fall in the pointwise logit per log of the upstream rank, over the lower part of a page."""
+    """Per target, the fall in the pointwise logit per log of the upstream rank, to assume below the logged ranks."""
     field = encoder.layout.upstream_rank
     assert field
     rank = encoder.features.declared[field.name]
@@ -108,7 +109,7 @@ def _rank_slope(encoder: Encoder, scorer: Scorer, sample: Examples) -> np.ndarra
     for value in (first - 1 + (last - first + 1) / _SLOPE_SPAN, last):
         inputs.numbers[:, field.start] = rank.code(np.array([value]))
         logits.append(scorer.backend.encode(inputs).pointwise.mean(axis=0))
-    return np.minimum(logits[1] - logits[0], 0) / np.log(_SLOPE_SPAN)
+    return _STEEPENING * np.minimum(logits[1] - logits[0], 0) / np.log(_SLOPE_SPAN)
 
 
 def _shown_order(layout: Layout, varying: list[str], sample: Examples) -> ShownOrder | None:

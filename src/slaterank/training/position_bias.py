@@ -1,4 +1,4 @@
-"""How a run treats position bias: given by the user, measured on shuffled rows, learned, or left out."""
+"""How a run treats position bias: given by the user, measured on shuffled rows, learned, assumed, or left out."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from slaterank.logs.positions import ShuffleCounts
 
 _FEWEST_CLICKS = 100  # on shuffled rows; with fewer, the measured rates would be mostly noise
 _LOWEST_RATE = 1e-3
+_MERIT_EXPONENT = 0.5  # a fall in clicks as gentle as slot ** -0.5 all counts as merit; chosen on tuning requests
+_LARGEST_BIAS_SHARE = 0.5  # of the fall, on a log scale; see `_assumed_examination`
 
 
 class PositionPlan(NamedTuple):
@@ -40,13 +42,45 @@ def plan_position_bias(config: Config, statistics: Statistics) -> PositionPlan:
         )
     if statistics.in_upstream_order:
         note = "The log is in its upstream order, so position bias cannot be told from the live ranker's merit."
-        return PositionPlan(
-            np.ones(1), slots < 0, f"{note} It all counts as merit, which keeps close to the live order. {remedy}"
-        )
+        examination = _assumed_examination(config, statistics)
+        choice = "It all counts as merit, which keeps close to the live order."
+        if examination[-1] < 1:
+            choice = (
+                "Clicks fall steeply down the page, so up to half of that fall is taken as bias"
+                f" (θ = {examination[-1]:.2f} in slot {len(examination)}), and the rest as merit."
+            )
+        return PositionPlan(examination, slots < 0, f"{note} {choice} {remedy}")
     note = "Unless the log's order was random, position bias cannot be told from the live ranker's merit."
     if not config.columns.upstream_rank:
         note += " Without columns.upstream_rank, what that ranker knows beyond the features is lost."
     return PositionPlan(np.ones(1), slots >= 0, f"{note} {remedy}" if config.columns.position else "")
+
+
+def _assumed_examination(config: Config, statistics: Statistics) -> np.ndarray:
+    """A cautious θ for a log that cannot show it.
+
+    GMV weighs probabilities against prices. If a steep fall in clicks all counts as merit, no price can make up for a
+    few upstream ranks, and the page stays the live one. Taking half the fall as bias is safe even if it was all merit:
+    the page then overshoots the best one by no more than the live order falls short of it.
+    Nothing is assumed for a value without prices, or without `RankExtrapolation` to hold back the unshown candidates.
+    """
+    click_rates = np.array(statistics.slot_rates)[:, 0]
+    extrapolates = config.model.residual and config.columns.upstream_rank in config.features
+    if "gmv" not in config.value or not extrapolates or len(click_rates) < 2:
+        return np.ones(1)
+    slots = np.arange(len(click_rates))
+    curve = _log_curve(click_rates, slots, click_rates)
+    fall = np.maximum.accumulate(curve[0] - curve)
+    bias = np.clip(fall - _MERIT_EXPONENT * np.log1p(slots), 0, _LARGEST_BIAS_SHARE * fall)
+    return np.exp(-np.maximum.accumulate(bias)).clip(_LOWEST_RATE) if bias.any() else np.ones(1)
+
+
+def _log_curve(rates: np.ndarray, covered: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A smooth curve through the logs of the covered slots' rates, for every slot up to the last of them."""
+    slots = np.arange(covered[-1] + 1)
+    basis = np.column_stack([np.ones(len(slots)), np.log1p(slots), slots])[:, : max(2, min(3, len(covered) - 2))]
+    root = np.sqrt(weights)
+    return basis @ np.linalg.lstsq(basis[covered] * root[:, None], np.log(rates) * root)[0]
 
 
 def _smoothed(rates: np.ndarray, covered: np.ndarray, clicks: np.ndarray) -> np.ndarray:
@@ -54,10 +88,8 @@ def _smoothed(rates: np.ndarray, covered: np.ndarray, clicks: np.ndarray) -> np.
 
     Noise in θ would be learned, with the opposite sign, as the effect of the upstream rank.
     """
-    slots, weights = np.arange(covered[-1] + 1), clicks + 0.5
-    basis = np.column_stack([np.ones(len(slots)), np.log1p(slots), slots])[:, : max(2, min(3, len(covered) - 2))]
-    root = np.sqrt(weights)
-    curve = basis @ np.linalg.lstsq(basis[covered] * root[:, None], np.log(rates) * root)[0]
+    weights = clicks + 0.5
+    curve = _log_curve(rates, covered, weights)
     departures = np.log(rates) - curve[covered]
     true_variance = max(0.0, float(np.average(departures**2 - 1 / weights, weights=weights)))
     curve[covered] += departures * true_variance / (true_variance + 1 / weights)
