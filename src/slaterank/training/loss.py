@@ -12,6 +12,7 @@ from slaterank.logs.labels import Targets
 from slaterank.nn.network import ItemStates, Network
 from slaterank.preparation.shards import Examples
 from slaterank.training.position_bias import PositionPlan
+from slaterank.training.precision import mixed_precision
 
 LISTWISE = 3.0  # its weight beside the pointwise term; chosen on validation NDCG
 _GPU_STACK_ROWS = 16 * STACK_ROWS
@@ -104,15 +105,15 @@ class BatchLoss:
         self._page_loss = PageLoss(network.layout.targets, priors, device)
         self._examination = torch.tensor(plan.examination, dtype=torch.float32, device=device)
         self._is_learned = torch.tensor(plan.is_learned, device=device)
+        self._device = device
 
     def position_logits(self, slots: Tensor) -> Tensor:
         return self._network.position(slots) * self._is_learned[slots.clamp(max=len(self._is_learned) - 1), None]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss, and per row the last label's probability, its outcome and its weight."""
-        network, is_on_gpu = self._network, batch.inputs[0].is_cuda
-        uses_bfloat16 = is_on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        with torch.autocast("cuda", torch.bfloat16, enabled=uses_bfloat16):
+        network = self._network
+        with mixed_precision(self._device, network.layout.config.model.width):
             states = network.encode(*batch.inputs, batch.real)  # type: ignore[call-arg]
             on_grids = [_on_grid(states, grid) for grid in batch.grids]
             all_logits = [network.shown(own) for own in on_grids]
