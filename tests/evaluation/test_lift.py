@@ -88,7 +88,8 @@ def test_training_learns_the_bias_from_shuffled_rows_and_without_them_says_what_
     assert examination[[0, 1, 3, 7]] == pytest.approx([1, 1 / 2, 1 / 4, 1 / 8], rel=0.25)
     config.columns.shuffled = None
     fixed = sr.train(config, pl.read_parquet(shop / "test.parquet").filter(~pl.col("shuffled"))).internal.position_bias
-    assert not fixed.logits.any() and (fixed.examination == 1).all() and "To settle it" in caplog.text
+    assert not fixed.logits.any() and "To settle it" in caplog.text
+    assert all(1 / slot < rate < 1 for slot, rate in enumerate(fixed.examination[1:], 2))  # less bias than there is
 
 
 def test_where_the_slot_does_not_matter_the_verdict_points_to_ndcg(cli, served, tmp_path):
