@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 ONE_THREAD := OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1
-PYTEST := pytest -q -n 2 --dist loadfile
+PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-lowest lint bench-setup
 

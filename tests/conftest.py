@@ -10,6 +10,13 @@ from tests import tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+SLOWEST_FILES = ("test_launch.py", "test_readme.py", "test_combinations.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that one worker is not left to finish them alone."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
 
 @pytest.fixture(scope="session")
 def model():
