@@ -28,7 +28,7 @@ lint: .venv/.dev
 bench-setup: .venv/.base
 	$(INSTALL) -e ".[bench]"
 
-.venv/.base: pyproject.toml constraints.txt $(wildcard src/slaterank/decoding/native/*.[ch])
+.venv/.base: pyproject.toml constraints.txt $(wildcard src/slaterank/*/*/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e .
 	touch $@

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from slaterank.features.block import Block, ColumnParser, Values, is_given
-from slaterank.features.hashing import find, hash_ids
+from slaterank.features.hashing import hash_ids
+from slaterank.features.kernels import find
 from slaterank.features.kinds.protocol import FeatureKind
 from slaterank.io.arrays import Arrays, Buffer, table_of, table_to_bytes
 from slaterank.io.typed import vector_width

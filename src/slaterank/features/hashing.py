@@ -19,19 +19,6 @@ def combine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.where(first != 0, (first * _ODD_MULTIPLIER + 2 * second) & (2**63 - 1) | 1, 0)
 
 
-def short(hashes: np.ndarray) -> np.ndarray:
-    """31 bits of each hash, which leaves room in an int64 for a page number."""
-    return hashes >> 32
-
-
-def find(sorted_hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The index of each wanted hash, or -1."""
-    if not len(sorted_hashes):
-        return np.full(wanted.shape, -1)
-    at = np.minimum(sorted_hashes.searchsorted(wanted), len(sorted_hashes) - 1)
-    return np.where(sorted_hashes[at] == wanted, at, -1)
-
-
 def distinct_runs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of a page mostly share one history or query. This gives each run's values, and each row's run."""
     changes = np.ones(len(rows), bool)

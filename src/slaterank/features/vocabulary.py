@@ -8,7 +8,8 @@ import polars as pl
 import pyarrow as pa
 
 from slaterank.config import Feature
-from slaterank.features.hashing import find, hash_ids
+from slaterank.features.hashing import hash_ids
+from slaterank.features.kernels import find
 
 MISSING = 0  # the embedding row of no id, and of padding
 UNKNOWN = 1  # the row that rare and unseen ids share

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from slaterank.features.hashing import find
+from slaterank.features.kernels import find
 
 REMEMBERED_PAGES = 5_000_000
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slaterank.features.hashing import find
+from slaterank.features.kernels import find
 from slaterank.io.arrays import Arrays
 
 

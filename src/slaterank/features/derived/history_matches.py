@@ -6,7 +6,8 @@ import numpy as np
 
 from slaterank.features.catalogue import CodedRows, View
 from slaterank.features.derived.family import Context, DerivedField
-from slaterank.features.hashing import distinct_runs, short
+from slaterank.features.hashing import distinct_runs
+from slaterank.features.kernels import history_cosines, history_overlap
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.statistics import Statistics
 
@@ -44,18 +45,19 @@ class HistoryMatches:
     def _catalogue_inputs(self, history: "_History", rows: CodedRows) -> list[np.ndarray]:
         if rows.catalogue is None:
             return []
-        columns = []
+        past_rows, of_row, columns = history.catalogue_rows, history.of_row, []
         numbers = [self._views[feature.name] for feature in self._matched if feature.nature == "number"]
-        past_numbers = [rows.catalogue.coded(view)[history.catalogue_rows] for view in numbers]
+        past_numbers = [rows.catalogue.coded(view).take(past_rows) for view in numbers]
         differences = iter(history.differences([rows[view] for view in numbers], past_numbers))
         for feature in self._matched:
             view = self._views[feature.name]
             if feature.nature == "number":
                 columns.append(next(differences))
             elif feature.nature == "vector":
-                columns += history.similarity(rows[view], rows.catalogue.coded(view))
+                columns.append(history_cosines(rows[view], rows.catalogue.coded(view), past_rows, of_row))
             else:
-                columns += history.overlap(rows[view], rows.catalogue.coded(view))
+                listed = rows.catalogue.coded(view)
+                columns.append(history_overlap(rows[view], listed, past_rows, of_row, history.lengths))
         return columns
 
 
@@ -83,27 +85,3 @@ class _History:
         means = np.where(known, past, 0).sum(axis=2) / np.where(known.any(axis=2), known.sum(axis=2), np.nan)
         differences = np.array(numbers) - means[:, self.of_row]
         return np.where(np.isnan(differences), 0, differences)
-
-    def overlap(self, hashes: np.ndarray, catalogue: np.ndarray) -> list[np.ndarray]:
-        past = catalogue[self.catalogue_rows]
-        pool = np.sort((np.arange(len(past))[:, None, None] << 32 | short(past))[past != 0])
-        given = hashes != 0
-        wanted = (self.of_row[:, None] << 32 | short(hashes))[given]
-        counts = np.zeros(hashes.shape, np.float32)
-        counts[given] = pool.searchsorted(wanted, "right") - pool.searchsorted(wanted)
-        size = np.maximum(given.sum(axis=1), 1)
-        return [(counts > 0).sum(axis=1) / size, np.sqrt(counts.sum(axis=1) / size / np.maximum(self.lengths, 1))]
-
-    def similarity(self, vectors: np.ndarray, catalogue: np.ndarray) -> list[np.ndarray]:
-        cosines = np.zeros((len(vectors), self.hashes.shape[1]), np.float32)
-        squared_norms = np.ones(self.hashes.shape, np.float32)
-        known = catalogue[self.catalogue_rows, -1] == 0
-        bounds = np.searchsorted(self.of_row, np.arange(len(self.hashes) + 1)).tolist()
-        for at in np.flatnonzero(known.any(axis=1)).tolist():
-            rows, past = slice(bounds[at], bounds[at + 1]), catalogue[self.catalogue_rows[at]]
-            cosines[rows], squared_norms[at] = vectors[rows] @ past.T, np.einsum("ij,ij->i", past, past)
-        known = known[self.of_row] & (vectors[:, -1:] == 0)
-        own_squared_norms = np.einsum("ij,ij->i", vectors, vectors)[:, None]
-        cosines *= known / np.sqrt(squared_norms[self.of_row] * own_squared_norms + 1e-6)
-        best = np.where(known, cosines, -1).max(axis=1) * known.any(axis=1)
-        return [cosines.sum(axis=1) / np.maximum(known.sum(axis=1), 1), best, cosines[:, 0]]

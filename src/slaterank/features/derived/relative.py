@@ -4,7 +4,8 @@ import numpy as np
 
 from slaterank.features.catalogue import CodedRows, View
 from slaterank.features.derived.family import Context, DerivedField
-from slaterank.features.hashing import short
+from slaterank.features.kernels import mean_cosine, page_ranks, shared_share
+from slaterank.features.kernels.reference import SMALLEST_WEIGHT
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.kinds.number import UpstreamRank
 from slaterank.features.statistics import ShownOrder, Statistics
@@ -12,7 +13,6 @@ from slaterank.logs.pages import page_of_rows, page_starts
 
 _LOGISTIC_SCALE = 1.7  # a logistic curve of this slope is close to the normal distribution's
 _FEEDBACK_SHARPNESS = 8  # a candidate that covers a tenth less of the query counts about half as much
-_SMALLEST_WEIGHT = 1e-3
 
 
 class Relative:
@@ -77,52 +77,5 @@ def reference_weights(rows: CodedRows, features: FeatureSet, shown: ShownOrder |
     ordered = predicted_slots[np.lexsort((predicted_slots, page_of_rows(rows.lengths)))]
     last_shown = ordered[page_starts(rows.lengths) + np.minimum(rows.lengths, shown.length) - 1]
     excess = _LOGISTIC_SCALE * (predicted_slots - last_shown.repeat(rows.lengths)) / shown.noise
-    weights = np.maximum(1 / (1 + np.exp(excess.clip(max=30))), _SMALLEST_WEIGHT)
+    weights = np.maximum(1 / (1 + np.exp(excess.clip(max=30))), SMALLEST_WEIGHT)
     return np.where((rows.lengths > shown.length).repeat(rows.lengths), weights, 1)
-
-
-def page_ranks(numbers: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Float32 [n, rows] from 0 to 1 -> [rows, n]: the share of its page that each is above, less the share below.
-
-    Missing gives 0. Of rank, z-score and distance from the mean, the rank moves least with the number of candidates.
-    """
-    known, starts = ~np.isnan(numbers), page_starts(lengths)
-    sortable = np.where(known, numbers, np.float32(2)).view(np.int32)  # the bits of positive floats sort as they do
-    keys = page_of_rows(lengths) << 32 | sortable
-    order = (keys.argsort(axis=1) + np.arange(len(numbers))[:, None] * numbers.shape[1]).ravel()
-    counted = weights * known
-    running = np.append(0, counted.ravel()[order].cumsum())
-    sorted_keys = keys.ravel()[order]
-    opens_tie = np.append(True, sorted_keys[1:] != sorted_keys[:-1])
-    opens_tie[:: numbers.shape[1]] = True
-    bounds = running[np.append(np.flatnonzero(opens_tie), len(order))]
-    twice_middle = np.empty(len(order))
-    twice_middle[order] = (bounds[:-1] + bounds[1:])[opens_tie.cumsum() - 1]
-    before_page = running[:-1].reshape(numbers.shape)[:, starts].repeat(lengths, axis=1)
-    total = np.maximum(np.add.reduceat(counted, starts, axis=1), 1e-9).repeat(lengths, axis=1)
-    return (((twice_middle.reshape(numbers.shape) - 2 * before_page) / total - 1) * known).T
-
-
-def shared_share(hashes: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The root of the share of the other candidates that have a value of the row's, averaged over its values."""
-    rows, at = hashes.nonzero()
-    value = np.unique(page_of_rows(lengths)[rows] << 32 | short(hashes[rows, at]), return_inverse=True)[1]
-    others = np.bincount(value, weights[rows])[value] - weights[rows]
-    mean = np.bincount(rows, others, len(hashes)) / np.maximum(np.bincount(rows, minlength=len(hashes)), 1)
-    return np.sqrt(np.where(mean > 1e-9, mean, 0) / _others_weight(lengths, weights))
-
-
-def mean_cosine(vectors: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    squared_norms = np.einsum("ij,ij->i", vectors, vectors)
-    scales = ((1 - vectors[:, -1]) / np.sqrt(squared_norms + 1e-6)).astype(np.float32)
-    shares = (scales * weights).astype(np.float32)
-    totals = np.empty(len(vectors), np.float32)
-    for start, length in zip(page_starts(lengths).tolist(), lengths.tolist(), strict=True):
-        page = slice(start, start + length)
-        totals[page] = vectors[page] @ (shares[page] @ vectors[page])
-    with_others = scales * (totals - shares * squared_norms)
-    return np.where(lengths.repeat(lengths) > 1, with_others / _others_weight(lengths, weights), 0)
-
-
-def _others_weight(lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.maximum(np.add.reduceat(weights, page_starts(lengths)).repeat(lengths) - weights, _SMALLEST_WEIGHT)

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from slaterank.config import Feature
 from slaterank.features.block import Values
+from slaterank.features.kernels import interpolate
 from slaterank.features.kinds.protocol import FeatureKind, InputShape, Nature, RowContext, SavedState, WarmStart
 from slaterank.io.cast import number_column
 from slaterank.io.notation import Notation, to_number
@@ -59,7 +60,7 @@ class Number:
         assert isinstance(values, np.ndarray)
         if len(self.knots) < 2:
             return np.where(np.isnan(values), np.nan, 0.5).astype(np.float32)
-        return np.interp(values, self.knots, self._levels).astype(np.float32)
+        return interpolate(values, self.knots, self._levels)
 
     def to_inputs(self, coded: np.ndarray) -> np.ndarray:
         return coded[:, None]

@@ -1,0 +1,109 @@
+"""The kernels in NumPy. They define the results, and `loops.c` is tested against them."""
+
+import numpy as np
+
+from slaterank.logs.pages import page_of_rows, page_starts
+
+SMALLEST_WEIGHT = 1e-3  # of a candidate as a point of comparison, so that a page's weights never sum to 0
+
+
+def find(sorted_hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The index of each wanted hash, or -1."""
+    if not len(sorted_hashes):
+        return np.full(wanted.shape, -1)
+    at = np.minimum(sorted_hashes.searchsorted(wanted), len(sorted_hashes) - 1)
+    return np.where(sorted_hashes[at] == wanted, at, -1)
+
+
+def interpolate(values: np.ndarray, knots: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Linearly between two or more ascending `knots`, as float32. NaN stays NaN."""
+    return np.interp(values, knots, levels).astype(np.float32)
+
+
+def page_ranks(numbers: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Float32 [n, rows] from 0 to 1 -> [rows, n]: the share of its page that each is above, less the share below.
+
+    Missing gives 0. Of rank, z-score and distance from the mean, the rank moves least with the number of candidates.
+    """
+    known, starts = ~np.isnan(numbers), page_starts(lengths)
+    sortable = np.where(known, numbers, np.float32(2)).view(np.int32)  # the bits of positive floats sort as they do
+    keys = page_of_rows(lengths) << 32 | sortable
+    order = (keys.argsort(axis=1) + np.arange(len(numbers))[:, None] * numbers.shape[1]).ravel()
+    counted = weights * known
+    running = np.append(0, counted.ravel()[order].cumsum())
+    sorted_keys = keys.ravel()[order]
+    opens_tie = np.append(True, sorted_keys[1:] != sorted_keys[:-1])
+    opens_tie[:: numbers.shape[1]] = True
+    bounds = running[np.append(np.flatnonzero(opens_tie), len(order))]
+    twice_middle = np.empty(len(order))
+    twice_middle[order] = (bounds[:-1] + bounds[1:])[opens_tie.cumsum() - 1]
+    before_page = running[:-1].reshape(numbers.shape)[:, starts].repeat(lengths, axis=1)
+    total = np.maximum(np.add.reduceat(counted, starts, axis=1), 1e-9).repeat(lengths, axis=1)
+    return (((twice_middle.reshape(numbers.shape) - 2 * before_page) / total - 1) * known).T
+
+
+def shared_share(hashes: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The root of the share of the other candidates that have a value of the row's, averaged over its values."""
+    rows, at = hashes.nonzero()
+    value = np.unique(page_of_rows(lengths)[rows] << 32 | _short(hashes[rows, at]), return_inverse=True)[1]
+    others = np.bincount(value, weights[rows])[value] - weights[rows]
+    mean = np.bincount(rows, others, len(hashes)) / np.maximum(np.bincount(rows, minlength=len(hashes)), 1)
+    return np.sqrt(np.where(mean > 1e-9, mean, 0) / _others_weight(lengths, weights))
+
+
+def mean_cosine(vectors: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Of each row's vector with the other candidates'. A vector's last column flags it as missing."""
+    squared_norms = np.einsum("ij,ij->i", vectors, vectors)
+    scales = ((1 - vectors[:, -1]) / np.sqrt(squared_norms + 1e-6)).astype(np.float32)
+    shares = (scales * weights).astype(np.float32)
+    totals = np.empty(len(vectors), np.float32)
+    for start, length in zip(page_starts(lengths).tolist(), lengths.tolist(), strict=True):
+        page = slice(start, start + length)
+        totals[page] = vectors[page] @ (shares[page] @ vectors[page])
+    with_others = scales * (totals - shares * squared_norms)
+    return np.where(lengths.repeat(lengths) > 1, with_others / _others_weight(lengths, weights), 0)
+
+
+def history_overlap(
+    hashes: np.ndarray, catalogue: np.ndarray, past_rows: np.ndarray, of_row: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
+    """[rows, 2]: the share of a row's ids that its history has, and the root of their mean frequency there.
+
+    Row r's history is the `catalogue` rows `past_rows[of_row[r]]`, and has `lengths[r]` items. `of_row` ascends.
+    """
+    past = catalogue[past_rows]
+    pool = np.sort((np.arange(len(past))[:, None, None] << 32 | _short(past))[past != 0])
+    given = hashes != 0
+    wanted = (of_row[:, None] << 32 | _short(hashes))[given]
+    counts = np.zeros(hashes.shape, np.float32)
+    counts[given] = pool.searchsorted(wanted, "right") - pool.searchsorted(wanted)
+    size = np.maximum(given.sum(axis=1), 1)
+    frequency = counts.sum(axis=1) / size / np.maximum(lengths, 1)
+    return np.column_stack([(counts > 0).sum(axis=1) / size, np.sqrt(frequency)])
+
+
+def history_cosines(
+    vectors: np.ndarray, catalogue: np.ndarray, past_rows: np.ndarray, of_row: np.ndarray
+) -> np.ndarray:
+    """[rows, 3]: a row's mean and largest cosine with its history's vectors, and that with the newest."""
+    cosines = np.zeros((len(vectors), past_rows.shape[1]), np.float32)
+    squared_norms = np.ones(past_rows.shape, np.float32)
+    known = catalogue[past_rows, -1] == 0
+    bounds = np.searchsorted(of_row, np.arange(len(past_rows) + 1)).tolist()
+    for at in np.flatnonzero(known.any(axis=1)).tolist():
+        rows, past = slice(bounds[at], bounds[at + 1]), catalogue[past_rows[at]]
+        cosines[rows], squared_norms[at] = vectors[rows] @ past.T, np.einsum("ij,ij->i", past, past)
+    known = known[of_row] & (vectors[:, -1:] == 0)
+    own_squared_norms = np.einsum("ij,ij->i", vectors, vectors)[:, None]
+    cosines *= known / np.sqrt(squared_norms[of_row] * own_squared_norms + 1e-6)
+    best = np.where(known, cosines, -1).max(axis=1) * known.any(axis=1)
+    return np.column_stack([cosines.sum(axis=1) / np.maximum(known.sum(axis=1), 1), best, cosines[:, 0]])
+
+
+def _others_weight(lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.maximum(np.add.reduceat(weights, page_starts(lengths)).repeat(lengths) - weights, SMALLEST_WEIGHT)
+
+
+def _short(hashes: np.ndarray) -> np.ndarray:
+    """31 bits of each hash, which leaves room in an int64 for a page number."""
+    return hashes >> 32
