@@ -71,18 +71,21 @@ def export(ranker: Ranker, int8: bool = False) -> Ranker:
 
 
 def _native_weights(network: Network) -> Arrays:
-    """In float16, which is ample for what is quantised to 7 bits when it is loaded."""
+    """Large matrices are in float16, which is ample for a network that runs in 7 bits."""
     if not network.decoder.layers:
         return {}
-    modules = ["decoder", "head", "relations"]
+    modules = ["embedder", "extrapolation", "decoder", "head", "relations"]
     if network.layout.config.model.mixer == "linear":
         modules += ["tokenizer", "mixer", "pointwise"]
     chosen = {name: own for name, own in network.state_dict().items() if name.partition(".")[0] in modules}
+    norm = network.tokenizer.norm
+    chosen["embedder.energy_factors"] = norm.factors() if norm else torch.ones(sum(network.parts.values()))
     if relations := network.relations:
         scales = torch.where(torch.arange(relations.pair.in_features) < relations.likenesses, LIKENESS_SCALE, 1)
         chosen |= {"relations.pair.weight": (relations.pair.weight * scales).T, "relations.decays": relations.decays}
     arrays = {name: tensor.detach().numpy() for name, tensor in chosen.items()}
-    return {name: array.astype(np.float16) if array.size >= SMALLEST_INT8 else array for name, array in arrays.items()}
+    large = [name for name, array in arrays.items() if array.ndim > 1 and array.size >= SMALLEST_INT8]
+    return arrays | {name: arrays[name].astype(np.float16) for name in large}
 
 
 def _trace(network: Network, sample: Inputs) -> dict[str, Buffer]:

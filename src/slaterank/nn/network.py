@@ -21,7 +21,7 @@ _TREND_SCALE = 3  # the trend moves so much faster than one slot's own term, sin
 
 
 class Embedded(NamedTuple):
-    """Items between the embedder and the tokens. The compiled module takes over from here."""
+    """Items between the embedder and the tokens."""
 
     row: Tensor  # every group's inputs, after the energy norm
     pair_features: Tensor

@@ -28,8 +28,12 @@ class GroupEnergyNorm(nn.Module):
         """[..., sum(dims)] -> the same. `mask` [...] is true for real rows, and false for padding."""
         if self.training:
             self._observe(x.detach() if mask is None else x.detach()[mask.bool()])
+        return x * self.factors()
+
+    def factors(self) -> Tensor:
+        """[sum(dims)]: what each column is multiplied by."""
         rms = torch.where(self.rms > 0, self.rms, 1.0)  # a group that was always zero passes unscaled
-        return x * (self.scale / (rms + self.eps)).index_select(0, self.group_of)
+        return (self.scale / (rms + self.eps)).index_select(0, self.group_of)
 
     @torch.no_grad()
     def _observe(self, x: Tensor) -> None:

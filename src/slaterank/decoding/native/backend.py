@@ -1,11 +1,13 @@
-"""An int8 export that runs in C. ONNX Runtime still embeds the inputs, and runs any mixer but the linear one."""
+"""An int8 export that runs in C. ONNX Runtime still runs any mixer but the linear one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from slaterank.decoding.backend import Embedded, ItemStates, KVCache, cache_widths, shown_by_steps
 from slaterank.decoding.native import library as native
+from slaterank.decoding.native.embedder import NativeEmbedder, can_embed
+from slaterank.decoding.native.library import pointers
 from slaterank.decoding.native.weights import Weights
 from slaterank.decoding.onnx_backend import Graph
 from slaterank.features.layout import Inputs, Layout
@@ -22,11 +24,16 @@ class NativeBackend:
     ) -> None:
         self.weights, self.cache_widths = Weights(layout, weights), cache_widths(layout)
         self.name = f"native-int8-{native.KERNELS[self.weights.kernel]}"
-        self._embed = Graph(graphs["embed"], threads)
+        self._embed: Callable[[Inputs], Embedded]
+        if can_embed(layout, weights):
+            self._embed = NativeEmbedder(layout, weights, self.weights.decoder)
+        else:
+            graph = Graph(graphs["embed"], threads)
+            self._embed = lambda inputs: Embedded(*graph(inputs._asdict()))
         self._item_states = None if self.weights.tokenizer else Graph(graphs["states"], threads)
 
     def encode(self, inputs: Inputs) -> ItemStates:
-        embedded = Embedded(*self._embed(inputs._asdict()))
+        embedded = self._embed(inputs)
         if self._item_states:
             return ItemStates(*self._item_states(embedded._asdict()))
         decoder, count = self.weights.decoder, len(embedded.row)
@@ -49,8 +56,3 @@ class NativeBackend:
         inputs = (decoder, pointers(states), rows.ctypes.data, *rows.shape, pointers(cache), slots, placed)
         native.call("score_paths", *inputs, logits.ctypes.data, pointers(entries))
         return logits, entries
-
-
-def pointers(arrays: ItemStates | KVCache) -> object:
-    structure = native.States if isinstance(arrays, ItemStates) else native.Cache
-    return structure(*(array.ctypes.data for array in arrays))

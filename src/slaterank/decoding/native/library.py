@@ -28,8 +28,14 @@ Norm = _structure("Norm", ("weight bias", c_void_p))
 Layer = _structure(
     "Layer", ("attention_norm feed_norm", Norm), ("gate qkv out feed_in feed_out", Linear), ("distance_bias", c_void_p)
 )
-States = _structure("States", ("vector query key value out_gate pair_features pointwise", c_void_p))
-Cache = _structure("Cache", ("keys values pair_features", c_void_p))
+Field = _structure(
+    "Field", ("form start size width bins", c_int64), ("table query_weight query_bias recency", c_void_p)
+)
+Embedder = _structure(
+    "Embedder",
+    ("numbers ids dense keys width field_count rank_column", c_int64),
+    ("fields centre gain energy_factors rank_slopes number_columns vector_starts", c_void_p),
+)
 Decoder = _structure(
     "Decoder",
     ("width heads hidden layer_count targets residual gate_x gate_q gate_k gate_out", c_int64),
@@ -63,6 +69,7 @@ Page = _structure(
 )
 _ARGUMENTS = {
     "apply_linear": [c_void_p, c_void_p, c_int64, c_void_p],
+    "embed": [c_void_p, c_void_p, c_void_p, c_int64, c_void_p],
     "item_states": [c_void_p, c_void_p, c_void_p, c_int64, c_void_p],
     "score_paths": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_int64, c_int64, c_void_p, c_void_p],
     "fill_page": [c_void_p, c_void_p, c_void_p, c_void_p],
@@ -76,7 +83,8 @@ class Memory:
         self._kept: list[Any] = []
 
     def address(self, values: Any, dtype: Any = np.float32) -> int:
-        self._kept.append(np.require(values, dtype, ["C", "A"]))
+        array = np.ascontiguousarray(values, dtype)
+        self._kept.append(array if array.flags.aligned else array.copy())
         return self._kept[-1].ctypes.data
 
     def structures(self, kind: Any, entries: Sequence[Any]) -> int:
@@ -117,6 +125,11 @@ def library() -> Any:
 
 def is_available() -> bool:
     return os.environ.get("SLATERANK_NATIVE") != "0" and library() is not None
+
+
+def pointers(arrays: Sequence[np.ndarray]) -> Any:
+    """A tuple of arrays, such as `ItemStates`, as the C structure that has a pointer for each. Keep the arrays alive."""
+    return (c_void_p * len(arrays))(*[array.ctypes.data for array in arrays])
 
 
 def call(function: str, *arguments: Any) -> None:

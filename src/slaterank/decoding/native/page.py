@@ -8,7 +8,7 @@ from slaterank.decoding import greedy, shortlist
 from slaterank.decoding.backend import ItemStates
 from slaterank.decoding.decode import Filled, Search, StackCandidates
 from slaterank.decoding.native import library as native
-from slaterank.decoding.native.backend import NativeBackend, pointers
+from slaterank.decoding.native.backend import NativeBackend
 from slaterank.decoding.pair_effects import REACH
 from slaterank.decoding.rules.constraints import StackRules
 from slaterank.decoding.rules.forms import FORMS, Form
@@ -44,7 +44,7 @@ class CompiledSearch:
             memory.structures(native.Rule, [_rule(form, size, memory) for form in rules.forms]),
             *(array.ctypes.data for array in filled),
         )
-        native.call("fill_page", self._weights.decoder, self._scorer, pointers(states), page)
+        native.call("fill_page", self._weights.decoder, self._scorer, native.pointers(states), page)
         return filled
 
 
