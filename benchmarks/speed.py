@@ -64,7 +64,7 @@ def encode(ranker: Ranker, request: dict) -> Encoded:
 @torch.inference_mode()
 def uncached(ranker: Ranker, encoded: Encoded) -> list[int]:
     """Tokenized once, then at each slot one full sequence per remaining candidate, in one batch."""
-    network, weights = ranker.scorer.backend.network, value_weights(ranker.config, encoded, ranker.config.value)
+    network, weights = ranker.scorer.backend.network, value_weights(ranker.encoder.layout, encoded, ranker.config.value)
     states, page, free = network.encode(*map(torch.from_numpy, encoded.inputs)), [], list(range(len(weights)))
     for slot in range(PAGE_SIZE):
         rows = torch.tensor([[*page, candidate] for candidate in free])

@@ -12,29 +12,36 @@ from slaterank.config import Rule
 from slaterank.decoding.decode import Search
 from slaterank.decoding.native import library, page
 from slaterank.decoding.native.backend import NativeBackend
+from slaterank.decoding.native.embedder import NativeEmbedder
+from slaterank.decoding.onnx_backend import Graph
 from slaterank.decoding.pair_effects import REACH, PairEffects
 from slaterank.decoding.rules.constraints import Constraints
 from slaterank.decoding.scorer import PositionBias, Scorer
 from slaterank.decoding.search import Candidates, build_pages
 from slaterank.features.block import Ids
+from slaterank.features.layout import MISSING_NUMBER
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("cc") or platform.machine() != "x86_64", reason="It needs a compiler and x86"
 )
+RANKED = ["columns.upstream_rank=rank", "groups.upstream={rank: number}"]
 VARIANTS = [
     ["width=72", "heads=2", "tokens={item: 2}"],
-    ["width=16", "gates=[out, k]", "residual=false", "layers=3", "tokenizer=field"],
+    ["width=16", "gates=[out, k]", "residual=false", "layers=3", "tokenizer=field", "energy_norm=false"],
 ]
 
 
 @pytest.fixture(scope="module", params=VARIANTS, ids=["default", "other options"])
 def exact(request):
-    config = tiny.config("train.epochs=1", *(f"model.{own}" for own in request.param))
-    ranker, rng = sr.train(config, tiny.log(40), items=tiny.catalogue()).internal, np.random.default_rng(0)
+    config = tiny.config("train.epochs=1", *RANKED, *(f"model.{own}" for own in request.param))
+    log = tiny.log(40).with_columns(rank="position")
+    ranker, rng = sr.train(config, log, items=tiny.catalogue()).internal, np.random.default_rng(0)
     weights = {
         name: own + rng.normal(0, 0.6 / np.sqrt(own.shape[-1]), own.shape).astype(np.float32)
-        if name.startswith(("decoder.", "head.", "relations.", "pointwise.", "mixer."))
+        if name.startswith(
+            ("decoder.", "head.", "relations.", "pointwise.", "mixer.", "embedder.own", "extrapolation.")
+        )
         else own
         for name, own in ranker.training.weights.items()
     }
@@ -59,6 +66,19 @@ def test_every_kernel_gives_the_states_and_logits_of_onnx_runtime(exact, monkeyp
         for own, theirs in zip(backend.encode(inputs), states, strict=True):
             assert np.abs(own - theirs).mean() <= 0.05 * theirs.std(axis=0).mean()
         assert np.abs(backend.shown(states, rows) - expected).mean() < 0.04 * expected.std(axis=1).mean()
+
+
+def test_the_compiled_embedder_gives_the_rows_of_onnx_runtime(exact):
+    layout, inputs = exact.encoder.layout, exact.sample.take(np.arange(len(exact.sample.ids)))
+    inputs.numbers[::3] = MISSING_NUMBER
+    inputs.numbers[1::7] = 1
+    inputs.numbers[2::7, layout.upstream_rank.start] = 1.5  # below the last rank that was shown
+    inputs.ids[::4, 1:] = 0
+    inputs.dense[::5] *= 20  # beyond the clip
+    embedder = NativeEmbedder(layout, exact.native_weights, native_backend(exact).weights)
+    expected = Graph(exact.graphs["embed"], 1)(inputs._asdict())
+    for own, theirs in zip(embedder(inputs), expected, strict=True):
+        assert own == pytest.approx(theirs, rel=1e-3, abs=1e-4)
 
 
 def random_page(ranker, rng):

@@ -50,7 +50,10 @@ def test_a_wide_beam_equals_exhaustive_search(model):
     for page in tiny.log(8, seed=2, size=(5, 6)).partition_by("page"):
         body, rows = tiny.request(page), np.ravel(list(permutations(range(5), 3)))
         encoded = tiny.encode(model, body["items"], **body["context"])
-        scorer, weights = model.internal.scorer, value_weights(model.config, encoded, model.config.value)
+        scorer, weights = (
+            model.internal.scorer,
+            value_weights(model.internal.encoder.layout, encoded, model.config.value),
+        )
         predicted = scorer.probabilities(
             scorer.shown_logits(encoded.inputs.take(rows), np.full(60, 3)), np.arange(180) % 3
         )

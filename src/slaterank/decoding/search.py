@@ -5,15 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slaterank.config import Config
 from slaterank.decoding.backend import Stack, stacks
 from slaterank.decoding.decode import Decoder, Filled, Search, StackCandidates
 from slaterank.decoding.rules.constraints import Constraints, StackRules
 from slaterank.decoding.rules.look_ahead import LookAhead
 from slaterank.decoding.scorer import Scorer, check_finite
 from slaterank.features.encoder import Encoded
-from slaterank.features.layout import Inputs
-from slaterank.logs.labels import Targets
+from slaterank.features.layout import Inputs, Layout
 from slaterank.logs.pages import page_of_rows
 
 
@@ -42,22 +40,23 @@ class Placed(NamedTuple):
     breaks_rule: np.ndarray
 
 
-def value_weights(config: Config, encoded: Encoded, value: dict[str, float]) -> np.ndarray:
+def value_weights(layout: Layout, encoded: Encoded, value: dict[str, float]) -> np.ndarray:
     """[rows, targets]: the weights that make a slot's value of its probabilities."""
-    targets = Targets(config)
-    weights = np.tile(targets.gains @ [value.get(label, 0.0) for label in config.labels], (len(encoded.prices), 1))
-    if config.columns.price:
-        weights[:, targets.last] += value.get("gmv", 0.0) * encoded.prices
-    return weights * encoded.boosts[:, None]
+    targets = layout.targets
+    weights = encoded.boosts[:, None] * targets.gains.dot([value.get(label, 0.0) for label in targets.labels])
+    if layout.config.columns.price:
+        weights[:, targets.last] += value.get("gmv", 0.0) * encoded.prices * encoded.boosts
+    return weights
 
 
 def build_pages(scorer: Scorer, candidates: Candidates, search: Search) -> Placed:
     page_of_row = page_of_rows(candidates.lengths)
     eligible = np.flatnonzero(~candidates.constraints.excluded)
-    pages, lengths = np.unique(page_of_row[eligible], return_counts=True)
+    eligible_counts = np.bincount(page_of_row[eligible])
+    (pages,) = eligible_counts.nonzero()
     nothing = np.zeros(0, int)
     parts = [(nothing, nothing, candidates.value_weights[:0], nothing.astype(object), nothing.astype(bool))]
-    for stack in stacks(lengths, max(1, scorer.stack_rows // search.beam)):
+    for stack in stacks(eligible_counts[pages], max(1, scorer.stack_rows // search.beam)):
         stack = Stack(pages[stack.pages], eligible[stack.rows], stack.real)
         parts.append(_build_stack(scorer, candidates, stack, search))
     row, slot, logits, rule, breaks = map(np.concatenate, zip(*parts, strict=True))

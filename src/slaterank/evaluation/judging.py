@@ -54,7 +54,7 @@ class _Judge:
     def __init__(self, ranker: Ranker, pages: Pages, job: JudgingJob) -> None:
         self._ranker, self._pages, self._job = ranker, pages, job
         self._encoded, constraints = encode_with_rules(ranker, pages)
-        weights = value_weights(ranker.config, self._encoded, ranker.config.value)
+        weights = value_weights(ranker.encoder.layout, self._encoded, ranker.config.value)
         self._candidates = Candidates(self._encoded.inputs, pages.lengths, weights, constraints)
         self._by_id = order_by_id(pages, item_column(ranker.config).key)
         self._logits = ranker.scorer.shown_logits(self._encoded.inputs, pages.lengths)
@@ -66,9 +66,8 @@ class _Judge:
             if label in job.config.labels
         }
         if job.config.columns.price and ranker.config.columns.price:
-            self._measures["gmv"] = value_weights(
-                ranker.config, replace(self._encoded, boosts=np.ones(len(weights))), {"gmv": 1}
-            )
+            unboosted = replace(self._encoded, boosts=np.ones(len(weights)))
+            self._measures["gmv"] = value_weights(ranker.encoder.layout, unboosted, {"gmv": 1})
 
     def judgement(self) -> Judgement:
         ranker, pages, encoded = self._ranker, self._pages, self._encoded

@@ -63,17 +63,17 @@ class Rebuilder:
         return [*map(self._earnings, values), gmv_only]
 
     def _earnings(self, value: dict[str, float]) -> Tradeoff:
-        placed, config = self._build(self._rules, value), self._ranker.config
+        placed, layout = self._build(self._rules, value), self._ranker.encoder.layout
         unboosted = replace(self._encoded, boosts=np.ones(self._block.rows))
-        weights = (value_weights(config, unboosted, {name: 1})[placed.row] for name in (config.labels[0], "gmv"))
+        names = layout.targets.labels[0], "gmv"
+        weights = (value_weights(layout, unboosted, {name: 1})[placed.row] for name in names)
         return Tradeoff(value, *(float((placed.probabilities * own).sum() / len(self._lengths)) for own in weights))
 
     def _build(self, rules: list[Rule], value: dict[str, float]) -> Placed:
         ranker = self._ranker
         constraints, _ = ranker.constraints(rules, self._block, self._encoded)
-        candidates = Candidates(
-            self._encoded.inputs, self._lengths, value_weights(ranker.config, self._encoded, value), constraints
-        )
+        weights = value_weights(ranker.encoder.layout, self._encoded, value)
+        candidates = Candidates(self._encoded.inputs, self._lengths, weights, constraints)
         return build_pages(ranker.scorer, candidates, ranker.search(None))
 
     def _slots(self, placed: Placed) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import starmap
 from operator import itemgetter
 from struct import Struct
@@ -96,6 +96,7 @@ class Block:
 
     lengths: np.ndarray
     columns: dict[str, Values]
+    complete: set[str] = field(default_factory=set)  # keys of columns that are known to lack no value
 
     @property
     def rows(self) -> int:
@@ -122,22 +123,35 @@ def block_of_request(
 ) -> Block:
     """`items` go by their index in the request. An item's own value wins over the context's."""
     block = Block(np.array([len(items)]), {})
-    item_fields = set().union(*items.values())
+    item_fields = field_names(items.values())
     parsers = list(parsers)
     number_names = [parser.column.name for parser in parsers if parser.column.type == "number"]
     numbers = plain_numbers(items.values(), [name for name in dict.fromkeys(number_names) if name in item_fields])
+    are_complete = bool(numbers) and not np.isnan(list(numbers.values())).any()
     for parser in parsers:
-        name = parser.column.name
+        name, key = parser.column.name, parser.column.key
         if parser.column.type == "number" and name in numbers:
-            block.columns[parser.column.key] = numbers[name]
-        elif parser.column.key in block.columns:
+            block.columns[key] = numbers[name]
+            if are_complete:
+                block.complete.add(key)
+        elif key in block.columns:
             continue
         elif name in item_fields:
-            block.columns[parser.column.key] = _item_values(parser, context, items, notation)
+            block.columns[key] = _item_values(parser, context, items, notation)
         elif context.get(name) is not None:
             cell = parse_field(context[name], f"context.{name}", parser.parse, notation)
-            block.columns[parser.column.key] = parser.from_cells([cell])
+            block.columns[key] = parser.from_cells([cell])
     return block
+
+
+def field_names(items: Iterable[Fields]) -> set[str]:
+    """Items mostly have the same fields in the same order, and comparing tuples is faster than adding to a set."""
+    names: set[str] = set()
+    last: tuple[str, ...] = ()
+    for own in map(tuple, items):
+        if own != last:
+            names.update(last := own)
+    return names
 
 
 def parse_field(value: Any, where: str, parse: Callable[..., Any], *arguments: Any) -> Any:

@@ -131,7 +131,7 @@ class CodedRows:
         own = self.block.columns.get(key)
         if self.catalogue is None or key not in self.catalogue.keys:
             return view.code(view.parser.from_cells([None]) if own is None else own)
-        if own is not None and (given := is_given(own)).all():
+        if own is not None and (key in self.block.complete or (given := is_given(own)).all()):
             return view.code(own)
         listed = self.catalogue.coded(view).take(self.catalogue_rows, axis=0)
         if own is None or not given.any():

@@ -13,7 +13,7 @@ from slaterank.features.derived.counts import CountTables
 from slaterank.features.derived.family import Context, Family
 from slaterank.features.derived.history_matches import HistoryMatches
 from slaterank.features.derived.rates import Rates
-from slaterank.features.derived.relative import Feedback, Relative, reference_weights
+from slaterank.features.derived.relative import Feedback, ReferenceWeights, Relative
 from slaterank.features.derived.text_matches import TextGaps, TextMatches
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.layout import MISSING_NUMBER, Field, Inputs, Layout
@@ -56,6 +56,7 @@ class Encoder:
         self.families = [family for family in _families(config, features, statistics) if family.fields]
         self.layout = Layout(config, statistics, features, [f for family in self.families for f in family.fields])
         self.value_views = value_views(config)
+        self._reference_weights = ReferenceWeights(features, statistics.shown_order)
         self._views = {name: View.of(feature) for name, feature in features.declared.items()}
         self.views = [*self._views.values(), *self.value_views.values(), *(v for f in self.families for v in f.views)]
         parsers = (features.item, *(view.parser for view in self.views))
@@ -77,10 +78,10 @@ class Encoder:
         issues = self._count_issues(inputs, rows)
         _mark_missing(inputs)
 
-        reference = reference_weights(rows, self.features, self.statistics.shown_order)
-        context = Context(rows, self.counts | (counts or {}), periods, reference)
-        if derived := [column for family in self.families for column in family.compute(context)]:
-            inputs.dense[:, self.layout.first_derived :] = np.column_stack(derived)
+        context = Context(rows, self.counts | (counts or {}), periods, self._reference_weights(rows))
+        derived = [column.reshape(rows.count, -1) for family in self.families for column in family.compute(context)]
+        if derived:
+            np.concatenate(derived, axis=1, out=inputs.dense[:, self.layout.first_derived :])
         return Encoded(inputs, block.lengths, *self._prices_and_boosts(rows, issues), rows.catalogue_rows, issues)
 
     def prices(self, block: Block) -> np.ndarray:

@@ -9,7 +9,7 @@ from slaterank.config import Config
 from slaterank.decoding.rules.constraints import Constraints
 from slaterank.decoding.rules.shuffling import shuffle_page
 from slaterank.decoding.search import Candidates, Placed, build_pages, value_weights
-from slaterank.features.block import Fields, block_of_request
+from slaterank.features.block import Fields, block_of_request, field_names
 from slaterank.features.encoder import DataIssues, Encoded
 from slaterank.features.kinds.number import Number
 from slaterank.io.notation import Notation
@@ -66,7 +66,7 @@ def answer_request(
     encoded = ranker.encoder.encode(block)
     constraints, answer.missing_rule_columns = ranker.constraints(rules, block, encoded)
     constraints.pinned_slots[list(pinned_slots)] = list(pinned_slots.values())
-    weights = value_weights(config, encoded, request.value or config.value)
+    weights = value_weights(ranker.encoder.layout, encoded, request.value or config.value)
     search = ranker.search(request.page_size, beam, shortlist)
     placed = build_pages(ranker.scorer, Candidates(encoded.inputs, block.lengths, weights, constraints), search)
     shuffled = np.zeros(len(placed.row), bool)
@@ -152,7 +152,7 @@ def _explored(
 
 
 def _ignored(config: Config, request: RankRequest, used: set[str]) -> list[str]:
-    fields = set(request.context or {}).union(*request.items)
+    fields = field_names([request.context or {}, *request.items])
     roles = {
         config.columns.upstream_rank,
         config.columns.user or "user_id",

@@ -118,7 +118,7 @@ def _rank_pages(job: _RankJob, pages: Pages) -> Result:
     frame = pages.frame[order_by_id(pages, item_key)].with_columns(pages.frame[FIRST])
     distinct = Pages(frame.filter(frame[FIRST] | frame[item_key].ne_missing(frame[item_key].shift(1))))
     encoded, constraints = encode_with_rules(ranker, distinct)
-    weights = value_weights(ranker.config, encoded, ranker.config.value)
+    weights = value_weights(ranker.encoder.layout, encoded, ranker.config.value)
     placed = build_pages(ranker.scorer, Candidates(encoded.inputs, distinct.lengths, weights, constraints), job.search)
 
     columns: dict[str, Any] = {"rank": placed.slot + 1, "value": placed.value}

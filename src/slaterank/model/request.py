@@ -1,6 +1,5 @@
 """The body of POST /rank, checked."""
 
-import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -14,7 +13,6 @@ from slaterank.errors import ConfigError, DataError, shown
 from slaterank.features.block import Fields, parse_field
 from slaterank.io.cells import to_id
 
-_DIGITS = re.compile("[0-9]+")
 _LARGEST_WEIGHT = 1e30
 
 
@@ -70,11 +68,14 @@ class CandidateList:
     def of(cls, request: RankRequest, item_column: str) -> "CandidateList":
         first: dict[str, int] = {}
         for at, item in enumerate(request.items):
-            text = parse_field(item.get(item_column), f"items[{at}].{item_column}", to_id)
+            given = item.get(item_column)
+            text = str(given) if type(given) is int else parse_field(given, f"items[{at}].{item_column}", to_id)
             if text is None:
                 raise DataError(f"items[{at}].{item_column}: is missing. Every item needs its id.")
             first.setdefault(text, at)
-        ids = sorted(first, key=lambda text: (0, len(text), text) if _DIGITS.fullmatch(text) else (1, 0, text))
+        ids = sorted(
+            first, key=lambda text: (0, len(text), text) if text.isdigit() and text.isascii() else (1, 0, text)
+        )
         return cls(ids, {first[text]: request.items[first[text]] for text in ids})
 
     def pinned_slots(self, request: RankRequest) -> dict[int, int]:

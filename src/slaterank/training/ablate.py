@@ -159,7 +159,7 @@ def _latency(ranker: Ranker, data: Prepared) -> float:
     times = []
     for _, page in zip(range(_TIMED_PAGES), next(data.validation_pages()).chunks(1), strict=False):
         encoded = ranker.encoder.encode_pages(page)
-        weights = value_weights(ranker.config, encoded, ranker.config.value)
+        weights = value_weights(ranker.encoder.layout, encoded, ranker.config.value)
         candidates = Candidates(encoded.inputs, page.lengths, weights, Constraints.none(len(weights)))
         start = time.perf_counter()
         build_pages(ranker.scorer, candidates, ranker.search(None))

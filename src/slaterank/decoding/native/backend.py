@@ -26,7 +26,7 @@ class NativeBackend:
         self.name = f"native-int8-{native.KERNELS[self.weights.kernel]}"
         self._embed: Callable[[Inputs], Embedded]
         if can_embed(layout, weights):
-            self._embed = NativeEmbedder(layout, weights, self.weights.decoder)
+            self._embed = NativeEmbedder(layout, weights, self.weights)
         else:
             graph = Graph(graphs["embed"], threads)
             self._embed = lambda inputs: Embedded(*graph(inputs._asdict()))

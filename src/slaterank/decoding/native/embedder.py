@@ -6,6 +6,7 @@ import numpy as np
 
 from slaterank.decoding.backend import Embedded, cache_widths
 from slaterank.decoding.native import library as native
+from slaterank.decoding.native.weights import Weights
 from slaterank.features.layout import Field, Inputs, Layout
 from slaterank.io.arrays import Arrays
 
@@ -18,8 +19,8 @@ def can_embed(layout: Layout, arrays: Arrays) -> bool:
 
 
 class NativeEmbedder:
-    def __init__(self, layout: Layout, arrays: Arrays, decoder: Any) -> None:
-        self._layout, self._arrays, self._decoder, self._memory = layout, arrays, decoder, native.Memory()
+    def __init__(self, layout: Layout, arrays: Arrays, weights: Weights) -> None:
+        self._layout, self._arrays, self._weights, self._memory = layout, arrays, weights, native.Memory()
         self._tables = {name: self._floats(f"tables.{at}.weight") for at, name in enumerate(layout.tables)}
         self._own_modules = [field.name for field in layout.fields if field.form in ("bucket", "history")]
         self._widths = sum(layout.groups.values()), cache_widths(layout)[2], len(layout.targets)
@@ -40,11 +41,14 @@ class NativeEmbedder:
         typed = [np.ascontiguousarray(own, blank.dtype) for own, blank in zip(inputs, self._blank, strict=True)]
         others = (np.zeros((count, own), np.float32) for own in other_widths)
         embedded = Embedded(np.empty((count, width), np.float32), *others)
-        native.call("embed", self._embedder, self._decoder, native.pointers(typed), count, native.pointers(embedded))
+        decoder = self._weights.decoder
+        native.call("embed", self._embedder, decoder, native.pointers(typed), count, native.pointers(embedded))
         return embedded
 
     def _field(self, field: Field) -> Any:
         own = native.Field(_FORMS[field.form], field.start, field.size, field.width)
+        if field.form == "category" and field.name == self._layout.item:
+            own.start = 0  # as in `Inputs.ids`
         own.table = self._tables.get(field.table or "")
         if field.name in self._own_modules and not field.is_derived:
             module = f"own.{self._own_modules.index(field.name)}"

@@ -128,7 +128,7 @@ def is_available() -> bool:
 
 
 def pointers(arrays: Sequence[np.ndarray]) -> Any:
-    """A tuple of arrays, such as `ItemStates`, as the C structure that has a pointer for each. Keep the arrays alive."""
+    """A tuple of arrays, such as `ItemStates`, as a C structure of pointers. It does not keep them alive."""
     return (c_void_p * len(arrays))(*[array.ctypes.data for array in arrays])
 
 

@@ -76,9 +76,11 @@ class StackRules:
         names = np.full(pages.shape, None, object)
         for form in reversed(self.forms):
             names[form.places(pages)] = form.rule.name
+        breaks = severity > 0
+        if not self.forms and not self.has_pins:
+            return names, breaks
         wanted_slots = np.take_along_axis(self._wanted_slots, pages, 1)
         names[wanted_slots != UNPINNED] = PIN
-        breaks = severity > 0
         names[breaks] = [self.broken_forms(own)[0].rule.name for own in severity[breaks]]
         pin_moved = (wanted_slots != UNPINNED) & (wanted_slots != np.arange(pages.shape[1]))
         names[pin_moved] = PIN
@@ -88,7 +90,10 @@ class StackRules:
 def _grid(wanted_slots: np.ndarray, sizes: np.ndarray) -> Grid:
     """A pin beyond the end of a short page takes the last open slot."""
     pins = np.full((len(sizes), sizes.max()), UNPINNED)
-    fits = (wanted_slots != UNPINNED) & (wanted_slots < sizes[:, None])
+    is_wanted = wanted_slots != UNPINNED
+    if not is_wanted.any():
+        return Grid(sizes, pins, is_wanted)
+    fits = is_wanted & (wanted_slots < sizes[:, None])
     pins[fits.nonzero()[0], wanted_slots[fits]] = fits.nonzero()[1]
     is_pinned = fits.copy()
     beyond = np.argwhere(wanted_slots >= sizes[:, None]).tolist()

@@ -38,7 +38,9 @@ class CountTable:
         if not len(self.keys):
             return np.zeros((*keys.shape, self.counts.shape[1]), np.float32)
         at = find(self.keys, keys)
-        return self.counts[at] * (at >= 0)[..., None]
+        counts = self.counts.take(at, axis=0)
+        counts[at < 0] = 0
+        return counts
 
     def capped(self, size: int) -> "CountTable":
         """The `size` keys with the highest counts, which bounds the memory."""

@@ -56,27 +56,34 @@ class Rates:
         self.views: list[View] = []
 
     def compute(self, context: Context) -> list[np.ndarray]:
-        columns = []
+        """`rate_keys` lists the single ids first. They go at once, for speed."""
+        id_counts, pair_columns = [], []
         for key in self.keys:
             hashes = key.keys(context.rows)
             wanted = hashes if context.periods is None else combine(hashes, context.periods[:, None])
             counts = context.counts[key.name][wanted]
-            columns += self._pair_inputs(counts, hashes != 0) if key.is_pair else self._id_inputs(counts[:, 0])
-        return columns
+            if key.is_pair:
+                pair_columns += self._pair_inputs(counts, hashes != 0)
+            else:
+                id_counts.append(counts[:, 0].T)
+        return [self._id_inputs(np.array(id_counts)), *pair_columns] if id_counts else pair_columns
 
-    def _id_inputs(self, counts: np.ndarray) -> list[np.ndarray]:
-        return [np.log1p(counts[:, 0]), self._log_lift(counts, _PRIOR_POSITIVES)]
+    def _id_inputs(self, counts: np.ndarray) -> np.ndarray:
+        """[keys, 1 + targets, rows] -> [rows, keys × (1 + targets)]: the log count, and each target's log lift."""
+        impressions, positives = counts[:, :1], counts[:, 1:]
+        lifts = _log_lift(positives, impressions * self._priors[:, None], _PRIOR_POSITIVES)
+        return np.concatenate([np.log1p(impressions), lifts], axis=1).reshape(-1, counts.shape[2]).T
 
     def _pair_inputs(self, counts: np.ndarray, given: np.ndarray) -> list[np.ndarray]:
         """Over a row's pairs: the mean log count, then each target's mean log lift, largest rise and largest fall."""
         size = np.maximum(given.sum(axis=1, keepdims=True), 1)
-        lifts = self._log_lift(counts, _PAIR_PRIOR_POSITIVES)
+        lifts = _log_lift(counts[..., 1:], counts[..., :1] * self._priors, _PAIR_PRIOR_POSITIVES)
         impressions = np.log1p(counts[..., 0]).sum(axis=1, keepdims=True) / size
         return [impressions, lifts.sum(axis=1) / size, lifts.max(axis=1, initial=0), lifts.min(axis=1, initial=0)]
 
-    def _log_lift(self, counts: np.ndarray, smoothing: float) -> np.ndarray:
-        impressions, positives = counts[..., :1], counts[..., 1:]
-        return np.log((positives + smoothing) / (impressions * self._priors + smoothing))
+
+def _log_lift(positives: np.ndarray, expected: np.ndarray, smoothing: float) -> np.ndarray:
+    return np.log((positives + smoothing) / (expected + smoothing))
 
 
 def _ids(feature: FeatureKind, rows: CodedRows) -> np.ndarray:

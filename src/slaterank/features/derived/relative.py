@@ -61,21 +61,26 @@ class Feedback:
         return [shared_share(rows[view], rows.lengths, weights) for view in self._likened]
 
 
-def reference_weights(rows: CodedRows, features: FeatureSet, shown: ShownOrder | None) -> np.ndarray | None:
+class ReferenceWeights:
     """How likely each candidate is to be among those that the live ranker would show.
 
     The relative inputs are learned on shown pages, which hold the live ranker's best. A larger set of candidates also
     holds worse ones, beside which every item looks better. These weights make the set count like a shown page.
     """
-    if shown is None or rows.lengths.max() <= shown.length:
-        return None
-    known = [name for name in shown.weights if name in features.declared]
-    if not known:
-        return None
-    numbers = np.array([rows[View.of(features.declared[name])] for name in known])
-    predicted_slots = np.array([shown.weights[name] for name in known]) @ np.where(np.isnan(numbers), 0.5, numbers)
-    ordered = predicted_slots[np.lexsort((predicted_slots, page_of_rows(rows.lengths)))]
-    last_shown = ordered[page_starts(rows.lengths) + np.minimum(rows.lengths, shown.length) - 1]
-    excess = _LOGISTIC_SCALE * (predicted_slots - last_shown.repeat(rows.lengths)) / shown.noise
-    weights = np.maximum(1 / (1 + np.exp(excess.clip(max=30))), SMALLEST_WEIGHT)
-    return np.where((rows.lengths > shown.length).repeat(rows.lengths), weights, 1)
+
+    def __init__(self, features: FeatureSet, shown: ShownOrder | None) -> None:
+        slopes = {name: slope for name, slope in shown.weights.items() if name in features.declared} if shown else {}
+        self._shown, self._slopes = shown, np.array(list(slopes.values()))
+        self._views = [View.of(features.declared[name]) for name in slopes]
+
+    def __call__(self, rows: CodedRows) -> np.ndarray | None:
+        shown = self._shown
+        if shown is None or not self._views or rows.lengths.max() <= shown.length:
+            return None
+        numbers = np.array([rows[view] for view in self._views])
+        predicted_slots = self._slopes @ np.where(np.isnan(numbers), 0.5, numbers)
+        ordered = predicted_slots[np.lexsort((predicted_slots, page_of_rows(rows.lengths)))]
+        last_shown = ordered[page_starts(rows.lengths) + np.minimum(rows.lengths, shown.length) - 1]
+        excess = _LOGISTIC_SCALE * (predicted_slots - last_shown.repeat(rows.lengths)) / shown.noise
+        weights = np.maximum(1 / (1 + np.exp(np.minimum(excess, 30))), SMALLEST_WEIGHT)
+        return np.where((rows.lengths > shown.length).repeat(rows.lengths), weights, 1)

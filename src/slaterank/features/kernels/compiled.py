@@ -20,7 +20,7 @@ def interpolate(values: np.ndarray, knots: np.ndarray, levels: np.ndarray) -> np
 
 def page_ranks(numbers: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
     ranks = np.empty(numbers.shape, np.float32)
-    loops.page_ranks(contiguous(numbers, np.float32), *_pages(lengths, weights), ranks)
+    loops.page_ranks(contiguous(numbers, np.float32), contiguous(lengths, np.int64), weights.astype(np.float32), ranks)
     return ranks.T
 
 

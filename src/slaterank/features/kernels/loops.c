@@ -11,6 +11,7 @@
 #define VECTORISED
 #endif
 
+#define INLINED __attribute__((always_inline)) static inline /* so that each clone has its own */
 #define LANES 16             /* searches or sums that run side by side, so that none waits for the last one's result */
 #define SMALLEST_WEIGHT 1e-3 /* as in reference.py */
 
@@ -18,7 +19,7 @@ static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
-static inline float dot(const float *a, const float *b, int64_t size) {
+INLINED float dot(const float *a, const float *b, int64_t size) {
     float sums[LANES] = {0}, total = 0;
     int64_t k = 0;
     for (; k + LANES <= size; k += LANES)
@@ -110,25 +111,33 @@ static inline double others_weight(double total, double own) {
     return total - own > SMALLEST_WEIGHT ? total - own : SMALLEST_WEIGHT;
 }
 
+/* Eight floats that the compiler keeps in vector registers. A comparison of them gives a mask of all ones or zeros. */
+#define EIGHT 8
+typedef float Floats __attribute__((vector_size(4 * EIGHT)));
+typedef int32_t Masks __attribute__((vector_size(4 * EIGHT)));
+
 /* It compares all pairs, which on pages of up to a thousand rows is faster than a sort. NaN is never above or below. */
-static inline void rank_one_page(const float *restrict numbers, const double *weights, int64_t count,
-                                 float *restrict ranks) {
+INLINED void rank_one_page(const float *numbers, const float *weights, int64_t count, float *ranks) {
     float total = 1e-9f;
-    memset(ranks, 0, count * sizeof *ranks);
-    for (int64_t other = 0; other < count; other++) {
-        const float theirs = numbers[other], weight = isnan(theirs) ? 0 : weights[other];
-        total += weight;
-        for (int64_t row = 0; row < count; row++)
-            ranks[row] += (numbers[row] > theirs ? weight : 0) - (numbers[row] < theirs ? weight : 0);
+    for (int64_t row = 0; row < count; row++) total += isnan(numbers[row]) ? 0 : weights[row];
+    for (int64_t first = 0; first < count; first += EIGHT) {
+        const int64_t rows = smaller(count - first, EIGHT);
+        Floats own = {0}, above = {0}, below = {0};
+        for (int64_t row = 0; row < rows; row++) own[row] = numbers[first + row];
+        for (int64_t other = 0; other < count; other++) {
+            const Masks weight = (Masks)(weights[other] - (Floats){0});
+            above += (Floats)(weight & (own > numbers[other]));
+            below += (Floats)(weight & (own < numbers[other]));
+        }
+        const Floats shares = (above - below) / total;
+        for (int64_t row = 0; row < rows; row++) ranks[first + row] = shares[row];
     }
-    for (int64_t row = 0; row < count; row++) ranks[row] /= total;
 }
 
 /* The result is [n][rows], as the numbers are. */
 VECTORISED int page_ranks(const Array *arguments) {
-    const float *numbers = arguments[0].data;
+    const float *numbers = arguments[0].data, *weights = arguments[2].data;
     const int64_t *lengths = arguments[1].data;
-    const double *weights = arguments[2].data;
     float *ranks = arguments[3].data;
     for (int64_t feature = 0; feature < arguments[0].rows; feature++)
         for (int64_t page = 0, top = 0; page < arguments[1].rows; top += lengths[page++]) {

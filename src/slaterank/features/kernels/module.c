@@ -35,7 +35,7 @@ static PyObject *run(Kernel *kernel, const char *sizes, PyObject *const *objects
 
 WRAP(find, "888")
 WRAP(interpolate, "8884")
-WRAP(page_ranks, "4884")
+WRAP(page_ranks, "4844")
 WRAP(shared_share, "8884")
 WRAP(mean_cosine, "4884")
 WRAP(history_overlap, "888884")

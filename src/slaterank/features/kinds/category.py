@@ -91,7 +91,7 @@ class Category:
 
 
 def hashes_of(ids: Ids) -> np.ndarray:
-    return np.append(0, hash_ids(ids.values))[ids.codes]
+    return np.concatenate([[0], hash_ids(ids.values)]).take(ids.codes)
 
 
 def create(name: str, spec: Feature, item: Category) -> list[FeatureKind]:

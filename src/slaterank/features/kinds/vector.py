@@ -28,10 +28,6 @@ class Vector:
         self.name, self.spec = name, spec
         self.load(SavedState({"centre": [], "scale": 1.0}))
 
-    @property
-    def column(self) -> Column:
-        return Column("vector", self.name, _cast, size=len(self.centre) or None)
-
     def from_array(self, array: pa.Array) -> Values:
         given = array.is_valid().to_numpy(zero_copy_only=False)
         flat = array.flatten().to_numpy(zero_copy_only=False)
@@ -89,6 +85,7 @@ class Vector:
 
     def load(self, state: SavedState) -> None:
         self.centre, self.scale = np.array(state.values["centre"], np.float32), state.values["scale"]
+        self.column = Column("vector", self.name, _cast, size=len(self.centre) or None)
 
     def json_schema(self) -> dict[str, Any]:
         length = {"minItems": len(self.centre), "maxItems": len(self.centre)} if len(self.centre) else {}
