@@ -50,6 +50,12 @@ def interpolate_case(rng):
     return values, knots, np.linspace(0, 1, len(knots))
 
 
+def to_float16_case(rng):
+    halfway = (rng.integers(1024, 2047, 100) + 0.5) * 2.0 ** rng.integers(-30, 5, 100)
+    spread = rng.normal(size=100) * 2.0 ** rng.integers(-30, 13, 100)
+    return (np.concatenate([halfway, spread, [0, np.inf, np.nan, 65_504]]).astype(np.float32).reshape(4, -1)[:, 1:],)
+
+
 def page_ranks_case(rng):
     lengths, weights = pages(rng)
     numbers = rng.random((3, len(weights))).round(rng.integers(3)).astype(np.float32)
@@ -83,6 +89,7 @@ def history_cosines_case(rng):
     [
         (find_case, 0),
         (interpolate_case, 0),
+        (to_float16_case, 0),
         (page_ranks_case, 1e-5),
         (shared_share_case, 1e-6),
         (mean_cosine_case, 1e-5),

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from slaterank.errors import BadValue, DataError, shown
 from slaterank.io.columns import Column
 from slaterank.io.notation import Notation
+from slaterank.io.string_views import array_of
 
 Fields = dict[str, Any]
 
@@ -51,7 +52,7 @@ class Ids:
     @classmethod
     def of_string_array(cls, strings: pa.Array) -> "Ids":
         coded = strings.dictionary_encode()
-        codes = coded.indices.fill_null(-1).to_numpy() + 1
+        codes = (coded.indices.fill_null(-1) if coded.null_count else coded.indices).to_numpy() + 1
         return cls(coded.dictionary.to_pylist(), codes[:, None], codes > 0)
 
     @classmethod
@@ -114,7 +115,7 @@ def block_of_frame(frame: pl.DataFrame, lengths: np.ndarray, parsers: Iterable[C
     for parser in parsers:
         series = frame.get_column(parser.column.key, default=None)
         if series is not None and series.null_count() < len(series):
-            block.columns[parser.column.key] = parser.from_array(series.rechunk().to_arrow())
+            block.columns[parser.column.key] = parser.from_array(array_of(series))
     return block
 
 

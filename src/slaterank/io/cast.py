@@ -11,6 +11,7 @@ from slaterank.errors import BadValue
 from slaterank.io import cells
 from slaterank.io.columns import Column
 from slaterank.io.notation import DAY_SECONDS, Notation, to_number
+from slaterank.io.string_views import array_of
 
 ID_LIST = pl.List(pl.String)
 _NEEDS_RESPELLING = r"^\s|\s$|\.0+$|^$|^(True|TRUE|False|FALSE)$"
@@ -73,11 +74,16 @@ def id_lists(series: pl.Series) -> pl.Series:
     if series.dtype == pl.Null:
         return series.cast(ID_LIST)
     if isinstance(series.dtype, pl.List) and (series.dtype.inner.is_integer() or series.dtype == ID_LIST):
-        flat = pl.Series(series.rechunk().to_arrow().flatten())
-        is_spelled = flat.dtype.is_integer() or not flat.str.contains(_NEEDS_RESPELLING).any()
+        flat = pl.Series(array_of(series).flatten())
+        is_spelled = flat.dtype.is_integer() or not _needs_respelling(flat)
         if is_spelled and not flat.null_count() and (series.list.len() <= limits.LIST_LENGTH).all():
             return series.cast(ID_LIST)
     return convert_cells(series, cells.to_ids, ID_LIST)
+
+
+def _needs_respelling(ids: pl.Series) -> bool:
+    """The rows of a page mostly repeat one id, which is searched once."""
+    return ids.filter(ids.ne_missing(ids.shift())).str.contains(_NEEDS_RESPELLING).any()
 
 
 def _as_it_is(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
@@ -87,7 +93,7 @@ def _as_it_is(series: pl.Series, column: Column, notation: Notation) -> pl.Serie
 def _ids(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
     if series.dtype.is_integer() or series.dtype == pl.Null:
         return series.cast(pl.String)
-    if series.dtype == pl.String and not series.str.contains(_NEEDS_RESPELLING).any():
+    if series.dtype == pl.String and not _needs_respelling(series):
         return series
     if series.dtype == pl.Float32:
         refuse(series.is_finite() & (series.abs() > 2**24), "is too large for a float32 id. Store it as an integer")

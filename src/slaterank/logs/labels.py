@@ -5,6 +5,7 @@ from zlib import crc32
 import numpy as np
 
 from slaterank.config import Config
+from slaterank.io.string_views import array_of
 from slaterank.logs.pages import HASH, Pages
 
 NO_PARENT = -1
@@ -81,7 +82,7 @@ def page_fingerprints(pages: Pages, config: Config) -> np.ndarray:
 
     Without a time column, page ids often start again in each file, so there the labels count too.
     """
-    items = pages.frame[f"id:{config.columns.item}"].rechunk().to_arrow().dictionary_encode()
+    items = array_of(pages.frame[f"id:{config.columns.item}"]).dictionary_encode()
     item_hashes = np.array([crc32(text.encode()) for text in items.dictionary.to_pylist()], np.int64)
     rows = item_hashes[items.indices.to_numpy()]
     if not config.columns.time:

@@ -186,11 +186,12 @@ class _Counter:
         is_seen = pages.spread(self._job.selection.is_seen(page_index(pages)))
         self.has_seen |= bool(is_seen.any())
         groups = self._job.periods(pages) * 2 + is_seen
+        distinct_groups = np.unique(groups).tolist()
         rated = [name for name, feature in self._features.all.items() if feature.nature == "id"]
         for key in rate_keys(self._features, rated, queries):
             hashes = key.keys(rows)
             at_row, at_column = hashes.nonzero()
-            for group in np.unique(groups).tolist():
+            for group in distinct_groups:
                 chosen = groups[at_row] == group
-                table = CountTable.summed(hashes[at_row[chosen], at_column[chosen]], outcomes[at_row[chosen]])
+                table = CountTable.summed(hashes[at_row[chosen], at_column[chosen]], outcomes.take(at_row[chosen], axis=0))
                 sum_tables(self.counts.rates, {(key.name, group // 2, bool(group % 2)): table})

@@ -1,6 +1,5 @@
 """Stage 2: whole pages, by day and then by hash. The shards depend on the log's content, and not on its files."""
 
-import io
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -13,6 +12,7 @@ from pydantic import BaseModel
 from slaterank.config import Config
 from slaterank.io.atomic import replacing
 from slaterank.io.columns import Column
+from slaterank.io.string_views import batch_of
 from slaterank.logs.labels import page_fingerprints
 from slaterank.logs.pages import HASH, ROW, TIME, Pages, shown_order, to_pages
 from slaterank.logs.positions import page_start_positions
@@ -106,21 +106,26 @@ def regroup(job: RegroupJob, task: RegroupTask) -> Regrouped:
 
 
 def read_pages(workspace: Workspace, key: str) -> Pages:
-    return Pages(pl.read_ipc(io.BytesIO(workspace.file("pages", key, "arrow").read_bytes())))
+    return Pages(_read(workspace, key, "arrow"))
 
 
 def read_index(workspace: Workspace, key: str) -> pl.DataFrame:
     """Each page's hash, fingerprint and time."""
-    return pl.read_ipc(io.BytesIO(workspace.file("pages", key, "index.arrow").read_bytes()))
+    return _read(workspace, key, "index.arrow")
+
+
+def _read(workspace: Workspace, key: str, ending: str) -> pl.DataFrame:
+    data, options = workspace.file("pages", key, ending).read_bytes(), pa.ipc.IpcReadOptions(use_threads=False)
+    return pl.DataFrame(pa.ipc.open_file(data, options=options).read_all())
 
 
 def _write(workspace: Workspace, key: str, ending: str, frame: pl.DataFrame) -> None:
-    table, options = frame.to_arrow(), pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    batch, options = batch_of(frame), pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with (
         replacing(workspace.file("pages", key, ending)) as path,
-        pa.ipc.new_file(str(path), table.schema, options=options) as writer,
+        pa.ipc.new_file(str(path), batch.schema, options=options) as writer,
     ):
-        writer.write_table(table)
+        writer.write_batch(batch)
 
 
 def _shard_rows(columns: list[Column]) -> int:

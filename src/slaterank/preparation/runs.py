@@ -16,6 +16,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from slaterank.io.atomic import replacing
+from slaterank.io.string_views import batch_of
 from slaterank.logs.pages import HASH, ROW
 from slaterank.preparation.workspace import Workspace, key_of
 from slaterank.workers import Workers
@@ -62,10 +63,10 @@ def write_runs(workspace: Workspace, key: str, runs: Iterable[pl.DataFrame], bat
     options, writer = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False), None
     with replacing(workspace.file("parsed", key, "arrow")) as path, path.open("wb") as opened:
         for run in runs:
-            table = run.to_arrow()
-            writer = writer or pa.ipc.new_file(opened, table.schema, options=options)
             for start, stop in _batch_bounds(run[DAY].to_numpy(), batch_rows):
-                writer.write_batch(table.slice(start, stop - start).combine_chunks().to_batches()[0])
+                batch = batch_of(run.slice(start, stop - start))
+                writer = writer or pa.ipc.new_file(opened, batch.schema, options=options)
+                writer.write_batch(batch)
                 contents.append((run[DAY][start], run[HASH][start], run[HASH][stop - 1], stop - start))
         if writer:
             writer.close()
@@ -153,7 +154,7 @@ def _by_file(batches: Iterable[_Batch]) -> Batches:
 def _within(batch: pa.RecordBatch, hashes: HashRange) -> pa.Table:
     """Copied, so that the rest of the batch can be freed."""
     start, stop = batch[HASH].to_numpy().searchsorted(hashes)
-    return pa.table(batch if stop - start == len(batch) else batch.take(np.arange(start, stop)))
+    return pa.table(batch if stop - start == len(batch) else batch_of(pl.DataFrame(batch)[np.arange(start, stop)]))
 
 
 def _batch_bounds(days: np.ndarray, batch_rows: int) -> Iterator[tuple[int, int]]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from slaterank.features.encoder import Encoder
+from slaterank.features.kernels import to_float16
 from slaterank.features.layout import Inputs, Layout
 from slaterank.io.atomic import replacing
 from slaterank.io.storage import Place
@@ -75,7 +76,8 @@ class RecordFormat:
         records = np.zeros(len(catalogue_rows), self.dtype)
         for array, columns in self._stored.items():
             for stored, own in _runs(enumerate(columns)):
-                records[array][:, stored] = getattr(examples.inputs, array)[:, own]
+                values = getattr(examples.inputs, array)[:, own]
+                records[array][:, stored] = to_float16(values) if records[array].dtype == np.float16 else values
         records["weight"], records["item"], records["slot"] = examples.weights, catalogue_rows, examples.slots
         records["positives"] = examples.positives
         records["starts_page"][page_starts(examples.lengths)] = True

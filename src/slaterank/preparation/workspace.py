@@ -38,7 +38,8 @@ class Workspace:
         return self.place / stage / f"{key}.{ending}"
 
     def finish(self, stage: str, key: str, result: Result) -> Result:
-        write_bytes(self.file(stage, key, "json"), result.model_dump_json().encode())
+        # It need not be on the disk yet. If a power cut tears it, the task only counts as unfinished.
+        write_bytes(self.file(stage, key, "json"), result.model_dump_json().encode(), durable=False)
         return result
 
     def result(self, stage: str, key: str, kind: type[Result]) -> Result | None:

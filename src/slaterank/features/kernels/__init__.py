@@ -13,6 +13,7 @@ else:
 
 find = _chosen.find
 interpolate = _chosen.interpolate
+to_float16 = _chosen.to_float16
 page_ranks = _chosen.page_ranks
 shared_share = _chosen.shared_share
 mean_cosine = _chosen.mean_cosine

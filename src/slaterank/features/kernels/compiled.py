@@ -18,6 +18,12 @@ def interpolate(values: np.ndarray, knots: np.ndarray, levels: np.ndarray) -> np
     return results
 
 
+def to_float16(floats: np.ndarray) -> np.ndarray:
+    halves = np.empty(floats.shape, np.float16)
+    loops.to_float16(contiguous(floats, np.float32), halves)
+    return halves
+
+
 def page_ranks(numbers: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
     ranks = np.empty(numbers.shape, np.float32)
     loops.page_ranks(contiguous(numbers, np.float32), contiguous(lengths, np.int64), weights.astype(np.float32), ranks)

@@ -35,6 +35,7 @@ static PyObject *run(Kernel *kernel, const char *sizes, PyObject *const *objects
 
 WRAP(find, "888")
 WRAP(interpolate, "8884")
+WRAP(to_float16, "42")
 WRAP(page_ranks, "4844")
 WRAP(shared_share, "8884")
 WRAP(mean_cosine, "4884")
@@ -42,7 +43,7 @@ WRAP(history_overlap, "888884")
 WRAP(history_cosines, "44884")
 
 static PyMethodDef methods[] = {
-    METHOD(find),        METHOD(interpolate),     METHOD(page_ranks),      METHOD(shared_share),
+    METHOD(find),        METHOD(interpolate),     METHOD(to_float16), METHOD(page_ranks),      METHOD(shared_share),
     METHOD(mean_cosine), METHOD(history_overlap), METHOD(history_cosines), {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "loops", .m_methods = methods};

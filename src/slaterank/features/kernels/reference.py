@@ -20,6 +20,10 @@ def interpolate(values: np.ndarray, knots: np.ndarray, levels: np.ndarray) -> np
     return np.interp(values, knots, levels).astype(np.float32)
 
 
+def to_float16(floats: np.ndarray) -> np.ndarray:
+    return floats.astype(np.float16)
+
+
 def page_ranks(numbers: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Float32 [n, rows] from 0 to 1 -> [rows, n]: the share of its page that each is above, less the share below.
 

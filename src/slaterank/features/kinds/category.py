@@ -16,6 +16,7 @@ from slaterank.io.arrays import table_of, table_to_bytes
 from slaterank.io.cast import id_column
 from slaterank.io.cells import to_id
 from slaterank.io.notation import Notation
+from slaterank.io.string_views import array_of
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Category:
 
     def observe(self, series: pl.Series, rows: RowContext) -> pl.DataFrame:
         """On how many pages each id is."""
-        ids = self._counted_ids(self.from_array(series.rechunk().to_arrow()))
+        ids = self._counted_ids(self.from_array(array_of(series)))
         size = len(ids.values) + 1
         pairs = np.sort((rows.page[:, None] * size + ids.codes)[ids.codes > 0])
         pages = np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % size, minlength=size)[1:]
