@@ -1,6 +1,7 @@
 """A trained model as ONNX graphs, and for int8 the compiled module's weights."""
 
 import contextlib
+import gc
 import io
 import logging
 import tempfile
@@ -14,6 +15,7 @@ import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
+from torch._dynamo import config as dynamo_config
 
 from slaterank.decoding.backend import cache_widths
 from slaterank.decoding.onnx_backend import CACHE_PORTS
@@ -109,7 +111,7 @@ def _trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
     graphs: dict[str, Buffer] = {}
     for at, (name, call) in enumerate(calls.items(), 1):
         log.info(f"Tracing graph {at} of {len(calls)}, `{name}`.{slow * (name == 'embed')}")
-        with _quiet():
+        with _quiet(), _fast_tracing():
             graphs[name] = _graph(network, name, *call)
     return graphs
 
@@ -151,6 +153,20 @@ def _quantise(graph: Buffer) -> bytes:
             weight_type=QuantType.QInt8,
         )
         return path.read_bytes()
+
+
+@contextlib.contextmanager
+def _fast_tracing() -> Iterator[None]:
+    """Garbage collection takes a fifth of a trace. With symbolic sizes, the fake tensors' cache loses as much."""
+    was_collecting = gc.isenabled()
+    has_cache = hasattr(dynamo_config, "fake_tensor_cache_enabled")  # it is not a public setting
+    gc.disable()
+    try:
+        with dynamo_config.patch({"fake_tensor_cache_enabled": False} if has_cache else {}):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @contextlib.contextmanager
