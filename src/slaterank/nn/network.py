@@ -148,7 +148,7 @@ class Network(nn.Module):
         return Embedded(norm(row, real) if norm else row, pair_features, rank_logits)
 
     def item_states(self, embedded: Embedded) -> ItemStates:
-        x = self.mixer(self.tokenizer.activation(self.tokenizer.project(embedded.row)))
+        x = self.mixer(self.tokenizer.project(embedded.row, self.tokenizer.activation))
         unused = torch.zeros_like(x[:, :1])
         query, key, value, out_gate = (*self.decoder.project(x), unused, unused, unused, unused)[:4]
         pointwise = self.pointwise(x) + embedded.rank_logits if self.pointwise else embedded.rank_logits

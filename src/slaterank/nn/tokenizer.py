@@ -1,6 +1,6 @@
 """From an item's inputs to its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -55,9 +55,9 @@ class TokenProjections(nn.Module):
         self.dims, self.width, self.tokens = list(dims), width, list(tokens or [1] * len(dims))
         self.layers = nn.ModuleList(nn.Linear(dim, n * width) for dim, n in zip(self.dims, self.tokens, strict=True))
 
-    def forward(self, x: Tensor) -> Tensor:
-        """[..., sum(dims)] -> [..., G, D]"""
-        parts = [layer(part) for layer, part in zip(self.layers, x.split(self.dims, -1), strict=True)]
+    def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor] = lambda tokens: tokens) -> Tensor:
+        """[..., sum(dims)] -> [..., G, D]. Each part is activated while it is still in the processor's cache."""
+        parts = [activation(layer(part)) for layer, part in zip(self.layers, x.split(self.dims, -1), strict=True)]
         return torch.cat(parts, -1).unflatten(-1, (sum(self.tokens), self.width))
 
 
@@ -75,7 +75,7 @@ class GroupTokenizer(nn.Module):
     def forward(self, x: Tensor | Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
         """[..., sum(dims)], or one tensor per group -> [..., G, D]. `mask` [...] is true for real rows."""
         x = x if isinstance(x, Tensor) else torch.cat(list(x), -1)
-        return self.activation(self.project(self.norm(x, mask) if self.norm else x))
+        return self.project(self.norm(x, mask) if self.norm else x, self.activation)
 
 
 class PartTokenizer(nn.Module):
@@ -89,4 +89,4 @@ class PartTokenizer(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """[..., sum(parts)] -> [..., G, D]"""
-        return self.activation(self.project(self.norm(x, mask) if self.norm else x))
+        return self.project(self.norm(x, mask) if self.norm else x, self.activation)

@@ -193,5 +193,7 @@ class _Counter:
             at_row, at_column = hashes.nonzero()
             for group in distinct_groups:
                 chosen = groups[at_row] == group
-                table = CountTable.summed(hashes[at_row[chosen], at_column[chosen]], outcomes.take(at_row[chosen], axis=0))
+                table = CountTable.summed(
+                    hashes[at_row[chosen], at_column[chosen]], outcomes.take(at_row[chosen], axis=0)
+                )
                 sum_tables(self.counts.rates, {(key.name, group // 2, bool(group % 2)): table})

@@ -25,7 +25,7 @@ class NativeBackend:
         self.weights, self.cache_widths = Weights(layout, weights), cache_widths(layout)
         self.name = f"native-int8-{native.KERNELS[self.weights.kernel]}"
         self._embed: Callable[[Inputs], Embedded]
-        if can_embed(layout, weights):
+        if can_embed(layout):
             self._embed = NativeEmbedder(layout, weights, self.weights)
         else:
             graph = Graph(graphs["embed"], threads)

@@ -74,12 +74,24 @@ static inline int64_t bucket_of(float number, int64_t bins) {
 FAST static void embed_field(const Embedder *e, const Field *field, const Inputs *own, float *out) {
     const int64_t start = field->start, width = field->width;
     switch (field->form) {
-    case RAMPS: ramps(own->numbers[start], width - 1, out); break;
-    case DENSE: standardise(e, field, own->dense, out); break;
-    case BUCKET: memcpy(out, field->table + bucket_of(own->numbers[start], field->bins) * width, width * sizeof *out); break;
-    case CATEGORY: memcpy(out, field->table + own->ids[start] * width, width * sizeof *out); break;
-    case TAGS: pool_tags(field, own->ids + start, out); break;
-    case HISTORY: attend_to_history(field, own->ids[0], own->ids + start, out); break;
+    case RAMPS:
+        ramps(own->numbers[start], width - 1, out);
+        break;
+    case DENSE:
+        standardise(e, field, own->dense, out);
+        break;
+    case BUCKET:
+        memcpy(out, field->table + bucket_of(own->numbers[start], field->bins) * width, width * sizeof *out);
+        break;
+    case CATEGORY:
+        memcpy(out, field->table + own->ids[start] * width, width * sizeof *out);
+        break;
+    case TAGS:
+        pool_tags(field, own->ids + start, out);
+        break;
+    case HISTORY:
+        attend_to_history(field, own->ids[0], own->ids + start, out);
+        break;
     }
 }
 

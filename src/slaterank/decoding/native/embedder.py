@@ -14,8 +14,8 @@ from slaterank.io.arrays import Arrays
 _FORMS = {"piecewise": 0, "linear": 0, "vector": 1, "derived": 1, "bucket": 2, "category": 3, "tags": 4, "history": 5}
 
 
-def can_embed(layout: Layout, arrays: Arrays) -> bool:
-    return "embedder.centre" in arrays and all(field.form in _FORMS for field in layout.fields)
+def can_embed(layout: Layout) -> bool:
+    return all(field.form in _FORMS for field in layout.fields)
 
 
 class NativeEmbedder:

@@ -25,7 +25,9 @@ class CountTable:
         order = keys.argsort(kind="stable")
         keys = keys[order]
         starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-        return cls(keys[starts], np.add.reduceat(counts.take(order, axis=0), starts, dtype=np.float64).astype(np.float32))
+        return cls(
+            keys[starts], np.add.reduceat(counts.take(order, axis=0), starts, dtype=np.float64).astype(np.float32)
+        )
 
     def __add__(self, other: "CountTable") -> "CountTable":
         return CountTable.summed(np.append(self.keys, other.keys), np.vstack([self.counts, other.counts]))

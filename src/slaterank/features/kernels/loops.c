@@ -39,7 +39,8 @@ int find(const Array *arguments) {
         const int64_t lanes = smaller(count - first, LANES), *own = wanted + first;
         int64_t at[LANES] = {0};
         for (int64_t left = size; left > 1; left -= left / 2)
-            for (int lane = 0; lane < lanes; lane++) at[lane] += (sorted[at[lane] + left / 2 - 1] < own[lane]) * (left / 2);
+            for (int lane = 0; lane < lanes; lane++)
+                at[lane] += (sorted[at[lane] + left / 2 - 1] < own[lane]) * (left / 2);
         for (int lane = 0; lane < lanes; lane++)
             indexes[first + lane] = size && sorted[at[lane]] == own[lane] ? at[lane] : -1;
     }

@@ -19,7 +19,8 @@ static PyObject *run(Kernel *kernel, const char *sizes, PyObject *const *objects
     int held = 0;
     for (; held < count && !PyErr_Occurred(); held++) {
         if (PyObject_GetBuffer(objects[held], views + held, held == count - 1 ? PyBUF_CONTIG : PyBUF_CONTIG_RO)) break;
-        if (views[held].itemsize != sizes[held] - '0') PyErr_Format(PyExc_TypeError, "Array %d has a wrong type.", held);
+        if (views[held].itemsize != sizes[held] - '0')
+            PyErr_Format(PyExc_TypeError, "Array %d has a wrong type.", held);
         arrays[held] = array_of(views + held);
     }
     if (!PyErr_Occurred() && !kernel(arrays)) PyErr_NoMemory();
@@ -43,8 +44,15 @@ WRAP(history_overlap, "888884")
 WRAP(history_cosines, "44884")
 
 static PyMethodDef methods[] = {
-    METHOD(find),        METHOD(interpolate),     METHOD(to_float16), METHOD(page_ranks),      METHOD(shared_share),
-    METHOD(mean_cosine), METHOD(history_overlap), METHOD(history_cosines), {NULL},
+    METHOD(find),
+    METHOD(interpolate),
+    METHOD(to_float16),
+    METHOD(page_ranks),
+    METHOD(shared_share),
+    METHOD(mean_cosine),
+    METHOD(history_overlap),
+    METHOD(history_cosines),
+    {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "loops", .m_methods = methods};
 
