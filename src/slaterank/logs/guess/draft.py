@@ -58,11 +58,11 @@ class Draft:
         if "shuffled" in self.roles:
             return (
                 "To use what your live ranker knows, log its rank in a column of its own,"
-                " and name it with --upstream-rank."
+                " and run `init` again with --upstream-rank and that column."
             )
         return (
-            "If the log is in your live ranker's order, and slaterank will re-rank that ranker's output, add"
-            f" --upstream-rank {self.roles['position']}: its rank then becomes a feature."
+            "If the log is in your live ranker's order, and slaterank will re-rank that ranker's output, run"
+            f" `init` again with --upstream-rank {self.roles['position']}: its rank then becomes a feature."
             " If you will shuffle pages later, name a copy of that column."
         )
 
