@@ -54,7 +54,8 @@ def test_the_demo_runs_from_a_wheel_and_prints_what_the_readme_shows(tmp_path):
     assert built.returncode == 0, built.stderr
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     assert (tmp_path / "site/slaterank/py.typed").exists()
-    assert bool(list(tmp_path.glob("site/slaterank/decoding/native/*.so"))) == bool(shutil.which("cc"))
+    for compiled in ("decoding/native", "features/kernels"):
+        assert bool(list(tmp_path.glob(f"site/slaterank/{compiled}/*.so"))) == bool(shutil.which("cc"))
     done = tiny.python("-m", "slaterank", "demo", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert done.returncode == 0, done.stderr
     printed, shown = (
