@@ -19,6 +19,8 @@ def batch_of(frame: pl.DataFrame) -> pa.RecordBatch:
 def _compact_array(series: pl.Series) -> pa.Array:
     array = array_of(series)
     values = array.values if pa.types.is_large_list(array.type) else array
+    if not len(values):  # lists without entries may point into another array's, which PyArrow 20 finds invalid
+        return pa.array(array.to_pylist(), array.type)
     if pa.types.is_string_view(values.type) and len(values.buffers()) > _FIXED_BUFFERS:
         own_rows = series.gather(np.arange(len(series)))  # a slice of lists still has the other rows' entries
         return array_of(pl.Series(own_rows.to_arrow()))  # through plain strings, which are copied
