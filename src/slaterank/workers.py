@@ -80,6 +80,8 @@ def _process_pool(count: int) -> Iterator[Workers]:
     context = multiprocessing.get_context("spawn")
     try:
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(count, context, exit_with_parent) as pool:
+            for _ in range(count):  # the processes start now, while this one is still planning their tasks
+                pool.submit(os.getpid)
 
             def send(data: bytes) -> Path:
                 (path := Path(folder) / uuid.uuid4().hex).write_bytes(data)
