@@ -84,7 +84,8 @@ def yardsticks(truth: Truth) -> tuple[np.ndarray, np.ndarray]:
 def paired(differences: np.ndarray, units: np.ndarray | None = None, form: str = "{:+.4f}") -> str:
     """The mean, with a 95% interval from resampling `units`, or else the differences themselves."""
     index = np.arange(len(differences)) if units is None else np.unique(units, return_inverse=True)[1]
-    sums, counts = np.bincount(index, differences), np.bincount(index)
+    sums = np.bincount(index, differences)
+    counts = np.bincount(index)
     draws = np.random.default_rng(0).integers(len(sums), size=(2_000, len(sums)))
     low, high = np.quantile(sums[draws].sum(1) / counts[draws].sum(1), [0.025, 0.975])
     return f"{form} ({form} to {form})".format(differences.mean(), low, high)

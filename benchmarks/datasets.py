@@ -52,9 +52,11 @@ def graded(train_pages: int, seed: int = 0) -> Path:
 
     Relevance has linear terms, thresholds and products, of 15 features. The others are noisy copies, or noise.
     """
-    folder, rng = RUNS / f"graded-{train_pages}-{seed}", np.random.default_rng(seed)
+    folder = RUNS / f"graded-{train_pages}-{seed}"
+    rng = np.random.default_rng(seed)
     folder.mkdir(parents=True, exist_ok=True)
-    loadings, slopes = rng.normal(size=(8, 50)) * (rng.random((8, 50)) < 0.25), rng.normal(0, 0.35, 8)
+    loadings = rng.normal(size=(8, 50)) * (rng.random((8, 50)) < 0.25)
+    slopes = rng.normal(0, 0.35, 8)
     for split, pages in zip(SPLITS, (train_pages, train_pages // 3, 2_000), strict=True):
         page = np.repeat(np.arange(pages), rng.integers(8, 40, pages))
         x = rng.normal(size=(len(page), 8)) @ loadings + rng.normal(size=(len(page), 50))

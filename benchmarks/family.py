@@ -30,13 +30,17 @@ def unequal_groups() -> Path:
 
     Sparse ids stand beside a wide vector, one number beside 60 of noise, and an item suffers from a twin just above.
     """
-    folder, rng = RUNS / "unequal", np.random.default_rng(0)
+    folder = RUNS / "unequal"
+    rng = np.random.default_rng(0)
     folder.mkdir(parents=True, exist_ok=True)
-    vectors, appeal = rng.normal(size=(2_000, 256)), rng.normal(0, 0.7, 2_000)
-    look, kind = vectors @ rng.normal(0, 0.04, 256), rng.integers(6, size=2_000)
+    vectors = rng.normal(size=(2_000, 256))
+    appeal = rng.normal(0, 0.7, 2_000)
+    look = vectors @ rng.normal(0, 0.04, 256)
+    kind = rng.integers(6, size=2_000)
     pl.DataFrame({"item_id": range(2_000), "kind": kind, "image": 30 * vectors}).write_parquet(folder / "items.parquet")
     for split, pages in (("train", 5_000), ("valid", 1_500)):
-        items, match = (rng.zipf(1.2, (pages, 10)) - 1) % 2_000, rng.normal(size=(pages, 10))
+        items = (rng.zipf(1.2, (pages, 10)) - 1) % 2_000
+        match = rng.normal(size=(pages, 10))
         follows_twin = np.diff(kind[items], axis=1, prepend=-1) == 0
         click = rng.logistic(size=items.shape) < -1.5 + appeal[items] + look[items] + 0.6 * match - follows_twin
         columns = {"page_id": np.arange(items.size) // 10 + pages, "item_id": items, "match": match, "click": click}

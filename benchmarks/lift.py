@@ -17,28 +17,28 @@ from slaterank.simulation import tables
 from slaterank.simulation.simulate import MARKER, Truth
 from slaterank.simulation.world import World
 
-_TRAINING_PAGES, _DAYS, _LOG_PAGES, _SHUFFLED = 8_000, 8, 1_000, 0.2
+_TRAINING_PAGES = 8_000
+_DAYS = 8
+_LOG_PAGES = 1_000
+_SHUFFLED = 0.2
 _MEASURES = {"click": "clicks", "gmv": "gmv"}
 
 
 def _model(preset: str, layers: int) -> tuple[Path, sr.Model]:
     """It is trained before any shuffling, so its own position bias is wrong."""
-    folder, overrides = (
-        shop(_TRAINING_PAGES, _DAYS, preset),
-        [f"model={{width: 16, layers: {layers}}}", "train.epochs=2"],
-    )
+    folder = shop(_TRAINING_PAGES, _DAYS, preset)
+    overrides = [f"model={{width: 16, layers: {layers}}}", "train.epochs=2"]
     return folder, sr.train(sr.Config.load(folder / "config.yaml", overrides))
 
 
 def _errors(preset: str, layers: int, logs: int) -> list[list[str]]:
     folder, model = _model(preset, layers)
-    world, results = World(**json.loads((folder / MARKER).read_text())), {label: [] for label in _MEASURES}
+    world = World(**json.loads((folder / MARKER).read_text()))
+    results = {label: [] for label in _MEASURES}
     for at in range(logs):
         log = tables.traffic(world, np.random.default_rng([9, at]), _DAYS, _LOG_PAGES, "l", True, _SHUFFLED)
-        found, live = (
-            sr.evaluate(model, log, shuffled="shuffled").filter(metric="lift"),
-            log.filter(~pl.col("shuffled")),
-        )
+        found = sr.evaluate(model, log, shuffled="shuffled").filter(metric="lift")
+        live = log.filter(~pl.col("shuffled"))
         truth = Truth(folder, live)
         before, after = truth.expected(live, "position"), truth.expected(model.rank(live))
         for label, measure in _MEASURES.items():
@@ -81,7 +81,8 @@ def loop() -> None:
     traffic("train", 1, 0.2, range(8, 10), 3_000)
     traffic("judge", 1, 0.2, range(10, 12), 3_000)
     config = first.config
-    config.columns.shuffled, config.data.valid = "shuffled", None
+    config.columns.shuffled = "shuffled"
+    config.data.valid = None
     model = sr.train(config, work / "log-train", start=first)
     offline = sr.evaluate(model, work / "log-judge").filter(label="gmv", metric="lift").row(0, named=True)
     sr.Model(export(model.internal)).save(work / "live")

@@ -17,9 +17,11 @@ _OF_ITEMS = ["item_id", "price", "relevance", "upstream_rank"]
 
 def visit(shop: Path, port: int, day: int, pages: int, events: Path) -> pl.DataFrame:
     """One day's traffic. Its clicks and orders go to `events`. Gives each page's arm, model and true expected GMV."""
-    world, rng = World(**json.loads((shop / MARKER).read_text())), np.random.default_rng([3, day])
+    world = World(**json.loads((shop / MARKER).read_text()))
+    rng = np.random.default_rng([3, day])
     offers = tables.traffic(world, rng, day, pages, f"live{day}", logged=False)
-    truth, connection = Truth(shop, offers), http.client.HTTPConnection("127.0.0.1", port)
+    truth = Truth(shop, offers)
+    connection = http.client.HTTPConnection("127.0.0.1", port)
     answers = []
     for page in offers.partition_by("page_id"):
         live_page = page.sort("upstream_rank").head(truth.page_size)

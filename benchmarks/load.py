@@ -21,7 +21,10 @@ from benchmarks.common import RUNS, as_request, post, seconds, server, shop, tab
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 
-_REQUESTS, _CLIENTS, _OVERLOAD_SECONDS, _CATALOGUE_ITEMS = 10_000, 8, 15, 2_000_000
+_REQUESTS = 10_000
+_CLIENTS = 8
+_OVERLOAD_SECONDS = 15
+_CATALOGUE_ITEMS = 2_000_000
 _SMALL = ("complements", 20_000)
 
 
@@ -41,14 +44,18 @@ def _small_bodies() -> list[bytes]:
 
 def swap() -> None:
     """Every answer must be exactly what the model that it names gives, and the log must hold each once."""
-    paths, bodies, served, log = speed.models(*_SMALL), _small_bodies(), RUNS / "served", RUNS / "served-log"
+    paths = speed.models(*_SMALL)
+    bodies = _small_bodies()
+    served = RUNS / "served"
+    log = RUNS / "served-log"
     shutil.rmtree(log, ignore_errors=True)
     services = [Service(Settings(paths[name])) for name in ("int8", "exact")]
     expected = {own.main.version: [json.loads(own.reply(body).body)["items"] for body in bodies] for own in services}
     sr.load(paths["exact"]).save(served)
 
     def client(first: int) -> list[tuple[str, str]]:
-        connection, found = http.client.HTTPConnection("127.0.0.1", port), []
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        found = []
         for at in range(first, _REQUESTS, _CLIENTS):
             if at == _REQUESTS // 4:
                 sr.load(paths["int8"]).save(served)
@@ -76,7 +83,8 @@ def logging_cost() -> None:
         for reply in replies:
             service.page_log.add(reply.page)
         service.page_log.flush()
-        answering, logging = answering + middle - start, logging + time.process_time() - middle
+        answering = answering + middle - start
+        logging = logging + time.process_time() - middle
     print(f"\nLogging adds {logging / answering:.1%} to the reference request.")
 
 
@@ -97,7 +105,8 @@ async def _one(port: int, body: bytes, delay: float, patience: float) -> tuple[s
 
 def overload() -> None:
     """Requests arrive at twice the capacity. Clients give up after ten requests' time, and the deadline is nine."""
-    body, fast = json.dumps(speed.requests()[0]).encode(), (speed.models()["int8"], "--shortlist", str(speed.SHORTLIST))
+    body = json.dumps(speed.requests()[0]).encode()
+    fast = (speed.models()["int8"], "--shortlist", str(speed.SHORTLIST))
     with server(*fast) as (port, _):
         connection = http.client.HTTPConnection("127.0.0.1", port)
         each = seconds(lambda: [post(connection, body) for _ in range(200)]) / 200
@@ -116,7 +125,9 @@ def overload() -> None:
 
 
 def catalogue() -> None:
-    paths, large, bodies = speed.models(*_SMALL), RUNS / "large-catalogue", _small_bodies()
+    paths = speed.models(*_SMALL)
+    large = RUNS / "large-catalogue"
+    bodies = _small_bodies()
     items = pl.read_parquet(shop(_SMALL[1], 10, _SMALL[0]) / "items.parquet")
     if not large.exists():
         repeated = items[np.arange(_CATALOGUE_ITEMS) % len(items)].with_columns(item_id=pl.int_range(pl.len()))
@@ -138,13 +149,17 @@ def catalogue() -> None:
 
 def soak() -> None:
     """Twenty minutes at up to 20 requests a second, with the log on and a swap every 20 seconds."""
-    paths, bodies, served, memory = speed.models(*_SMALL), cycle(_small_bodies()), RUNS / "soaked", []
+    paths = speed.models(*_SMALL)
+    bodies = cycle(_small_bodies())
+    served = RUNS / "soaked"
+    memory = []
     models = cycle([sr.load(paths[name]) for name in ("int8", "exact")])
     next(models).save(served)
     with server(served, "--log", str(RUNS / "soak-log")) as (port, pid):
         for _ in range(60):
             next(models).save(served)
-            connection, end = http.client.HTTPConnection("127.0.0.1", port), time.monotonic() + 20
+            connection = http.client.HTTPConnection("127.0.0.1", port)
+            end = time.monotonic() + 20
             while time.monotonic() < end:
                 assert post(connection, next(bodies))[0] == 200
                 time.sleep(0.05)

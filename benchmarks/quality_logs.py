@@ -23,16 +23,19 @@ _IDS = ["page_id", "item_id"]
 
 class TestPages:
     def __init__(self, data: Prepared, file: Path) -> None:
-        config, log = data.encoder.config, pl.read_parquet(file).unique(_IDS, keep="first", maintain_order=True)
+        config = data.encoder.config
+        log = pl.read_parquet(file).unique(_IDS, keep="first", maintain_order=True)
         self.table = Table.of_source(data.encoder, log, shown=True)
         self.log = self.table.ids.join(log, _IDS, maintain_order="left")
-        grades, listed = self.log[config.labels[0]].to_numpy(), config.gains.get(config.labels[0])
+        grades = self.log[config.labels[0]].to_numpy()
+        listed = config.gains.get(config.labels[0])
         self.gains = np.array([listed.get(grade, 0) for grade in grades]) if listed else (grades > 0).astype(float)
         self.units = self.log[config.columns.user or "page_id"].to_numpy()[self.table.slots == 0]
 
     def ndcg(self, scores: np.ndarray) -> np.ndarray:
         """Per page. Ties are broken at random."""
-        slots, lots = np.empty(len(scores), int), np.random.default_rng(0).random(len(scores))
+        slots = np.empty(len(scores), int)
+        lots = np.random.default_rng(0).random(len(scores))
         slots[np.lexsort((lots, -scores, self.table.page))] = self.table.slots
         return ndcg_per_page(slots, self.gains, self.table.lengths)
 
@@ -43,7 +46,8 @@ class TestPages:
 def lambdamart(data: Prepared, test: TestPages) -> dict[str, np.ndarray]:
     """On slaterank's own inputs, with z-scores and ranks within the page. In search, also without the rates."""
     parts = Table.train_and_valid(data)
-    features, gains = Features(data.encoder.layout, parts[0]), Targets(data.encoder.config).gains[:, 0]
+    features = Features(data.encoder.layout, parts[0])
+    gains = Targets(data.encoder.config).gains[:, 0]
     setups = {"LambdaMART": ""} | ({"LambdaMART, without rates": "@rates"} if data.encoder.statistics.queries else {})
     results = {}
     for name, without in setups.items():
@@ -63,7 +67,8 @@ def compare(name: str, folder: Path, seeds: int, *overrides: str, pointwise: boo
         configs = [sr.Config.load(path, [*overrides, *more, f"train.seed={seed}"]) for seed in range(seeds)]
         start = time.process_time()
         models = [sr.train(config, prepared=data.workspace.place) for config in configs]
-        took, ndcgs = (time.process_time() - start) / seeds, [test.of_model(model) for model in models]
+        took = (time.process_time() - start) / seeds
+        ndcgs = [test.of_model(model) for model in models]
         return np.mean(ndcgs, axis=0), f"{', '.join(f'{np.nanmean(own):.4f}' for own in ndcgs)}; {took:.0f} CPU s each"
 
     ours, by_seed = trained()
@@ -80,7 +85,8 @@ def compare(name: str, folder: Path, seeds: int, *overrides: str, pointwise: boo
 
 
 def cases(data: Path, seeds: int) -> dict[str, Callable[[], None]]:
-    ranklens, msrd = data / "ranklens", data / "msrd"
+    ranklens = data / "ranklens"
+    msrd = data / "msrd"
     embedded = [
         f"groups.{name}={{kind: text, model: {MINILM}}}"
         for name in ("query.query", "item_text.title", "item_text.overview")

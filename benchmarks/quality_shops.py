@@ -20,7 +20,8 @@ from slaterank.simulation.simulate import Truth
 from slaterank.training.position_bias import plan_position_bias
 
 Values = Callable[[np.ndarray], np.ndarray]  # the candidates placed [pages, slot] -> values [pages, candidates]
-DAYS, _REQUESTS = 30, 1_000
+DAYS = 30
+_REQUESTS = 1_000
 _GRID = Grid(depths=(3, 5), leaf_rows=(500,), rate=0.08)
 
 
@@ -28,7 +29,8 @@ class Requests:
     """Candidate sets as grids [pages, candidates]."""
 
     def __init__(self, folder: Path, data: Prepared, candidates: pl.DataFrame) -> None:
-        self.table, self.truth = Table.of_source(data.encoder, candidates, shown=False), Truth(folder, candidates)
+        self.table = Table.of_source(data.encoder, candidates, shown=False)
+        self.truth = Truth(folder, candidates)
         self.layout = data.encoder.layout
         self.inputs = Inputs(*map(self.grid, self.table.inputs))
         offers = self.table.ids.join(candidates, ["page_id", "item_id"], maintain_order="left")
@@ -64,7 +66,8 @@ class Requests:
 
 def context(layout: Layout, own: Inputs, above: Inputs) -> np.ndarray:
     """For grids [pages, n, ·] below [pages, slot, ·]: the category just above, and the relations' inputs."""
-    slot, columns = above.keys.shape[1], [field.start for field in layout.above_numbers]
+    slot = above.keys.shape[1]
+    columns = [field.start for field in layout.above_numbers]
     weights = np.array(DECAYS, np.float32)[:, None] ** np.arange(slot, dtype=np.float32)[::-1]
     alike = [own.keys[:, :, None] == above.keys[:, None]]
     for field in layout.above_vectors:
@@ -97,13 +100,16 @@ def _funnel(
 
 def tree_peers(folder: Path, data: Prepared, candidates: pl.DataFrame, with_rule: bool) -> dict[str, pl.DataFrame]:
     """Each peer's pages. The trees get slaterank's θ as an offset. Where it is only assumed, they also go without."""
-    parts, layout = Table.train_and_valid(data), data.encoder.layout
-    features, test = Features(layout, parts[0]), Requests(folder, data, candidates)
+    parts = Table.train_and_valid(data)
+    layout = data.encoder.layout
+    features = Features(layout, parts[0])
+    test = Requests(folder, data, candidates)
     theta = plan_position_bias(data.encoder.config, data.encoder.statistics).examination
     offsets = {", with θ": theta} if len(theta) > 1 else {}
     if not data.encoder.config.columns.shuffled:
         offsets[""] = np.ones(1)
-    alone, test_alone = [features.engineered(part) for part in parts], features.engineered(test.table)
+    alone = [features.engineered(part) for part in parts]
+    test_alone = features.engineered(test.table)
     with_slot = [np.column_stack([x, part.slots]).astype(np.float32) for x, part in zip(alone, parts, strict=True)]
     boosted = partial(lightgbm, categorical=features.categorical(), grid=_GRID)
     sorters = {"LightGBM, with the slot": _funnel(boosted, with_slot, parts)}
@@ -129,10 +135,8 @@ def tree_peers(folder: Path, data: Prepared, candidates: pl.DataFrame, with_rule
     if with_rule:
         tuning = Requests(folder, data, tuning_candidates(folder, len(data.days), _REQUESTS))
         for name in [name for name in sorters if "slot" in name]:
-            tuned, rules = (
-                scores(sorters[name], tuning),
-                product((0.1, 0.2, 0.3, 0.45, 0.6), (0.1, 0.2, 0.3), (0.5, 0.7, 0.9)),
-            )
+            tuned = scores(sorters[name], tuning)
+            rules = product((0.1, 0.2, 0.3, 0.45, 0.6), (0.1, 0.2, 0.3), (0.5, 0.7, 0.9))
             rule = max(
                 rules,
                 key=lambda rule, tuned=tuned: tuning.truth.expected(tuning.diversified(tuned, rule))["gmv"].mean(),
@@ -165,7 +169,8 @@ def compare(preset: str, pages: int, shuffled: float, seeds: int) -> tuple[dict[
     """The peers' true GMV per request, slaterank's [seeds, requests], and its last model."""
     folder = shop(pages, DAYS, preset, shuffled)
     candidates = pl.read_parquet(folder / "candidates.parquet")
-    truth, data = Truth(folder, candidates), prepared(folder / "config.yaml")
+    truth = Truth(folder, candidates)
+    data = prepared(folder / "config.yaml")
     ours = []
     for seed in range(seeds):
         model = sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}"]), prepared=data.workspace.place)
@@ -178,7 +183,8 @@ def compare(preset: str, pages: int, shuffled: float, seeds: int) -> tuple[dict[
 
 def frozen_shop(pages: int, seeds: int) -> None:
     results, by_seed, model = compare("shop", pages, 0, seeds)
-    folder, ours = shop(pages, DAYS), by_seed.mean(axis=0)
+    folder = shop(pages, DAYS)
+    ours = by_seed.mean(axis=0)
     candidates = pl.read_parquet(folder / "candidates.parquet")
     truth = Truth(folder, candidates)
     results["slaterank"] = ours
@@ -201,7 +207,8 @@ def frozen_shop(pages: int, seeds: int) -> None:
 
 def scenario_row(preset: str, pages: int, shuffled: float, seeds: int) -> list[str]:
     results, by_seed, _ = compare(preset, pages, shuffled, seeds)
-    live, ours = results.pop("live order"), by_seed.mean(axis=0)
+    live = results.pop("live order")
+    ours = by_seed.mean(axis=0)
     best = max(results, key=lambda name: results[name].mean())
     lifts = by_seed.mean(axis=1) / live.mean() - 1
     own = f"{lifts.mean():+.1%} ({lifts.min():+.1%} to {lifts.max():+.1%})"

@@ -19,12 +19,15 @@ _TEXTS = ("genres", "tags", "actors", "director", "writer")
 
 def pages(events: list[dict]) -> dict[str, pl.DataFrame]:
     """Split by user. A page's history is its user's clicks on earlier pages."""
-    clicks, history, rows = defaultdict(list), defaultdict(list), defaultdict(list)
+    clicks = defaultdict(list)
+    history = defaultdict(list)
+    rows = defaultdict(list)
     for event in events:
         if event["event"] == "interaction":
             clicks[event["ranking"]].append(event["item"])
     for page in sorted((event for event in events if event["event"] == "ranking"), key=lambda e: int(e["timestamp"])):
-        user, clicked = page["user"], clicks[page["id"]]
+        user = page["user"]
+        clicked = clicks[page["id"]]
         split = {0: "test", 1: "test", 2: "valid"}.get(int(hashlib.sha256(user.encode()).hexdigest(), 16) % 10, "train")
         for position, item in enumerate(page["items"], 1):
             rows[split].append((page["id"], user, position, item["id"], history[user], int(item["id"] in clicked)))

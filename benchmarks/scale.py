@@ -29,7 +29,8 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
-_KILLS, _INTERVAL = 20, 10
+_KILLS = 20
+_INTERVAL = 10
 
 
 def _measured(*arguments: object) -> tuple[float, float]:
@@ -83,7 +84,8 @@ def workers() -> None:
 
 def joining() -> None:
     def arguments(log: Path) -> list[object]:
-        rows, out = pl.scan_parquet(log / "train"), log / "events"
+        rows = pl.scan_parquet(log / "train")
+        out = log / "events"
         out.mkdir(exist_ok=True)
         rows.select("page_id", "item_id", "user_id", "time", "position", "price").sink_parquet(out / "pages.parquet")
         rows.filter(pl.col("click") > 0).select("page_id", "item_id", "time").sink_parquet(out / "clicks.parquet")
@@ -105,7 +107,8 @@ def joining() -> None:
 
 def scoring() -> None:
     """With next to no network, so that what is left is reading, encoding, searching and the metrics."""
-    slight, model = ["model={width: 4, layers: 0, tokenizer: flat, derived: []}", "train.epochs=1"], RUNS / "slight"
+    slight = ["model={width: 4, layers: 0, tokenizer: flat, derived: []}", "train.epochs=1"]
+    model = RUNS / "slight"
     sr.train(sr.Config.load(shop(2_000, 5) / "config.yaml", slight)).save(model)
     commands = {
         "predict": lambda log: [model, log / "train", "--out", log / "predicted.parquet"],
@@ -122,7 +125,9 @@ def _steps(trainer: Trainer, steps: Iterable[Step]) -> float:
 def rate() -> None:
     data = prepared(shop(6_000, 10, "reference") / "config.yaml")
     trainer, _ = new_trainer(data, _ALONE)
-    steps, shares, rates = trainer.batches.load(trainer.batches.plan(0)), [], []
+    steps = trainer.batches.load(trainer.batches.plan(0))
+    shares = []
+    rates = []
     with FlopCounterMode(display=False) as counter:
         _steps(trainer, islice(steps, 10))
     for _ in range(8):  # in turns, so that both see the same machine
@@ -134,16 +139,16 @@ def rate() -> None:
 
 def crashes() -> None:
     """One run is killed again and again, at random moments of its training, and resumed each time."""
-    config, whole, broken = shop(10_000, 10) / "config.yaml", RUNS / "unbroken", RUNS / "broken"
+    config = shop(10_000, 10) / "config.yaml"
+    whole = RUNS / "unbroken"
+    broken = RUNS / "broken"
     shutil.rmtree(broken, ignore_errors=True)
     beside(broken, "checkpoint").unlink(missing_ok=True)
     options = ["--set", "train.epochs=6", "--set", "train.patience=6", "--set", f"train.checkpoint_steps={_INTERVAL}"]
     _measured("train", config, "--out", whole, *options)
-    command, rng, resumed = (
-        [*COMMAND, "train", config, "--out", broken, "--resume", *options],
-        np.random.default_rng(0),
-        [],
-    )
+    command = [*COMMAND, "train", config, "--out", broken, "--resume", *options]
+    rng = np.random.default_rng(0)
+    resumed = []
     for kill in range(_KILLS + 1):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             next(line for line in process.stderr if line.startswith("Training on"))
@@ -160,7 +165,8 @@ def crashes() -> None:
 
 
 def processes() -> None:
-    config, out = shop(10_000, 10) / "config.yaml", RUNS / "processes"
+    config = shop(10_000, 10) / "config.yaml"
+    out = RUNS / "processes"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
     def train(launchers: list[list[str]], seed: int) -> str:
@@ -176,10 +182,8 @@ def processes() -> None:
             "--set",
             f"train.seed={seed}",
         ]
-        port, quiet = (
-            f"--master-port={free_port()}",
-            {"stderr": subprocess.DEVNULL, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}},
-        )
+        port = f"--master-port={free_port()}"
+        quiet = {"stderr": subprocess.DEVNULL, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
         started = [
             subprocess.Popen([*launcher, *[port] * (len(launcher) > 1), *arguments], **quiet) for launcher in launchers
         ]

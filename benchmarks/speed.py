@@ -24,8 +24,13 @@ from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 from slaterank.simulation.simulate import Truth
 
-SHORTLIST, PAGE_SIZE = 12, 20
-_PAGES, _DAYS, _REQUESTS, _TURNS, _SENT_NUMBERS = 6_000, 10, 20, 100, 50
+SHORTLIST = 12
+PAGE_SIZE = 20
+_PAGES = 6_000
+_DAYS = 10
+_REQUESTS = 20
+_TURNS = 100
+_SENT_NUMBERS = 50
 _FOUR_RULES = [
     {"column": "category", "at_most": 2, "within": 4},
     {"column": "in_stock", "exclude": [False]},
@@ -64,8 +69,11 @@ def encode(ranker: Ranker, request: dict) -> Encoded:
 @torch.inference_mode()
 def uncached(ranker: Ranker, encoded: Encoded) -> list[int]:
     """Tokenized once, then at each slot one full sequence per remaining candidate, in one batch."""
-    network, weights = ranker.scorer.backend.network, value_weights(ranker.encoder.layout, encoded, ranker.config.value)
-    states, page, free = network.encode(*map(torch.from_numpy, encoded.inputs)), [], list(range(len(weights)))
+    network = ranker.scorer.backend.network
+    weights = value_weights(ranker.encoder.layout, encoded, ranker.config.value)
+    states = network.encode(*map(torch.from_numpy, encoded.inputs))
+    page = []
+    free = list(range(len(weights)))
     for slot in range(PAGE_SIZE):
         rows = torch.tensor([[*page, candidate] for candidate in free])
         logits = network.shown(ItemStates(*(part[rows] for part in states)))[:, -1].numpy()
@@ -81,7 +89,8 @@ def milliseconds(works: dict[str, Callable[[int], object]], turns: int = _TURNS)
 
 def answering(settings: Settings, bodies: list[dict]) -> Callable[[int], object]:
     """From a request's bytes to its answer's bytes."""
-    service, data = Service(settings), [json.dumps(body, default=str).encode() for body in bodies]
+    service = Service(settings)
+    data = [json.dumps(body, default=str).encode() for body in bodies]
     return lambda at: service.reply(data[at])
 
 
@@ -93,7 +102,8 @@ def forest(ranker: Ranker) -> Callable[[int], object]:
     options = {"objective": "binary", "num_leaves": 63, "learning_rate": 0.02, "feature_fraction": 0.1, "verbose": -1}
     if not (file := RUNS / "reference-forest.txt").exists():
         lgb.train(options | {"num_threads": 1}, lgb.Dataset(x, log["click"].to_numpy()), 500).save_model(file)
-    booster, arrays = lgb.Booster(model_file=file), [np.hstack(encode(ranker, own).inputs) for own in requests()]
+    booster = lgb.Booster(model_file=file)
+    arrays = [np.hstack(encode(ranker, own).inputs) for own in requests()]
     return lambda at: booster.predict(arrays[at], num_threads=1)
 
 
@@ -106,8 +116,10 @@ def with_rules(request: dict) -> dict:
 
 
 def latency() -> None:
-    paths, reference = models(), requests()
-    fast, eager = Settings(paths["int8"], shortlist=SHORTLIST), sr.load(paths["torch"]).internal
+    paths = models()
+    reference = requests()
+    fast = Settings(paths["int8"], shortlist=SHORTLIST)
+    eager = sr.load(paths["torch"]).internal
     works = {
         "LightGBM's scores alone": forest(eager),
         f"int8, shortlist {SHORTLIST}": answering(fast, reference),
@@ -132,7 +144,8 @@ def latency() -> None:
 
 def hard_rules() -> None:
     """The largest request, with as many rules as it may have, which cannot all be met."""
-    rng, columns = np.random.default_rng(0), [f"c{at}" for at in range(16)]
+    rng = np.random.default_rng(0)
+    columns = [f"c{at}" for at in range(16)]
     items = [{"item_id": at, "price": 9, **{name: int(rng.integers(12)) for name in columns}} for at in range(1_000)]
     plain = {"items": items, "page_size": 1_000}
     ruled = plain | {"rules": [{"column": name, "at_most": 1, "within": 3} for name in columns]}
@@ -152,7 +165,8 @@ def quality() -> None:
         ("shop", 20_000, 1_000),
         ("complements", 20_000, 1_000),
     ):
-        paths, folder = models(preset, pages), shop(pages, _DAYS, preset)
+        paths = models(preset, pages)
+        folder = shop(pages, _DAYS, preset)
         candidates = pl.concat(pl.read_parquet(folder / "candidates.parquet").partition_by("page_id")[:requests_judged])
         truth = Truth(folder, candidates)
         exact = true_gmv(truth, sr.load(paths["exact"]), candidates)
@@ -164,7 +178,8 @@ def quality() -> None:
 
 def text() -> None:
     """The same search model with and without its texts. Every query is new to the server."""
-    rng, words = np.random.default_rng(0), [f"word{at}" for at in range(5_000)]
+    rng = np.random.default_rng(0)
+    words = [f"word{at}" for at in range(5_000)]
 
     def sentences(count: int, length: int) -> list[str]:
         return [" ".join(words[at % len(words)] for at in rng.zipf(1.3, length)) for _ in range(count)]

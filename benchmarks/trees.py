@@ -18,8 +18,11 @@ from slaterank.logs.roles import echo_columns
 from slaterank.preparation.prepared import Prepared
 
 Predict = Callable[[np.ndarray], np.ndarray]
-_COMPONENTS, _TOP_TAGS, _FEW_CATEGORIES = 16, 20, 256
-_ROUNDS, _PATIENCE = 1_500, 50
+_COMPONENTS = 16
+_TOP_TAGS = 20
+_FEW_CATEGORIES = 256
+_ROUNDS = 1_500
+_PATIENCE = 50
 
 
 @dataclass
@@ -86,10 +89,8 @@ class Features:
         parts = [self.raw(table), *(table.inputs.dense[:, field.columns] for field in derived)]
         if page_ranks:
             own = [table.inputs.dense[:, field.columns] for field in derived if field.group != "@relative"]
-            frame, each = (
-                pl.DataFrame(np.hstack([table.inputs.numbers, *own])).with_columns(page=table.page),
-                pl.exclude("page"),
-            )
+            frame = pl.DataFrame(np.hstack([table.inputs.numbers, *own])).with_columns(page=table.page)
+            each = pl.exclude("page")
             for form in ((each - each.mean()) / (each.std() + 1e-6), each.rank() / each.len()):
                 parts.append(frame.select(form.over("page")).to_numpy())
         return np.column_stack(parts).astype(np.float32)

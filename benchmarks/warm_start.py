@@ -7,12 +7,16 @@ import slaterank as sr
 from benchmarks.common import paired, shop, table, true_gmv
 from slaterank.simulation.simulate import Truth
 
-_DAYS, _PAGES_A_DAY, _SEEDS = 60, 200, 3
+_DAYS = 60
+_PAGES_A_DAY = 200
+_SEEDS = 3
 
 if __name__ == "__main__":
     folder = shop(_DAYS * _PAGES_A_DAY, _DAYS)
     candidates = pl.read_parquet(folder / "candidates.parquet")
-    truth, gmv, losses = Truth(folder, candidates), {}, {}
+    truth = Truth(folder, candidates)
+    gmv = {}
+    losses = {}
     for seed in range(_SEEDS):
         config = sr.Config.load(folder / "config.yaml", ["train.order=time", "data.valid=null", f"train.seed={seed}"])
         chained = None

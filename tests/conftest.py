@@ -53,7 +53,8 @@ def cli(monkeypatch, capsys):
             with pytest.raises(SystemExit) as stop:
                 main()
         finally:
-            logger.handlers, logger.propagate = [], True
+            logger.handlers = []
+            logger.propagate = True
         return stop.value.code, *capsys.readouterr()
 
     return run

@@ -33,7 +33,8 @@ def log(pages, seed, has_catalogue):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_prepare_train_continue_export_and_serve_agree(cli, tmp_path, monkeypatch, seed):
-    rng, has_catalogue = random.Random(seed), seed % 2 == 0
+    rng = random.Random(seed)
+    has_catalogue = seed % 2 == 0
     monkeypatch.setattr("slaterank.model.export.SMALLEST_INT8", 256)
     names = rng.sample(list(FEATURES), 8)
     groups = {f"g{at}": {name: FEATURES[name] for name in names[at::3]} for at in range(3)} | {"up": {"rank": "number"}}

@@ -53,7 +53,8 @@ def surface(folder):
     app = create_app(Settings(folder))
     yield from (f"route {method} {route.path}" for route in app.routes for method in route.methods)
     yield from (f"request {name}" for name in RankRequest.model_fields)
-    client, rules = TestClient(app), [{"column": "absent", "exclude": [1]}]
+    client = TestClient(app)
+    rules = [{"column": "absent", "exclude": [1]}]
     answer = client.post("/rank", json={"items": [{"item": 1}], "rules": rules, "explain": True}).json()
     yield from (f"answer {name}" for name in answer)
     yield from (f"answer items.{name}" for name in answer["items"][0])
@@ -71,7 +72,8 @@ def is_kept(line, offered):
 
 
 def test_the_surface_is_as_pinned(folder):
-    offered, pinned = set(surface(folder)), (ROOT / "tests/surface.txt").read_text().splitlines()
+    offered = set(surface(folder))
+    pinned = (ROOT / "tests/surface.txt").read_text().splitlines()
     assert [line for line in pinned if not is_kept(line, offered)] == []
     assert sorted(offered - set(pinned)) == []
 

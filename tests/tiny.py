@@ -48,9 +48,11 @@ def catalogue():
 
 
 def log(pages=200, seed=0, size=(3, 8), first_day=0, days=5):
-    rng, rows = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    rows = []
     for page in range(pages):
-        user, above = int(rng.integers(60)), None
+        user = int(rng.integers(60))
+        above = None
         shared = {
             "page": f"p{seed}-{page}",
             "time": datetime(2026, 1, 1) + timedelta(first_day + page * days / pages),

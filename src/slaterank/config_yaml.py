@@ -40,14 +40,16 @@ def apply_override(raw: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
         raise ConfigError(f"--set {override}: write KEY=VALUE, such as model.width=64.")
-    node, key = raw, key.strip()
+    node = raw
+    key = key.strip()
     while "." in key and key not in node:
         head = next((name for name in map(str, node) if key.startswith(f"{name}.")), key.partition(".")[0])
         child = node.get(head) or {}
         if not isinstance(child, dict | str):
             raise ConfigError(f"--set {override}: '{head}' is a list. Set the whole of it.")
         node[head] = {"kind": child} if isinstance(child, str) else dict(child)
-        node, key = node[head], key[len(head) + 1 :]
+        node = node[head]
+        key = key[len(head) + 1 :]
     node[key] = read_yaml(text, f"--set {override}")
 
 

@@ -39,7 +39,8 @@ class Workers:
         if self.executor is None:
             yield from (function(shared, task) for task in tasks)
             return
-        token, handle = uuid.uuid4().hex, self.send(pickle.dumps(shared))
+        token = uuid.uuid4().hex
+        handle = self.send(pickle.dumps(shared))
         running: deque[Future[T]] = deque()
         try:
             for task in tasks:

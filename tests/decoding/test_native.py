@@ -36,7 +36,8 @@ VARIANTS = [
 def exact(request):
     config = tiny.config("train.epochs=1", *RANKED, *(f"model.{own}" for own in request.param))
     log = tiny.log(40).with_columns(rank="position")
-    ranker, rng = sr.train(config, log, items=tiny.catalogue()).internal, np.random.default_rng(0)
+    ranker = sr.train(config, log, items=tiny.catalogue()).internal
+    rng = np.random.default_rng(0)
     weights = {
         name: own + rng.normal(0, 0.6 / np.sqrt(own.shape[-1]), own.shape).astype(np.float32)
         if name.startswith(
@@ -54,7 +55,8 @@ def native_backend(ranker):
 
 
 def test_every_kernel_gives_the_states_and_logits_of_onnx_runtime(exact, monkeypatch):
-    reference, rows = exact.scorer.backend, np.arange(60)[None]
+    reference = exact.scorer.backend
+    rows = np.arange(60)[None]
     inputs = exact.sample.take(rows[0])
     inputs.ids[:, exact.encoder.layout.declared["country"].start] = 2  # so that all rows share the user's token
     inputs.numbers[:, exact.encoder.layout.declared["age"].start] = 0.3
@@ -69,7 +71,8 @@ def test_every_kernel_gives_the_states_and_logits_of_onnx_runtime(exact, monkeyp
 
 
 def test_the_compiled_embedder_gives_the_rows_of_onnx_runtime(exact):
-    layout, inputs = exact.encoder.layout, exact.sample.take(np.arange(len(exact.sample.ids)))
+    layout = exact.encoder.layout
+    inputs = exact.sample.take(np.arange(len(exact.sample.ids)))
     inputs.numbers[::3] = MISSING_NUMBER
     inputs.numbers[1::7] = 1
     inputs.numbers[2::7, layout.upstream_rank.start] = 1.5  # below the last rank that was shown

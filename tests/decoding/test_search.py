@@ -48,12 +48,11 @@ def test_ties_go_to_the_smaller_id(model):
 def test_a_wide_beam_equals_exhaustive_search(model):
     improved = 0
     for page in tiny.log(8, seed=2, size=(5, 6)).partition_by("page"):
-        body, rows = tiny.request(page), np.ravel(list(permutations(range(5), 3)))
+        body = tiny.request(page)
+        rows = np.ravel(list(permutations(range(5), 3)))
         encoded = tiny.encode(model, body["items"], **body["context"])
-        scorer, weights = (
-            model.internal.scorer,
-            value_weights(model.internal.encoder.layout, encoded, model.config.value),
-        )
+        scorer = model.internal.scorer
+        weights = value_weights(model.internal.encoder.layout, encoded, model.config.value)
         predicted = scorer.probabilities(
             scorer.shown_logits(encoded.inputs.take(rows), np.full(60, 3)), np.arange(180) % 3
         )
@@ -73,7 +72,8 @@ def test_a_shortlist_of_everything_is_exact_and_a_short_one_is_close(model):
 
 def test_slots_beyond_the_depth_go_by_the_scores_of_the_last_decoded_one(model, served):
     page = tiny.log(1, seed=3, size=(20, 21))
-    whole, limited = model.rank(page), sr.load(tiny.with_rank(served, depth=4))
+    whole = model.rank(page)
+    limited = sr.load(tiny.with_rank(served, depth=4))
     backend = limited.internal.scorer.backend
     with patch.object(backend, "step", side_effect=backend.step) as steps:
         shallow = limited.rank(page)

@@ -14,7 +14,8 @@ POOLED = Design("user", "bucket", ["0", "1"], ["2", "3"], ["gmv"])
 def users(seed, count=4_000, buckets=2, lift=0.0):
     """Most buy nothing, and a few buy a great deal."""
     rng = np.random.default_rng(seed)
-    bucket, habit = rng.integers(buckets, size=count), rng.lognormal(0, 1.1, count)
+    bucket = rng.integers(buckets, size=count)
+    habit = rng.lognormal(0, 1.1, count)
     gmv = habit * (rng.random(count) < 0.3) * rng.lognormal(3, 0.5, count) * (1 + lift * (bucket >= buckets / 2))
     return pl.DataFrame(
         {

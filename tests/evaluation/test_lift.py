@@ -14,7 +14,8 @@ from tests import tiny
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     """Position bias is strong, and the model was trained before any shuffling."""
-    before, folder = tmp_path_factory.mktemp("before"), tmp_path_factory.mktemp("shop")
+    before = tmp_path_factory.mktemp("before")
+    folder = tmp_path_factory.mktemp("shop")
     simulate(before, 3_000, 3, "strong-bias")
     simulate(folder, 8_000, 4, "strong-bias", shuffled=0.4)
     sr.train(sr.Config.load(before / "config.yaml", ["model={width: 16, layers: 0}", "train.epochs=2"])).save(
@@ -28,7 +29,8 @@ def lifts(frame):
 
 
 def test_the_interval_covers_the_true_lift_and_a_copy_of_the_live_order_gets_zero(shop):
-    log, model = pl.read_parquet(shop / "train").with_columns(live=-pl.col("position")), sr.load(shop / "model")
+    log = pl.read_parquet(shop / "train").with_columns(live=-pl.col("position"))
+    model = sr.load(shop / "model")
     found = lifts(sr.evaluate(model, log, baseline_score="live", shuffled="shuffled"))
     live = log.filter(~pl.col("shuffled"))
     truth = Truth(shop, live)
@@ -40,7 +42,8 @@ def test_the_interval_covers_the_true_lift_and_a_copy_of_the_live_order_gets_zer
 
 
 def test_with_a_given_position_bias_the_lift_is_the_formula(served):
-    theta, log = pl.Series([1.0, 0.5, 0.25, 0.2, 0.1, 0.1, 0.1]), tiny.log(100, seed=1)
+    theta = pl.Series([1.0, 0.5, 0.25, 0.2, 0.1, 0.1, 0.1])
+    log = tiny.log(100, seed=1)
     text = (served / "config.yaml").read_text()
     (served / "config.yaml").write_text(text.replace("position_bias: null", f"position_bias: {theta[:5].to_list()}"))
     ranker = (model := sr.load(served)).internal
@@ -52,7 +55,8 @@ def test_with_a_given_position_bias_the_lift_is_the_formula(served):
         return pl.concat(pl.Series(ranker.scorer.probabilities(own, 0)[:, 0]) for own in logits)
 
     new = model.rank(log).join(log.with_columns(shown=first_slot_rates(log)), ["page", "item"], maintain_order="left")
-    now, then = theta.gather(new["rank"] - 1), theta.gather(new["position"] - 1)
+    now = theta.gather(new["rank"] - 1)
+    then = theta.gather(new["position"] - 1)
     earned = now * first_slot_rates(new) + now / then * (new["click"] - then * new["shown"])
     assert lifts(sr.evaluate(model, log))["click"]["value"] == pytest.approx(
         earned.sum() / log["click"].sum() - 1, abs=1e-4
@@ -101,7 +105,9 @@ def test_where_the_slot_does_not_matter_the_verdict_points_to_ndcg(cli, served, 
 
 
 def test_a_ratio_of_noisy_rates_is_unbiased_and_its_draws_have_its_spread():
-    rng, clicks, found = np.random.default_rng(0), np.array([30, 10]), []
+    rng = np.random.default_rng(0)
+    clicks = np.array([30, 10])
+    found = []
     for _ in range(2_000):
         counted = rng.poisson(clicks)
         rates = np.vstack([counted, rng.poisson(counted, (200, 2))]) + 0.5

@@ -52,7 +52,8 @@ def test_the_metrics_equal_scikit_learns(model, country, tmp_path):
 
 def test_the_intervals_are_those_of_a_plain_bootstrap_over_users(model):
     log = LOG.with_columns(p=model.predict(LOG)["p_click"])
-    users, rng = log.partition_by("user"), np.random.default_rng(0)
+    users = log.partition_by("user")
+    rng = np.random.default_rng(0)
     draws = [pl.concat(users[at] for at in rng.integers(len(users), size=len(users))) for _ in range(400)]
     oracles = {
         "auc": lambda draw: roc_auc_score(draw["click"], draw["p"]),
@@ -100,8 +101,10 @@ def test_graded_labels_rank_by_expected_gain_and_ndcg_uses_the_gains():
         return log.with_columns(grade=(pl.col("quality") * 1.2 + 1).round().clip(0, 3))
 
     config = tiny.config("labels=[grade]", "gains={grade: {1: 1, 2: 3, 3: 7}}", "columns.price=null")
-    model, log = sr.train(config, graded(tiny.log(400)), items=tiny.catalogue()), graded(LOG)
-    ranked, gain = model.rank(log), 2 ** pl.col("grade") - 1
+    model = sr.train(config, graded(tiny.log(400)), items=tiny.catalogue())
+    log = graded(LOG)
+    ranked = model.rank(log)
+    gain = 2 ** pl.col("grade") - 1
     assert values(sr.evaluate(model, log))["ndcg@10"] == pytest.approx(ndcg(log, ranked, gain))
     means = log.join(ranked, ["page", "item"]).group_by("grade").agg(pl.col("value", "p_grade").mean()).sort("grade")
     assert means["value"].is_sorted() and means["value"][3] > 4 and means["p_grade"][3] <= 1
@@ -152,7 +155,9 @@ def pooled(scores, is_positive, weights, buckets):
 def test_pooled_auc_is_exact_with_ties_weights_and_spills_and_its_interval_is_the_bootstraps(monkeypatch):
     monkeypatch.setattr(sums, "_RUN_BYTES", 5_000)
     rng = np.random.default_rng(0)
-    scores, weights, buckets = rng.random(3_000).round(2), rng.random(3_000), rng.integers(BUCKETS, size=3_000)
+    scores = rng.random(3_000).round(2)
+    weights = rng.random(3_000)
+    buckets = rng.integers(BUCKETS, size=3_000)
     is_positive = rng.random(3_000) < scores / 2
     value, low, high = interval(pooled(scores, is_positive, weights, buckets))
     assert value == pytest.approx(roc_auc_score(is_positive, scores, sample_weight=weights), abs=1e-12)

@@ -98,10 +98,12 @@ def history_cosines_case(rng):
     ],
 )
 def test_a_compiled_kernel_gives_the_numpy_kernels_result(compiled, case, tolerance):
-    name, rng = case.__name__.removesuffix("_case"), np.random.default_rng(0)
+    name = case.__name__.removesuffix("_case")
+    rng = np.random.default_rng(0)
     for _ in range(200):
         arguments = case(rng)
-        found, expected = getattr(compiled, name)(*arguments), getattr(reference, name)(*arguments)
+        found = getattr(compiled, name)(*arguments)
+        expected = getattr(reference, name)(*arguments)
         assert found.shape == expected.shape
         np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 

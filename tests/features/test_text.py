@@ -13,12 +13,14 @@ from slaterank.serving.settings import Settings
 from tests import tiny
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-COLOURS, THINGS = ["red", "blue", "green", "black", "white"], ["shoes", "jacket", "lamp", "table", "phone", "watch"]
+COLOURS = ["red", "blue", "green", "black", "white"]
+THINGS = ["shoes", "jacket", "lamp", "table", "phone", "watch"]
 ITEMS = pl.DataFrame({"title": [f"{colour} {thing}" for colour in COLOURS for thing in THINGS]}).with_row_index("item")
 
 
 def searches(pages):
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     for page in range(pages):
         items = rng.permutation(len(ITEMS))[:6].tolist()
         query = ITEMS["title"][items[rng.integers(6)]].split()[page % 2]
@@ -55,10 +57,8 @@ def searcher(tmp_path_factory):
     ],
 )
 def test_new_items_are_matched_in_any_script_and_files_python_and_http_agree(cli, searcher, tmp_path, query, titles):
-    items, page = (
-        pl.DataFrame({"item": list("abc"), "title": titles}),
-        pl.DataFrame({"page": 0, "query": query, "item": list("abc")}),
-    )
+    items = pl.DataFrame({"item": list("abc"), "title": titles})
+    page = pl.DataFrame({"page": 0, "query": query, "item": list("abc")})
     items.write_csv(tmp_path / "items.csv")
     page.write_csv(tmp_path / "page.csv")
     cli("rank", searcher, tmp_path / "page.csv", "--items", tmp_path / "items.csv", "--out", tmp_path / "out.parquet")
@@ -106,7 +106,8 @@ def test_an_exported_folder_holds_its_text_model_and_embeds_only_changed_rows(mi
     done = tiny.python("-c", script, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert float(done.stdout) == pytest.approx(model.rank(searches(3))["value"].sum(), rel=1e-4), done.stderr
 
-    embedded, run = [], TextModel._run
+    embedded = []
+    run = TextModel._run
     monkeypatch.setattr(TextModel, "_run", lambda own, texts, column: embedded.extend(texts) or run(own, texts, column))
     minilm._recent.clear()
     sr.load(tmp_path / "model", ITEMS.with_columns(pl.col("title").replace("red lamp", "pink lamp")))

@@ -27,7 +27,8 @@ if __name__ == "__main__":
     groups = tiny.config().model_dump(exclude_defaults=True)["groups"] | {"query": {"query": "text"}}
     tiny.project(Path(), log, model={"width": 8, "heads": 2}, rank={"rules": rules}, columns=roles, groups=groups)
     config = sr.Config.load("config.yaml")
-    config.data.train, config.data.items = Path("log.parquet"), Path("items.parquet")
+    config.data.train = Path("log.parquet")
+    config.data.items = Path("items.parquet")
 
     sr.prepare(config, "prepared")
     model = sr.Model(run(config, None, Options(out=Path("trained"))))

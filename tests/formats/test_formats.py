@@ -17,7 +17,8 @@ VERSIONS = [Path(__file__).parent / f"v{version}" for version in range(1, FORMAT
 @pytest.mark.parametrize("kind", ["trained", "exported"])
 @pytest.mark.parametrize("folder", VERSIONS)
 def test_a_stored_model_gives_its_scores(folder, kind):
-    model, log = sr.load(folder / kind), folder / "log.parquet"
+    model = sr.load(folder / kind)
+    log = folder / "log.parquet"
     assert_frame_equal(model.predict(log), pl.read_parquet(folder / "predicted.parquet"), abs_tol=1e-5)
     assert_frame_equal(model.rank(log), pl.read_parquet(folder / "ranked.parquet"), abs_tol=1e-5)
 
@@ -44,7 +45,8 @@ def test_a_stored_config_checkpoint_and_model_can_be_continued(cli, tmp_path, fo
 def test_a_format_1_model_can_be_exported_again_and_keeps_its_form(cli, tmp_path):
     folder = VERSIONS[0]
     assert cli("export", folder / "trained", "--out", tmp_path / "float")[0] == 0
-    model, predicted = sr.load(tmp_path / "float"), pl.read_parquet(folder / "predicted.parquet")
+    model = sr.load(tmp_path / "float")
+    predicted = pl.read_parquet(folder / "predicted.parquet")
     assert_frame_equal(model.rank(folder / "log.parquet"), pl.read_parquet(folder / "ranked.parquet"), abs_tol=1e-5)
     assert not model.config.model.residual
     later_pages = pl.read_parquet(folder / "log.parquet").with_columns(pl.col("position") + 8)
@@ -56,7 +58,8 @@ def test_a_format_1_model_can_be_exported_again_and_keeps_its_form(cli, tmp_path
 
 @pytest.mark.parametrize("folder", VERSIONS[1:])
 def test_a_stored_int8_model_prepared_folder_and_served_log_open_whole(tmp_path, folder):
-    log, predicted = folder / "log.parquet", pl.read_parquet(folder / "predicted.parquet")
+    log = folder / "log.parquet"
+    predicted = pl.read_parquet(folder / "predicted.parquet")
     assert_frame_equal(sr.load(folder / "int8").predict(log), predicted, abs_tol=0.02)
 
     config = sr.Config.load(folder / "config.yaml", ["data.train=absent", "data.items=absent"])

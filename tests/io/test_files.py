@@ -51,7 +51,8 @@ def numbers(path, text, **options):
 def test_a_file_as_people_save_it_equals_the_clean_one(model, tmp_path, name):
     data = VARIANTS[name].encode()
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-    found, expected = model.predict(tmp_path / name), model.predict(LOG)
+    found = model.predict(tmp_path / name)
+    expected = model.predict(LOG)
     assert found["page"].equals(expected["page"])
     assert_array_equal(tiny.scores(found), tiny.scores(expected))
 

@@ -15,7 +15,9 @@ from slaterank.logs.guess.draft import draft_config
 from tests import tiny
 from tests.logs.test_convert import SAMPLES
 
-TRIALS, CPU_SECONDS, PEAK_BYTES = 50, 150, 2 << 30
+TRIALS = 50
+CPU_SECONDS = 150
+PEAK_BYTES = 2 << 30
 SPLINTERS = [
     *(bytes([byte]) for byte in b'"\n\r,;|[]{}:#\\\0\xff- '),
     b"1e999",
@@ -30,14 +32,16 @@ SPLINTERS = [
 
 def damaged(data, rng):
     for _ in range(rng.randint(1, 3)):
-        at, other = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1)
+        at = rng.randrange(len(data) + 1)
+        other = rng.randrange(len(data) + 1)
         middle = rng.choice([b"", rng.choice(SPLINTERS), data[other : other + 20]])
         data = data[:at] + middle + data[at + rng.choice([0, 0, 1, 5]) :]
     return data
 
 
 def fuzz(folder, model):
-    log, rng = tiny.log(3), random.Random(0)
+    log = tiny.log(3)
+    rng = random.Random(0)
     log.write_parquet(parquet := io.BytesIO())
     text = tiny.as_text(log).write_csv().encode()
     seeds = {"log a.csv": text, "log a.csv.gz": gzip.compress(text, mtime=0), "log a.parquet": parquet.getvalue()}

@@ -69,7 +69,8 @@ def test_a_failed_write_never_shows_as_a_finished_one(bucket, model, exported, m
     assert not locate(f"{bucket}/out.parquet").exists()
 
     model.save(f"{bucket}/model")
-    version, write = sr.load(f"{bucket}/model").internal.version, on_disk.write_bytes
+    version = sr.load(f"{bucket}/model").internal.version
+    write = on_disk.write_bytes
     monkeypatch.setattr(
         on_disk, "write_bytes", lambda place, data: list(breaking()) if "step" in place.name else write(place, data)
     )

@@ -101,7 +101,8 @@ TYPES = {
 
 @pytest.mark.parametrize("case", TYPES)
 def test_a_column_in_a_warehouses_own_type(same, tmp_path, case):
-    (name, convert), table = TYPES[case], LOG.to_arrow()
+    (name, convert) = TYPES[case]
+    table = LOG.to_arrow()
     pq.write_table(table.drop_columns(name).append_column(name, convert(LOG[name].to_list())), tmp_path / "a.parquet")
     same(tmp_path / "a.parquet")
 

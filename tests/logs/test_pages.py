@@ -33,7 +33,8 @@ def test_positions_only_order_and_predict_answers_in_input_order(model, monkeypa
 
 @given(st.lists(st.lists(st.integers(-5, 30), max_size=40), max_size=6))
 def test_the_external_sort_is_stable_and_never_splits_a_key(parts):
-    sorter, keys = external_sort.ExternalSort(run_bytes=200), [key for part in parts for key in part]
+    sorter = external_sort.ExternalSort(run_bytes=200)
+    keys = [key for part in parts for key in part]
     rows = iter(range(len(keys)))
     for part in parts:
         sorter.add(pl.DataFrame({external_sort.KEY: part, "row": [next(rows) for _ in part]}))

@@ -90,6 +90,7 @@ def test_a_model_of_one_number_exports():
 
 
 def test_the_pointwise_ranker_sees_nothing_of_the_items_above():
-    model, page = train("layers=0", "derived=[]"), LOG.head(3).with_columns(page=0)
+    model = train("layers=0", "derived=[]")
+    page = LOG.head(3).with_columns(page=0)
     other = pl.concat([page.head(2).with_columns(quality=5.0), page.tail(1)])
     assert tiny.scores(model.predict(other))[2] == pytest.approx(tiny.scores(model.predict(page))[2], abs=1e-7)

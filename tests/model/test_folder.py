@@ -110,7 +110,9 @@ def saving_in_a_child(model, place, fatal_step=None):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_writer_killed_at_any_step_leaves_a_whole_model_and_the_users_files(model, copy, exported):
     (copy / "notes.txt").write_text("mine")
-    new, clean, versions = sr.load(exported), sorted(copy.iterdir()), []
+    new = sr.load(exported)
+    clean = sorted(copy.iterdir())
+    versions = []
     old_version = sr.load(copy).internal.version
     for step in count():
         status = os.waitstatus_to_exitcode(os.waitpid(saving_in_a_child(new, copy, step), 0)[1])
@@ -133,7 +135,8 @@ def test_two_writers_at_once_take_turns(model, copy, exported):
 
 
 def test_a_second_training_run_on_one_out_is_refused_and_the_folder_is_never_renamed(cli, copy, tmp_path):
-    command, inode = ("train", tiny.project(tmp_path, train={"epochs": 1}), "--out", copy), copy.stat().st_ino
+    command = ("train", tiny.project(tmp_path, train={"epochs": 1}), "--out", copy)
+    inode = copy.stat().st_ino
     descriptor = os.open(copy, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     code, _, err = cli(*command)

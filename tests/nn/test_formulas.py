@@ -29,7 +29,8 @@ def scrambled(module):
 
 
 def linear(layer, x):
-    weight, bias = layer.weight.numpy(), layer.bias.numpy()
+    weight = layer.weight.numpy()
+    bias = layer.bias.numpy()
     return (np.einsum("rgi,gio->rgo", x, weight) if weight.ndim == 3 else x @ weight.T) + bias
 
 
@@ -62,7 +63,9 @@ def attention(module, x):
         else {}
     )
     q, k, v = np.split(linear(module.qkv, x * gates.get("x", 1)), 3, -1)
-    q, k, out = q * gates.get("q", 1), k * gates.get("k", 1), np.zeros_like(x)
+    q = q * gates.get("q", 1)
+    k = k * gates.get("k", 1)
+    out = np.zeros_like(x)
     for head, part in enumerate(np.split(np.arange(x.shape[1]), module.heads)):
         for slot in range(len(x)):
             bias = module.distance_bias.numpy()[np.minimum(slot - np.arange(slot + 1), FARTHEST), head]
@@ -72,7 +75,9 @@ def attention(module, x):
 
 
 def test_energy_norm_starts_from_the_first_batch_then_moves_slowly():
-    norm, first, second = scrambled(GroupEnergyNorm([2, 3])), torch.randn(7, 5) * 30, torch.randn(4, 5)
+    norm = scrambled(GroupEnergyNorm([2, 3]))
+    first = torch.randn(7, 5) * 30
+    second = torch.randn(4, 5)
     norm(first)
     y = norm(second).numpy()
     for group, columns in enumerate((slice(0, 2), slice(2, 5))):
@@ -82,7 +87,8 @@ def test_energy_norm_starts_from_the_first_batch_then_moves_slowly():
 
 
 def test_group_tokenizer():
-    tokenizer, x = scrambled(GroupTokenizer([2, 3], 4, tokens=[1, 2], energy_norm=False)), torch.randn(6, 5)
+    tokenizer = scrambled(GroupTokenizer([2, 3], 4, tokens=[1, 2], energy_norm=False))
+    x = torch.randn(6, 5)
     first, second = tokenizer.project.layers
     expected = silu(np.hstack([linear(first, x.numpy()[:, :2]), linear(second, x.numpy()[:, 2:])]))
     assert_allclose(tokenizer([x[:, :2], x[:, 2:]]), expected.reshape(6, 3, 4), atol=1e-5)
@@ -90,12 +96,14 @@ def test_group_tokenizer():
 
 @pytest.mark.parametrize("gates", [[], ["x"], ["q"], ["k"], ["out"], ["x", "q", "k"], ["out", "k", "q", "x"]])
 def test_self_gated_attention(gates):
-    module, x = scrambled(SelfGatedAttention(8, 2, gates)), torch.randn(1, 12, 8)
+    module = scrambled(SelfGatedAttention(8, 2, gates))
+    x = torch.randn(1, 12, 8)
     assert_allclose(module(x)[0], attention(module, x[0].numpy()), atol=1e-5)
 
 
 def test_decoder():
-    decoder, x = scrambled(PageDecoder(8, heads=2)), torch.randn(1, 5, 8)
+    decoder = scrambled(PageDecoder(8, heads=2))
+    x = torch.randn(1, 5, 8)
     expected = x[0].numpy()
     for block in decoder.blocks:
         expected = expected + attention(block.attention, layer_norm(block.norm, expected))
@@ -104,13 +112,15 @@ def test_decoder():
 
 
 def test_linear_mixer():
-    mixer, x = scrambled(LinearMixer(3, 4)), torch.randn(5, 3, 4)
+    mixer = scrambled(LinearMixer(3, 4))
+    x = torch.randn(5, 3, 4)
     assert_allclose(mixer(x), linear(mixer.linear, x.numpy().reshape(5, 12)), atol=1e-5)
 
 
 @pytest.mark.parametrize("own_weights", [0, 3])
 def test_attention_mixers(own_weights):
-    mixer, tokens = scrambled(AttentionMixer(4, 2, own_weights)), torch.randn(5, 3, 4)
+    mixer = scrambled(AttentionMixer(4, 2, own_weights))
+    tokens = torch.randn(5, 3, 4)
     x = tokens.numpy()
     q, k, v = np.split(linear(mixer.qkv, layer_norm(mixer.attention_norm, x)), 3, -1)
     heads = [
@@ -121,7 +131,8 @@ def test_attention_mixers(own_weights):
 
 
 def test_rankmixer_where_the_tokens_do_not_divide_the_width():
-    mixer, tokens = scrambled(RankMixer(3, 4)), torch.randn(5, 3, 4)
+    mixer = scrambled(RankMixer(3, 4))
+    tokens = torch.randn(5, 3, 4)
     x = np.pad(tokens.numpy(), ((0, 0), (0, 0), (0, 2)))
     mixed = np.stack([x[:, :, 2 * head : 2 * head + 2].reshape(5, 6) for head in range(3)], 1)
     x = layer_norm(mixer.mix_norm, x + mixed)
@@ -131,7 +142,9 @@ def test_rankmixer_where_the_tokens_do_not_divide_the_width():
 
 
 def test_history_attention_ignores_padding():
-    module, item, history = scrambled(HistoryAttention(4, 3)), torch.randn(1, 4), torch.randn(1, 3, 4)
+    module = scrambled(HistoryAttention(4, 3))
+    item = torch.randn(1, 4)
+    history = torch.randn(1, 3, 4)
     real = history[0, :2].numpy()
     found = softmax(real @ linear(module.query, item.numpy())[0] + module.recency[:2].numpy()) @ real
     assert_allclose(
@@ -152,7 +165,8 @@ def page_loss(logits, labels, weights, priors, funnel, examination=None):
 
 
 def test_funnel_and_loss():
-    logits, labels = torch.randn(1, 3, 2), torch.tensor([[[1.0, 1], [1, 0], [0, 0]]])
+    logits = torch.randn(1, 3, 2)
+    labels = torch.tensor([[[1.0, 1], [1, 0], [0, 0]]])
     click, order_given_click = sigmoid(logits[0].numpy()).T
     predicted = np.column_stack([click, click * order_given_click])
     pointwise = -np.log([click[0], click[1], 1 - click[2], order_given_click[0], 1 - order_given_click[1]]).sum()
@@ -165,8 +179,10 @@ def test_funnel_and_loss():
 
 @pytest.mark.parametrize("theta", [[1.0, 1.0, 1.0], [1.0, 0.6, 0.3]])
 def test_the_true_probabilities_minimise_the_loss_under_any_position_bias(theta):
-    truth, theta = torch.tensor([0.3, 0.2, 0.05]), torch.tensor([theta])
-    logits, clicks = truth.logit().requires_grad_(), truth * theta[0]
+    truth = torch.tensor([0.3, 0.2, 0.05])
+    theta = torch.tensor([theta])
+    logits = truth.logit().requires_grad_()
+    clicks = truth * theta[0]
     outcomes = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 3)
     for outcome in outcomes:
         chance = torch.where(outcome > 0, clicks, 1 - clicks).prod()
@@ -189,7 +205,8 @@ def test_the_listwise_term_has_its_minimum_at_the_true_probabilities():
 
 def test_the_listwise_term_leaves_a_page_its_level():
     logits = torch.tensor([[[1.0], [-0.5], [0.3], [9.0]]], requires_grad=True)
-    labels, weights = torch.tensor([[[1.0], [0.0], [0.0], [0.0]]]), torch.tensor([[1.0, 1.0, 1.0, 0.0]])
+    labels = torch.tensor([[[1.0], [0.0], [0.0], [0.0]]])
+    weights = torch.tensor([[1.0, 1.0, 1.0, 0.0]])
     page_loss(logits, labels, weights, torch.tensor([0.3]), funnel=False)[0].backward()
     pointwise = (logits.detach().sigmoid() - labels) * weights[..., None]
     assert logits.grad.sum().item() == pytest.approx(pointwise.sum().item(), abs=1e-6)

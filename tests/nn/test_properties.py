@@ -18,7 +18,8 @@ from tests.nn.test_formulas import scrambled
 
 def test_energy_norm_keeps_the_gradient_along_an_embedding_where_layer_norm_loses_it():
     torch.manual_seed(0)
-    x, direction = torch.randn(4, 8, requires_grad=True), torch.randn(8)
+    x = torch.randn(4, 8, requires_grad=True)
+    direction = torch.randn(8)
 
     def along(norm):
         return (torch.autograd.grad((norm(x) @ direction).sum(), x)[0] * x).sum(1).abs()
@@ -28,7 +29,8 @@ def test_energy_norm_keeps_the_gradient_along_an_embedding_where_layer_norm_lose
 
 
 def test_energy_ignores_padding_moves_only_in_training_and_is_saved():
-    norm, x = GroupEnergyNorm([3]), torch.full((2, 2, 3), 2.0)
+    norm = GroupEnergyNorm([3])
+    x = torch.full((2, 2, 3), 2.0)
     x[1] = 1000
     norm(x, torch.tensor([[True, True], [False, False]]))
     assert_close(norm.eval()(2 * x), 2 * norm(x))
@@ -43,8 +45,10 @@ def test_a_group_that_was_all_zero_does_not_blow_up():
 
 @pytest.mark.parametrize("gates", [[], ["x", "q", "k", "out"]])
 def test_a_later_item_changes_nothing_and_cached_equals_uncached(gates):
-    decoder, x = scrambled(PageDecoder(8, heads=2, gates=gates)), torch.randn(2, 12, 8)
-    whole, cache = decoder(x), decoder.empty_cache(2)
+    decoder = scrambled(PageDecoder(8, heads=2, gates=gates))
+    x = torch.randn(2, 12, 8)
+    whole = decoder(x)
+    cache = decoder.empty_cache(2)
     assert torch.equal(decoder(torch.cat([x[:, :5], torch.randn(2, 7, 8)], 1))[:, :5], whole[:, :5])
     for slot in range(12):
         out, entries = decoder.step(x[:, slot:], cache)
@@ -53,7 +57,9 @@ def test_a_later_item_changes_nothing_and_cached_equals_uncached(gates):
 
 
 def test_the_public_modules_train_inside_another_model():
-    tokenizer, attention, decoder = GroupTokenizer([3, 5], 8), SelfGatedAttention(8), PageDecoder(8)
+    tokenizer = GroupTokenizer([3, 5], 8)
+    attention = SelfGatedAttention(8)
+    decoder = PageDecoder(8)
     out = decoder(attention(tokenizer([torch.randn(2, 4, 3), torch.randn(2, 4, 5)]).sum(2)))
     (out * torch.randn(8)).sum().backward()
     assert all(weight.grad.abs().sum() > 0 for part in (tokenizer, attention, decoder) for weight in part.parameters())
@@ -73,7 +79,8 @@ def test_the_correction_starts_at_zero_and_sends_no_gradient_to_the_pointwise_he
 def test_relations_count_the_repeats_and_average_the_numbers_above(model):
     relations = model.internal.scorer.backend.network.relations
     features = torch.zeros(1, 3, sum(relations.sizes))
-    features[0, :, 0], features[0, :, relations.keys] = torch.tensor([7.0, 9, 7]), torch.tensor([1.0, 2, 4])
+    features[0, :, 0] = torch.tensor([7.0, 9, 7])
+    features[0, :, relations.keys] = torch.tensor([1.0, 2, 4])
     seen = []
     hook = relations.out.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0][0].unflatten(1, (-1, 3))))
     relations(features, features, page_distances(3, features.device))

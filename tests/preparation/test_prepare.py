@@ -40,7 +40,8 @@ def cluster():
 
 
 def test_one_worker_two_and_a_cluster_that_loses_a_worker_give_the_same_shards(cluster, tmp_path):
-    config, victim = daily_project(tmp_path), cluster.workers[0].pid
+    config = daily_project(tmp_path)
+    victim = cluster.workers[0].pid
 
     def kill_half_way():
         until(lambda: len(list(tmp_path.glob("dask/parsed/*.json"))) > 3)
@@ -56,14 +57,16 @@ def test_one_worker_two_and_a_cluster_that_loses_a_worker_give_the_same_shards(c
 
 
 def test_scoring_gives_the_same_on_workers_and_on_a_cluster(cluster, exported):
-    model, log = sr.load(exported), tiny.log(100, seed=1)
+    model = sr.load(exported)
+    log = tiny.log(100, seed=1)
     assert_frame_equal(model.rank(log, 3, workers=2), model.rank(log, 3))
     assert_frame_equal(model.predict(log, cluster=cluster.scheduler_address), model.predict(log))
     assert_frame_equal(sr.evaluate(model, log, cluster=cluster.scheduler_address), sr.evaluate(model, log))
 
 
 def test_a_new_day_or_a_killed_run_parses_only_what_is_new(tmp_path, monkeypatch):
-    parsed, parse = [], stages.parse_split
+    parsed = []
+    parse = stages.parse_split
 
     def counted(job, task):
         parsed.append(task)
@@ -82,7 +85,8 @@ def test_a_new_day_or_a_killed_run_parses_only_what_is_new(tmp_path, monkeypatch
 
 
 def test_training_from_a_prepared_folder_equals_training_without_and_a_misfit_is_named(cli, tmp_path):
-    config, out = tiny.project(tmp_path), tmp_path / "prepared"
+    config = tiny.project(tmp_path)
+    out = tmp_path / "prepared"
     assert cli("prepare", config, "--out", out, "--workers", 1)[0] == 0
     assert sr.train(config, prepared=out).predict(LOG[:50]).equals(sr.train(config).predict(LOG[:50]))
     train = ("train", config, "--prepared", out, "--out", tmp_path / "model")

@@ -27,7 +27,8 @@ def config(tmp_path, monkeypatch):
 
 
 def rows_read(config, out, monkeypatch):
-    sizes, within = [], runs._within
+    sizes = []
+    within = runs._within
     with monkeypatch.context() as patch:
         patch.setattr(runs, "_within", lambda batch, hashes: sizes.append(len(batch)) or within(batch, hashes))
         sr.prepare(config, out)

@@ -54,7 +54,8 @@ def test_a_requests_time_and_rank_are_logged_whatever_the_other_requests_send(ex
 
 
 def test_shuffles_are_uniform_and_probabilities_are_those_of_the_page_as_served(exported):
-    client, orders = TestClient(create_app(Settings(exported, explore=0.5, explore_top=3))), Counter()
+    client = TestClient(create_app(Settings(exported, explore=0.5, explore_top=3)))
+    orders = Counter()
     for _ in range(300):
         items = client.post("/rank", json={**BODY, "page_size": 12}).json()["items"]
         if items[0]["shuffled"]:
@@ -70,7 +71,8 @@ def test_the_log_holds_what_was_served_and_the_model_scores_it_alike(exported, t
     with TestClient(create_app(Settings(exported, log=tmp_path))) as client:
         answers = [client.post("/rank", json=of_user("u1", page_size=12, page_id=f"p{at}")).json() for at in range(3)]
         assert client.post("/rank", json={"items": [{}]}).status_code == 422
-    log, served = pl.read_parquet(tmp_path / "*/*.parquet"), pl.concat(pl.DataFrame(own["items"]) for own in answers)
+    log = pl.read_parquet(tmp_path / "*/*.parquet")
+    served = pl.concat(pl.DataFrame(own["items"]) for own in answers)
     assert set(log.select("user", "arm", "model").rows()) == {("u1", "main", answers[0]["model"])}
     assert log["page"].unique(maintain_order=True).to_list() == ["p0", "p1", "p2"]
     assert [PAGE["item"][int(rank) - 1] for rank in log["upstream_rank"]] == served["item"].to_list()

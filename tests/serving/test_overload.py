@@ -25,7 +25,8 @@ class Gate(threading.Event):
 
 @pytest.fixture
 def gate(monkeypatch):
-    own, answer = Gate(), service.answer_request
+    own = Gate()
+    answer = service.answer_request
 
     def held(*arguments):
         own.started += 1
@@ -40,7 +41,8 @@ def gate(monkeypatch):
 @contextmanager
 def running(settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server, address = _Server(app := create_app(settings)), listener.getsockname()
+        server = _Server(app := create_app(settings))
+        address = listener.getsockname()
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             with httpx.Client(base_url="http://{}:{}".format(*address), trust_env=False, timeout=60) as client:
@@ -67,7 +69,8 @@ def test_a_request_that_would_miss_the_deadline_is_refused_without_any_work(expo
         assert client.post("/rank", json=BODY).status_code == 503
         gate.set()
         until(lambda: admission._durations)
-        admission._durations[0], admission._last_finish = 5.0, float("inf")
+        admission._durations[0] = 5.0
+        admission._last_finish = float("inf")
         refused = client.post("/rank", json=BODY)
         assert refused.status_code == 503 and "deadline" in refused.text and gate.started == 1
 

@@ -20,7 +20,8 @@ def settled(followed):
 
 
 def test_a_half_written_config_is_refused_and_a_whole_edit_changes_the_version(served):
-    followed, text = FollowedModel(served, Settings(served)), (served / "config.yaml").read_text()
+    followed = FollowedModel(served, Settings(served))
+    text = (served / "config.yaml").read_text()
     first = followed.ranker.version
     for end in (len(text) // 3, text.index("  rules:"), text.index("\ntrain:")):
         (served / "config.yaml").write_text(text[:end])
@@ -45,7 +46,8 @@ def test_a_catalogue_is_followed_in_any_form_and_refused_while_half_written(expo
 def test_a_large_catalogue_is_mapped_and_gives_the_same_pages(exported, tmp_path, monkeypatch):
     for module in (mapping, reloading):
         monkeypatch.setattr(module, "LARGE_BYTES", 1)
-    mapped, real = [], mmap.mmap
+    mapped = []
+    real = mmap.mmap
     monkeypatch.setattr(mmap, "mmap", lambda *given, **named: mapped.append(given) or real(*given, **named))
     ITEMS.with_columns(brand=pl.lit("b0")).write_csv(items := tmp_path / "items.csv")
     followed = FollowedModel(exported, Settings(exported, items, cache=tmp_path / "cache"))

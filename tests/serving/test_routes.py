@@ -144,7 +144,8 @@ def test_the_key_guards_all_that_tells_of_the_model_and_a_browser_can_give_it(ex
 
 
 def test_a_full_queue_refuses_at_once_and_loses_nothing(client, monkeypatch):
-    go, rank = threading.Event(), service.answer_request
+    go = threading.Event()
+    rank = service.answer_request
     monkeypatch.setattr(limits, "QUEUE", 3)
     monkeypatch.setattr(service, "answer_request", lambda *arguments: go.wait(60) and rank(*arguments))
     with ThreadPoolExecutor(8) as pool:
@@ -157,7 +158,8 @@ def test_a_full_queue_refuses_at_once_and_loses_nothing(client, monkeypatch):
 def test_a_new_model_is_taken_up_under_load_and_a_broken_one_is_not(exported, tmp_path):
     path = shutil.copytree(exported, tmp_path / "model")
     other = sr.train(tiny.config("groups={only: {quality: number}}", "train.epochs=1"), tiny.log(40))
-    expected, stop = {sr.load(path).internal.version: sr.load(path).rank(PAGE, 5)["value"].to_list()}, threading.Event()
+    expected = {sr.load(path).internal.version: sr.load(path).rank(PAGE, 5)["value"].to_list()}
+    stop = threading.Event()
 
     def ask(_):
         return [client.post("/rank", json=BODY).json() for _ in iter(stop.is_set, True)]

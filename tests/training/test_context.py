@@ -43,7 +43,8 @@ def test_a_position_cannot_be_the_upstream_rank_of_a_shuffled_log():
 
 
 def test_page_two_keeps_its_true_slots_and_an_unclear_log_is_warned_of(caplog):
-    first, second = tiny.log(300, size=(4, 5)), tiny.log(300, seed=1, size=(4, 5)).with_columns(pl.col("position") + 4)
+    first = tiny.log(300, size=(4, 5))
+    second = tiny.log(300, seed=1, size=(4, 5)).with_columns(pl.col("position") + 4)
     second = second.with_columns(pl.col("click", "order") * (np.random.default_rng(0).random(len(second)) < 0.3))
     model = sr.train(tiny.config("train.epochs=4"), pl.concat([first, second]), items=tiny.catalogue())
     assert model.predict(second)["p_click"].mean() < 0.8 * model.predict(first)["p_click"].mean()

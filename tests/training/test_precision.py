@@ -15,7 +15,8 @@ def test_batches_of_any_size_are_padded_to_a_few_shapes_and_little_is_added():
 @pytest.mark.parametrize("shape", [(37, 128), (5, 13, 128)])
 def test_a_bfloat16_layer_gives_about_the_float32_output_and_gradients(shape):
     torch.manual_seed(0)
-    layer, x = torch.nn.Linear(128, 160), torch.randn(shape, requires_grad=True)
+    layer = torch.nn.Linear(128, 160)
+    x = torch.randn(shape, requires_grad=True)
 
     def results(y):
         return [y, *torch.autograd.grad(y.square().sum(), [x, layer.weight, layer.bias])]

@@ -51,7 +51,8 @@ def test_two_processes_equal_one_and_one_without_a_log_hangs_nobody(tmp_path):
 
 
 def test_each_process_reads_its_own_half_of_the_chunks(tmp_path):
-    data, read = tiny.prepared(tmp_path, tiny.log(3_000)), []
+    data = tiny.prepared(tmp_path, tiny.log(3_000))
+    read = []
     with patch.object(data.reader, "read", side_effect=data.reader.read) as spy:
         for rank in range(2):
             batches = Batches(data, ProcessGroup(rank, 2, torch.device("cpu")))

@@ -28,7 +28,8 @@ def steps(monkeypatch):
     class Steps(list):
         at = None
 
-    taken, step = Steps(), Trainer.step
+    taken = Steps()
+    step = Trainer.step
     taken.at = {}
 
     def watched(trainer, batch):

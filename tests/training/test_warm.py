@@ -11,7 +11,8 @@ from tests import tiny
 
 DAILY = ("columns.time=time", "train.order=time")
 FROZEN = "train.learning_rate=1e-12"
-OLD, NEW = tiny.log(), tiny.log(80, seed=1, first_day=5, days=2).with_columns(item=pl.col("item") + 10)
+OLD = tiny.log()
+NEW = tiny.log(80, seed=1, first_day=5, days=2).with_columns(item=pl.col("item") + 10)
 
 
 @pytest.fixture(scope="module")

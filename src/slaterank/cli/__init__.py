@@ -10,14 +10,16 @@ from slaterank.errors import Interrupted, SlaterankError
 
 class _Plain(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"{'Warning: ' * (record.levelno == logging.WARNING)}{record.getMessage()}", file=sys.stderr)
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
 
 
 def main() -> None:
     for library in ("ORT", "HF_HUB"):
         os.environ.setdefault(f"{library}_DISABLE_TELEMETRY", "1")
     logger = logging.getLogger("slaterank")
-    logger.handlers, logger.propagate = [_Plain()], False
+    logger.handlers = [_Plain()]
+    logger.propagate = False
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # one voice under torchrun
     try:
         app(prog_name="slaterank")

@@ -73,7 +73,8 @@ def convert(
     out: options.OutFolder,
 ) -> None:
     """Turn another tool's data into a log and a catalogue."""
-    counts, folder = slaterank.convert(source, layout, out), locate(out)
+    counts = slaterank.convert(source, layout, out)
+    folder = locate(out)
     items = f" --items {folder / 'items.parquet'}" if "items" in counts else ""
     log.info(f"Wrote {out}. Next: slaterank init {folder / 'log.parquet'}{items} --out config.yaml")
 
@@ -179,7 +180,8 @@ def predict(
     cluster: options.Cluster = None,
 ) -> None:
     """Write each label's probability for pages as they were shown."""
-    place, ranker = output(out, source, items, model), open_ranker(locate(model), items)
+    place = output(out, source, items, model)
+    ranker = open_ranker(locate(model), items)
     with open_workers(workers, cluster) as pool:
         write_table(predict_frames(ranker, source, pool), place)
 
@@ -198,7 +200,8 @@ def rank(
     cluster: options.Cluster = None,
 ) -> None:
     """Build a page from each page id's candidates."""
-    place, ranker = output(out, candidates, items, model), open_ranker(locate(model), items)
+    place = output(out, candidates, items, model)
+    ranker = open_ranker(locate(model), items)
     search = ranker.search(page_size, beam, shortlist)
     with open_workers(workers, cluster) as pool:
         write_table(rank_frames(ranker, candidates, search, explain, pool), place)
@@ -251,7 +254,8 @@ def ablate(
     prepared: options.PreparedFolder = None,
 ) -> None:
     """Retrain variants, to learn which part earns what. Run it again to continue."""
-    loaded, place = Config.load(config, overrides or []), output(out, is_folder=True)
+    loaded = Config.load(config, overrides or [])
+    place = output(out, is_folder=True)
     from slaterank.training.ablate import ablate
 
     show.ablation(ablate(loaded, place, groups, seeds, locate(prepared) if prepared else None), loaded.labels[-1])

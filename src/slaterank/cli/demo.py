@@ -19,7 +19,10 @@ from slaterank.training.run import Options, run
 
 log = logging.getLogger(__name__)
 
-PAGES, DAYS, SHUFFLED, _EPOCHS = 12_000, 14, 0.2, 3
+PAGES = 12_000
+DAYS = 14
+SHUFFLED = 0.2
+_EPOCHS = 3
 
 # LightGBM is no dependency of ours. So the best trees' pages are stored, and graded here like the others.
 TREE_PAGES = Path(__file__).with_name("demo_tree_pages.parquet")  # from `python -m benchmarks.demo_trees`

@@ -74,7 +74,8 @@ def evaluation(found: Evaluation, rule_costs: Sequence[RuleCost] = (), as_json: 
 
 
 def _metrics(found: Evaluation, title: str, reference: str, is_shown: Callable[[str], bool]) -> None:
-    is_sliced, is_compared = any(key[2] != "all" for key in found.model), found.baseline is not None
+    is_sliced = any(key[2] != "all" for key in found.model)
+    is_compared = found.baseline is not None
     lines = [
         [
             *[row["slice"]] * is_sliced,

@@ -84,14 +84,17 @@ class Stack(NamedTuple):
 
 
 def stacks(lengths: np.ndarray, max_rows: int = STACK_ROWS) -> Iterator[Stack]:
-    starts, order, at = page_starts(lengths), np.argsort(-lengths, kind="stable"), 0
+    starts = page_starts(lengths)
+    order = np.argsort(-lengths, kind="stable")
+    at = 0
     while at < len(order):
         longest = int(lengths[order[at]])
         room = max(1, max_rows // longest * _PAIRS_PER_ROW // max(longest, _PAIRS_PER_ROW))
         pages = order[at : at + room]
         pages = pages[2 * lengths[pages] >= longest]  # so that at most half of a stack is padding
         at += len(pages)
-        slots, ends = np.arange(longest), lengths[pages, None]
+        slots = np.arange(longest)
+        ends = lengths[pages, None]
         yield Stack(pages, starts[pages, None] + np.minimum(slots, ends - 1), slots < ends)
 
 
@@ -103,7 +106,8 @@ def cache_widths(layout: Layout) -> tuple[int, ...]:
 
 def shown_by_steps(backend: Backend, states: ItemStates, rows: np.ndarray) -> np.ndarray:
     """`shown`, one slot at a time. Its memory grows with the page's length, and not with the square of it."""
-    cache, logits = KVCache.allocate(rows.shape[0], rows.shape[1], backend.cache_widths), []
+    cache = KVCache.allocate(rows.shape[0], rows.shape[1], backend.cache_widths)
+    logits = []
     for slot in range(rows.shape[1]):
         own, entries = backend.step(states, rows[:, slot : slot + 1], cache.take(np.s_[:], np.s_[:slot]))
         cache.write(slot, KVCache(*(entry[:, 0] for entry in entries)))

@@ -9,7 +9,9 @@ class Beam:
     """A page's paths stand together. Its first is always the greedy one, so a beam never does worse than greedy."""
 
     def __init__(self, pages: int, width: int) -> None:
-        self._pages, self._width, self._totals = pages, width, np.zeros(pages)
+        self._pages = pages
+        self._width = width
+        self._totals = np.zeros(pages)
 
     def extend(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From each path's values [paths, n] for the next slot: the new paths' parents, and their picks."""

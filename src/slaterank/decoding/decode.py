@@ -69,13 +69,20 @@ class Decoder:
         search: Search,
         guide: LookAhead | None = None,
     ) -> None:
-        self._scorer, self._states, self._candidates = scorer, states, candidates
-        self._rules, self._search, self._guide = rules, search, guide
-        pages, self._size = len(candidates.real), int(rules.grid.sizes.max())
+        self._scorer = scorer
+        self._states = states
+        self._candidates = candidates
+        self._rules = rules
+        self._search = search
+        self._guide = guide
+        pages = len(candidates.real)
+        self._size = int(rules.grid.sizes.max())
         self._beam = Beam(pages, search.beam) if search.beam > 1 else None
-        self._page, self._free = np.arange(pages), candidates.real.copy()
+        self._page = np.arange(pages)
+        self._free = candidates.real.copy()
         self._cache = KVCache.allocate(pages, min(self._size, search.depth), scorer.backend.cache_widths)
-        slots, targets = (pages, self._size), candidates.value_weights.shape[2]
+        slots = (pages, self._size)
+        targets = candidates.value_weights.shape[2]
         self._filled = Filled(np.zeros(slots, int), np.zeros((*slots, targets), np.float32), np.zeros(slots))
         # The pointwise logits are the first estimates. Without them, every candidate is scored once.
         self._has_estimates = scorer.layout.config.model.residual
@@ -100,7 +107,8 @@ class Decoder:
     def _mask(self, slot: int) -> tuple[np.ndarray, np.ndarray]:
         """Who may take this slot: those who break no rule or, if all do, the least important ones."""
         partial = Partial(self._page, self._filled.placed[:, :slot], self._free)
-        allowed, severity = self._rules.open_to(partial), self._rules.severity(partial)
+        allowed = self._rules.open_to(partial)
+        severity = self._rules.severity(partial)
         if self._rules.forms:
             allowed = allowed & (severity <= np.where(allowed, severity, np.inf).min(axis=1, keepdims=True))
         if self._guide:
@@ -116,7 +124,8 @@ class Decoder:
 
     def _choose_whom_to_score(self, slot: int, allowed: np.ndarray, pair_logits: np.ndarray | None) -> np.ndarray:
         """[paths, n]: all who are left, a shortlist, or just the pinned item."""
-        left, shortlist = self._free.shape[1] - slot, self._search.shortlist
+        left = self._free.shape[1] - slot
+        shortlist = self._search.shortlist
         is_last_decoded = slot == self._search.depth - 1 and slot < self._size - 1
         if self._rules.has_pins and allowed.sum(axis=1).max() <= 1 and not is_last_decoded:
             return allowed.argmax(axis=1)[:, None]
@@ -142,7 +151,8 @@ class Decoder:
 
     def _step(self, slot: int, rows: np.ndarray) -> tuple[np.ndarray, KVCache | None]:
         """A wide beam is scored in parts, and its cache entries are dropped, which bounds the memory."""
-        backend, paths_at_once = self._scorer.backend, max(1, 2 * STACK_ROWS // rows.shape[1])
+        backend = self._scorer.backend
+        paths_at_once = max(1, 2 * STACK_ROWS // rows.shape[1])
         if len(rows) <= paths_at_once:
             return backend.step(self._states, rows, self._cache.take(np.s_[:], np.s_[:slot]))
         parts = [np.s_[start : start + paths_at_once] for start in range(0, len(rows), paths_at_once)]
@@ -172,8 +182,10 @@ class Decoder:
         return parents, picks
 
     def _follow(self, parents: np.ndarray, slot: int) -> None:
-        self._page, self._free = self._page[parents], self._free[parents]
-        self._filled, self._estimates = self._filled.take(parents), self._estimates.take(parents)
+        self._page = self._page[parents]
+        self._free = self._free[parents]
+        self._filled = self._filled.take(parents)
+        self._estimates = self._estimates.take(parents)
         earlier = self._cache
         self._cache = KVCache.allocate(len(parents), slot + 1, self._scorer.backend.cache_widths)
         for new, old in zip(self._cache, earlier, strict=True):
@@ -181,7 +193,9 @@ class Decoder:
 
     def _append(self, slot: int, chosen: np.ndarray, logits: np.ndarray, severity: np.ndarray) -> None:
         filled = self._filled
-        filled.placed[:, slot], filled.logits[:, slot], filled.severity[:, slot] = chosen, logits, severity
+        filled.placed[:, slot] = chosen
+        filled.logits[:, slot] = logits
+        filled.severity[:, slot] = severity
         self._free[np.arange(len(chosen)), chosen] = False
 
     def _cache_entries(self, slot: int, entries: KVCache | None) -> None:

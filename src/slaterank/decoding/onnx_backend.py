@@ -22,7 +22,8 @@ class Graph:
     def __init__(self, graph: Buffer, threads: int | None) -> None:
         ort.disable_telemetry_events()
         options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads or 0, 3
+        options.intra_op_num_threads = threads or 0
+        options.log_severity_level = 3
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen, and shapes vary
         options.add_session_config_entry("session.force_spinning_stop", "1")  # several sessions share the cores
         self.session = ort.InferenceSession(bytes(graph), options, providers=["CPUExecutionProvider"])

@@ -32,7 +32,8 @@ class Estimates:
     def replace(self, scored: np.ndarray, logits: np.ndarray) -> None:
         """After all the candidates that are left, `scored` [paths, n], were scored."""
         paths = np.arange(len(scored))[:, None]
-        self.average[paths, scored], self.deviation[paths, scored] = logits, 0
+        self.average[paths, scored] = logits
+        self.deviation[paths, scored] = 0
 
     def update(self, scored: np.ndarray, logits: np.ndarray) -> None:
         """After a shortlist was scored. What happened to its median probably happened to the other candidates too."""

@@ -11,10 +11,12 @@ from slaterank.nn import network as nn
 
 
 class TorchBackend:
-    name, one_page_per_call = "torch", False
+    name = "torch"
+    one_page_per_call = False
 
     def __init__(self, network: nn.Network) -> None:
-        self.network, self.cache_widths = network.eval(), cache_widths(network.layout)
+        self.network = network.eval()
+        self.cache_widths = cache_widths(network.layout)
         self._device = network.head.weight.device
 
     @classmethod

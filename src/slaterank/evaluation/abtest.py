@@ -20,7 +20,8 @@ from slaterank.io.formats.raw import find_name, fold
 from slaterank.io.reading import Source, column_names, describe
 from slaterank.io.typed import TypedReader
 
-_SAMPLE_RATIO_P, _AA_P = 0.001, 0.05
+_SAMPLE_RATIO_P = 0.001
+_AA_P = 0.05
 _AA_BUCKETS = 10
 
 
@@ -62,7 +63,10 @@ class _Test:
             import tea_tasting
         except ImportError:
             raise ConfigError('abtest needs an extra package. Run: pip install "tea-tasting>=1.14,<2"') from None
-        self._tt, self._database, self._design, self._origin = tea_tasting, database, design, describe(source)
+        self._tt = tea_tasting
+        self._database = database
+        self._design = design
+        self._origin = describe(source)
         self._arms = {"control": list(map(to_id, design.control)), "treatment": list(map(to_id, design.treatment))}
         self._check_design()
         names = column_names(source, lambda header: {fold(design.unit), fold(design.bucket)} <= header)
@@ -101,7 +105,8 @@ class _Test:
             covariances = {
                 tuple(sorted(pair)): value or 0.0 for pair, value in zip(pairs, values[len(columns) :], strict=True)
             }
-            means, variances = dict(zip(columns, values, strict=False)), {c: covariances[c, c] for c in columns}
+            means = dict(zip(columns, values, strict=False))
+            variances = {c: covariances[c, c] for c in columns}
             name = self._slice_names[key] if sliced else "all"
             found.setdefault(name, {})[own_variant] = self._tt.aggr.Aggregates(count, means, variances, covariances)
         return found
@@ -160,7 +165,8 @@ class _Test:
                 yield p >= _AA_P, f"A/A check in {arm}: {found}, p = {p:.2g}."
 
     def _check_design(self) -> None:
-        design, buckets = self._design, [*self._arms["control"], *self._arms["treatment"]]
+        design = self._design
+        buckets = [*self._arms["control"], *self._arms["treatment"]]
         if len(set(buckets)) < len(buckets):
             raise ConfigError("--control and --treatment name a bucket twice. Give each to one arm, once.")
         for metric in design.before:

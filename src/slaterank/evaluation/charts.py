@@ -10,7 +10,8 @@ from slaterank.evaluation.lift import Examination
 from slaterank.evaluation.tradeoffs import Tradeoff
 from slaterank.model.ranker import Record
 
-_BLUE, _ORANGE = "#2563eb", "#ea580c"
+_BLUE = "#2563eb"
+_ORANGE = "#ea580c"
 _SMALL = (3.8, 3)
 
 

@@ -22,7 +22,8 @@ class Variant:
 
 def compare(variants: list[Variant]) -> list[dict[str, Any]]:
     """One row per variant, label and metric. An interval covers both the draw of users and the luck of the seeds."""
-    by_name, rows = {variant.name: variant for variant in variants}, []
+    by_name = {variant.name: variant for variant in variants}
+    rows = []
     for variant in variants:
         for key in variant.seeds[0]:
             label, metric, _ = key

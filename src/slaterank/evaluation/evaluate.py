@@ -83,7 +83,8 @@ class Evaluation:
 def evaluate_log(
     ranker: Ranker, source: Source, question: Question | None = None, workers: Workers | None = None
 ) -> Evaluation:
-    question, config = question or Question(), ranker.config
+    question = question or Question()
+    config = ranker.config
     if question.baseline and question.baseline_score:
         raise ConfigError("Give --baseline or --baseline-score, and not both.")
     if question.shuffled:
@@ -105,7 +106,8 @@ def evaluate_pages(
     chunks: int = 0,
 ) -> Evaluation:
     """`pages` is iterated several times. Without a count of its `chunks`, there is no progress and no warning."""
-    question, config = question or Question(), config or ranker.config
+    question = question or Question()
+    config = config or ranker.config
     examination = None
     if (config.columns.shuffled or config.model.position_bias) and not ranker.encoder.statistics.order_leaks:
         examination = estimate_examination(pages, config, _position_base(ranker, pages))
@@ -152,15 +154,18 @@ class _Tally:
     """Adds up the chunks' judgements."""
 
     def __init__(self, ranker: Ranker, result: Evaluation, question: Question) -> None:
-        self._ranker, self._result, self._config, self._question = ranker, result, result.config, question
-        self._own, self._reference, self._other = Scorecard(), Scorecard(), Scorecard()
+        self._ranker = ranker
+        self._result = result
+        self._config = result.config
+        self._question = question
+        self._own = Scorecard()
+        self._reference = Scorecard()
+        self._other = Scorecard()
         self._lifts = [LiftSums(result.examination) for _ in range(2)] if result.examination else []
-        self._audit, self._issues, self._drift, self._context = (
-            Audit(self._config),
-            DataIssues(),
-            Drift(ranker),
-            Ratio(),
-        )
+        self._audit = Audit(self._config)
+        self._issues = DataIssues()
+        self._drift = Drift(ranker)
+        self._context = Ratio()
 
     def add(self, pages: Pages, slices: np.ndarray, own: Judgement, other: Judgement | None) -> None:
         outcomes = self._outcomes(pages, slices, own)
@@ -180,8 +185,10 @@ class _Tally:
             self._add_context(pages, outcomes, *own.context)
 
     def finish(self, slices: list[str], warns: bool) -> Evaluation:
-        result, rows = self._result, self._result.counts["rows"]
-        result.model, result.reference = self._own.draws(slices), self._reference.draws(slices)
+        result = self._result
+        rows = self._result.counts["rows"]
+        result.model = self._own.draws(slices)
+        result.reference = self._reference.draws(slices)
         if self._question.baseline or self._question.baseline_score:
             result.baseline = self._other.draws(slices) | (self._lifts[1].draws() if self._lifts else {})
         if self._lifts:
@@ -201,7 +208,8 @@ class _Tally:
         return result
 
     def _outcomes(self, pages: Pages, slices: np.ndarray, own: Judgement) -> Outcomes:
-        config, targets = self._config, Targets(self._config)
+        config = self._config
+        targets = Targets(self._config)
         positives = targets.positives(pages)
         gains = dict(zip(config.labels, (positives @ targets.gains).T, strict=True))
         if config.columns.price and own.prices is not None:
@@ -209,7 +217,8 @@ class _Tally:
         return Outcomes(pages.lengths, row_weights(pages, config), Where(pages.units(config) % BUCKETS, slices), gains)
 
     def _count(self, pages: Pages, outcomes: Outcomes) -> None:
-        result, training = self._result, self._ranker.training
+        result = self._result
+        training = self._ranker.training
         for label in self._config.labels:
             positives = np.add.reduceat(outcomes.gains[label] > 0, outcomes.starts, dtype=int)
             result.counts[f"no {label}"] += int((positives == 0).sum())
@@ -225,7 +234,8 @@ class _Tally:
             result.times = known.min(initial=result.times[0]), known.max(initial=result.times[1])
 
     def _add_reference(self, pages: Pages, outcomes: Outcomes) -> None:
-        slot_rates, targets = np.array(self._ranker.encoder.statistics.slot_rates), Targets(self._config)
+        slot_rates = np.array(self._ranker.encoder.statistics.slot_rates)
+        targets = Targets(self._config)
         by_slot = slot_rates.take(shown_slots(self._ranker, pages), axis=0, mode="clip")
         for label, at in zip(targets.labels, targets.first, strict=True):
             self._reference.add_probabilities(outcomes, label, by_slot[:, at])
@@ -251,10 +261,8 @@ class _Tally:
         rows = shuffled_rows(pages, self._config)
         slots = examination.scope.slots(pages, self._config)[rows]
         theta = examination.rates[0].take(slots, mode="clip")
-        effect, surprise = (
-            theta * (in_context - alone),
-            (outcomes.gains[self._config.labels[0]][rows] > 0) - theta * alone,
-        )
+        effect = theta * (in_context - alone)
+        surprise = (outcomes.gains[self._config.labels[0]][rows] > 0) - theta * alone
         effect -= (np.bincount(slots, effect) / np.maximum(np.bincount(slots), 1))[slots]  # the rest is position bias
         weights = outcomes.weights[rows] * examination.scope.covers(slots)
         self._context.add(

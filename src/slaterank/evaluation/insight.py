@@ -40,9 +40,13 @@ def rebuilder(ranker: Ranker, sample: list[Pages]) -> Rebuilder:
 
 
 def look_closer(ranker: Ranker, sample: list[Pages]) -> Insight:
-    layout, pages = ranker.encoder.layout, Pages(pl.concat(chunk.frame for chunk in sample))
-    inputs, slots = ranker.encoder.encode_pages(pages).inputs, shown_slots(ranker, pages)
-    positives, weights, targets = layout.targets.positives(pages), row_weights(pages, ranker.config), layout.targets
+    layout = ranker.encoder.layout
+    pages = Pages(pl.concat(chunk.frame for chunk in sample))
+    inputs = ranker.encoder.encode_pages(pages).inputs
+    slots = shown_slots(ranker, pages)
+    positives = layout.targets.positives(pages)
+    weights = row_weights(pages, ranker.config)
+    targets = layout.targets
 
     def predict(rows: Inputs) -> np.ndarray:
         return ranker.scorer.probabilities(ranker.scorer.shown_logits(rows, pages.lengths), slots)
@@ -51,7 +55,8 @@ def look_closer(ranker: Ranker, sample: list[Pages]) -> Insight:
         last = probabilities[:, targets.last], positives[:, targets.last]
         return np.array([-auc(*last, weights), (log_loss(*last) * weights).sum() / weights.sum()])
 
-    probabilities, contributions = predict(inputs), []
+    probabilities = predict(inputs)
+    contributions = []
     for group, width in layout.groups.items():
         added = np.nan_to_num(losses(predict(_shuffled(inputs, layout, group))) - losses(probabilities))
         contributions.append(Contribution(group, width, ranker.record.energy.get(group), *added))
@@ -63,7 +68,8 @@ def look_closer(ranker: Ranker, sample: list[Pages]) -> Insight:
 
 
 def _shuffled(inputs: Inputs, layout: Layout, group: str) -> Inputs:
-    order, copy = np.random.default_rng(0).permutation(len(inputs.ids)), Inputs(*(array.copy() for array in inputs))
+    order = np.random.default_rng(0).permutation(len(inputs.ids))
+    copy = Inputs(*(array.copy() for array in inputs))
     for array, columns in layout.columns_of(field for field in layout.fields if field.group == group).items():
         getattr(copy, array)[:, columns] = getattr(inputs, array)[:, columns][order]
     return copy

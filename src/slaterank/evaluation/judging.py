@@ -52,7 +52,9 @@ def judge_pages(job: JudgingJob, pages: Pages) -> tuple[Judgement, Judgement | N
 
 class _Judge:
     def __init__(self, ranker: Ranker, pages: Pages, job: JudgingJob) -> None:
-        self._ranker, self._pages, self._job = ranker, pages, job
+        self._ranker = ranker
+        self._pages = pages
+        self._job = job
         self._encoded, constraints = encode_with_rules(ranker, pages)
         weights = value_weights(ranker.encoder.layout, self._encoded, ranker.config.value)
         self._candidates = Candidates(self._encoded.inputs, pages.lengths, weights, constraints)
@@ -70,13 +72,16 @@ class _Judge:
             self._measures["gmv"] = value_weights(ranker.encoder.layout, unboosted, {"gmv": 1})
 
     def judgement(self) -> Judgement:
-        ranker, pages, encoded = self._ranker, self._pages, self._encoded
+        ranker = self._ranker
+        pages = self._pages
+        encoded = self._encoded
         columns = ranker.label_columns(ranker.scorer.probabilities(self._logits, shown_slots(ranker, pages)))
         result = Judgement(prices=encoded.prices, catalogue_rows=encoded.catalogue_rows, issues=encoded.issues)
         result.scores = {
             label: columns[f"p_{label}"] for label in ranker.config.labels if label in self._job.config.labels
         }
-        digests, logged = input_digests(encoded.inputs, ranker.encoder.layout), Targets(self._job.config)
+        digests = input_digests(encoded.inputs, ranker.encoder.layout)
+        logged = Targets(self._job.config)
         has_label = dict(zip(logged.labels, logged.positives(pages)[:, logged.first].T, strict=True))
         for name in [*result.scores, *(["gmv"] if self._job.config.columns.price else [])]:
             candidates = (
@@ -86,12 +91,14 @@ class _Judge:
             result.reranked[name] = reranked_slots(ranker.scorer, candidates, self._by_id, gains, ranker.search(None))
             result.ties[name] = self._tie_groups(digests, candidates)
         if self._job.lift:
-            result.reordering, result.context = self._served_order(self._job.lift), self._context_effects()
+            result.reordering = self._served_order(self._job.lift)
+            result.context = self._context_effects()
         return result
 
     def of_scores(self, column: np.ndarray) -> Judgement:
         """A baseline that sorts by `column`. For the lift, the model says how the items above matter."""
-        pages, scores = self._pages, np.nan_to_num(column, nan=-np.finfo(float).max)
+        pages = self._pages
+        scores = np.nan_to_num(column, nan=-np.finfo(float).max)
         page = page_of_rows(pages.lengths)
         slots = np.empty(len(scores), int)
         slots[np.lexsort((-scores, page))] = pages.slots
@@ -115,8 +122,10 @@ class _Judge:
 
     def _served_order(self, scope: LiftScope) -> Reordering:
         """The page as the model would serve it. Items in slots that no shuffle covers are pinned where they were."""
-        pages, config = self._pages, self._job.config
-        slots, counted = scope.slots(pages, config), scope.pages(pages, config)
+        pages = self._pages
+        config = self._job.config
+        slots = scope.slots(pages, config)
+        counted = scope.pages(pages, config)
         pinned = np.where(scope.covers(slots), UNPINNED, pages.slots)
         candidates = replace(self._candidates, constraints=replace(self._candidates.constraints, pinned_slots=pinned))
         rows = self._by_id[pages.spread(counted)]
@@ -126,15 +135,18 @@ class _Judge:
         return self._reordering(rows[placed.row], placed.slot, placed.logits)
 
     def _reordering(self, rows: np.ndarray, slots: np.ndarray, logits: np.ndarray) -> Reordering:
-        new_slots, new_logits = np.full(len(self._logits), NOT_PLACED), self._logits.copy()
-        new_slots[rows], new_logits[rows] = slots, logits
+        new_slots = np.full(len(self._logits), NOT_PLACED)
+        new_logits = self._logits.copy()
+        new_slots[rows] = slots
+        new_logits[rows] = logits
         is_unchanged = np.logical_and.reduceat(new_slots == self._pages.slots, self._pages.starts)
         change = self._ranker.scorer.probabilities(new_logits, 0) - self._ranker.scorer.probabilities(self._logits, 0)
         change[self._pages.spread(is_unchanged)] = 0  # there, any difference is rounding
         return Reordering(new_slots, {name: (change * weights).sum(axis=1) for name, weights in self._measures.items()})
 
     def _context_effects(self) -> tuple[np.ndarray, np.ndarray] | None:
-        rows, scorer = np.flatnonzero(shuffled_rows(self._pages, self._job.config)), self._ranker.scorer
+        rows = np.flatnonzero(shuffled_rows(self._pages, self._job.config))
+        scorer = self._ranker.scorer
         if not len(rows) or not self._ranker.config.model.layers:
             return None
         alone = scorer.shown_logits(self._encoded.inputs.take(rows), np.ones(len(rows), int))

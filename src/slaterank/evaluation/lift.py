@@ -68,7 +68,8 @@ class Examination:
         in log θ (the delta method). Ratios of resampled counts would have long tails, and give too wide an interval.
         """
         last = self.rates.shape[1] - 1
-        new_slots, old_slots = new_slots.clip(0, last), old_slots.clip(0, last)
+        new_slots = new_slots.clip(0, last)
+        old_slots = old_slots.clip(0, last)
         deviations = self._log_deviations[:, new_slots] - self._log_deviations[:, old_slots]
         inflation = np.exp(deviations[1:].var(axis=0) / 2)
         return self.rates[0, new_slots] / self.rates[0, old_slots] / inflation * (1 + deviations)
@@ -127,12 +128,15 @@ class LiftSums:
         self.rows = self.fixed_rows = 0
 
     def add(self, pages: Pages, config: Config, outcomes: Outcomes, reordering: Reordering) -> None:
-        scope, rates = self._examination.scope, self._examination.rates
-        counted, logged_slots = pages.spread(scope.pages(pages, config)), scope.slots(pages, config)
+        scope = self._examination.scope
+        rates = self._examination.rates
+        counted = pages.spread(scope.pages(pages, config))
+        logged_slots = scope.slots(pages, config)
         new_slots = logged_slots - pages.slots + reordering.slots
         is_removed = counted & (reordering.slots == NOT_PLACED)
         is_moved = counted & ~is_removed & scope.covers(logged_slots) & scope.covers(new_slots)
-        buckets, last = outcomes.rows.bucket, rates.shape[1] - 1
+        buckets = outcomes.rows.bucket
+        last = rates.shape[1] - 1
         for name, changes in reordering.changes.items():
             earned = outcomes.gains[name] * outcomes.weights * counted
             self._logged[name] += np.bincount(buckets, earned, BUCKETS)
@@ -150,7 +154,8 @@ class LiftSums:
         self._unit_sketch = np.union1d(self._unit_sketch, pages.units(config)[counted])[:_SKETCH]
 
     def draws(self) -> Draws:
-        examination, found = self._examination, {}
+        examination = self._examination
+        found = {}
         slots = np.arange(examination.rates.shape[1])
         rates = examination.ratios(slots, np.full_like(slots, examination.scope.is_covered.argmax()))
         for name, logged in self._logged.items():
@@ -161,7 +166,8 @@ class LiftSums:
 
     def units_needed(self, name: str, lift: float) -> float | None:
         """Per arm, for an A/B test as long as this log to show `lift`. Units are users, or else pages."""
-        sums, sketch = self._logged[name], self._unit_sketch
+        sums = self._logged[name]
+        sketch = self._unit_sketch
         if abs(lift) < 1e-6 or not sums.any():
             return None
         units = len(sketch) if len(sketch) < _SKETCH else (_SKETCH - 1) * 2**62 / float(sketch[-1])

@@ -21,7 +21,8 @@ def log_loss(probabilities: np.ndarray, positives: np.ndarray) -> np.ndarray:
 def weight_below(groups: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each row, the `weights` [rows, n] of its group's rows with a lower score, plus half of those tied with it."""
     order = np.lexsort((scores, groups))
-    groups, scores = groups[order], scores[order]
+    groups = groups[order]
+    scores = scores[order]
     new_group = np.append(True, groups[1:] != groups[:-1])
     new_tie = new_group | np.append(True, scores[1:] != scores[:-1])
     running = np.vstack([np.zeros(weights.shape[1]), weights[order].cumsum(axis=0, dtype=np.float64)])
@@ -34,7 +35,9 @@ def weight_below(groups: np.ndarray, scores: np.ndarray, weights: np.ndarray) ->
 
 def auc_per_page(scores: np.ndarray, positives: np.ndarray, weights: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """NaN for a page with no positive, or no negative."""
-    page, positive, negative = page_of_rows(lengths), weights * positives, weights * ~positives
+    page = page_of_rows(lengths)
+    positive = weights * positives
+    negative = weights * ~positives
     wins = np.bincount(page, positive * weight_below(page, scores, negative[:, None])[:, 0])
     return _divide(wins, np.bincount(page, positive) * np.bincount(page, negative))
 
@@ -50,7 +53,8 @@ def ndcg_per_page(
 
     Rows of one page with equal `ties` cannot be told apart by the ranker. They count as the mean over their orders.
     """
-    page, discounts = page_of_rows(lengths), _discount(slots)
+    page = page_of_rows(lengths)
+    discounts = _discount(slots)
     if ties is not None:
         order = np.lexsort((ties, page))
         group = np.empty(len(page), int)

@@ -24,11 +24,9 @@ _PLOTTED_SLOTS = 50
 
 
 def write_report(place: Place, ranker: Ranker, name: str, evaluation: Evaluation, ablation: Rows | None = None) -> None:
-    config, insight, rebuilt = (
-        ranker.config,
-        look_closer(ranker, evaluation.sample),
-        rebuilder(ranker, evaluation.sample),
-    )
+    config = ranker.config
+    insight = look_closer(ranker, evaluation.sample)
+    rebuilt = rebuilder(ranker, evaluation.sample)
     last = config.labels[-1]
     rows = [
         {**row, "verdict": verdict(row), "reference": interval(evaluation.reference[key])[0]}
@@ -83,10 +81,8 @@ def _dates(times: tuple[float, float]) -> str:
 
 def _slot_factors(ranker: Ranker) -> np.ndarray:
     """For an item with the first label's usual rate."""
-    priors, slots = (
-        np.array(ranker.encoder.statistics.priors),
-        np.arange(min(ranker.encoder.layout.slots, _PLOTTED_SLOTS)),
-    )
+    priors = np.array(ranker.encoder.statistics.priors)
+    slots = np.arange(min(ranker.encoder.layout.slots, _PLOTTED_SLOTS))
     probabilities = ranker.scorer.probabilities(np.tile(np.log(priors / (1 - priors)), (len(slots), 1)), slots)[:, 0]
     return probabilities / probabilities[0]
 

@@ -37,13 +37,15 @@ class Scorecard:
         self._aucs: dict[tuple[str, str], PooledAuc] = defaultdict(PooledAuc)
 
     def add_probabilities(self, outcomes: Outcomes, label: str, probabilities: np.ndarray) -> None:
-        positives, weights = outcomes.gains[label] > 0, outcomes.weights
+        positives = outcomes.gains[label] > 0
+        weights = outcomes.weights
         self.add_scores(outcomes, label, probabilities, 1 - np.multiply.reduceat(1 - probabilities, outcomes.starts))
         self._ratios[label, "logloss"].add(outcomes.rows, log_loss(probabilities, positives) * weights, weights)
         self._ratios[label, "calibration"].add(outcomes.rows, probabilities * weights, positives * weights)
 
     def add_scores(self, outcomes: Outcomes, label: str, scores: np.ndarray, page_scores: np.ndarray) -> None:
-        positives, weights = outcomes.gains[label] > 0, outcomes.weights
+        positives = outcomes.gains[label] > 0
+        weights = outcomes.weights
         self._aucs[label, "auc"].add(outcomes.rows, scores, positives, weights)
         any_positive = np.logical_or.reduceat(positives, outcomes.starts)
         self._aucs[label, "page_auc"].add(outcomes.pages, page_scores, any_positive, outcomes.page_weights)

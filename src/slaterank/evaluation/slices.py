@@ -35,8 +35,12 @@ class Slices:
     """`names[0]` is the whole log."""
 
     def __init__(self, by: str | None, item_key: str, catalogue: Catalogue | None, log: Iterable[Pages]) -> None:
-        self._by, self._item_key, self._catalogue = by, item_key, catalogue
-        self.names, self._edges, self._index = ["all"], np.zeros(0), dict[str, int]()
+        self._by = by
+        self._item_key = item_key
+        self._catalogue = catalogue
+        self.names = ["all"]
+        self._edges = np.zeros(0)
+        self._index = dict[str, int]()
         if by is None:
             return
         spellings: dict[str, str] = {}

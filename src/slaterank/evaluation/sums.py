@@ -10,8 +10,10 @@ import polars as pl
 from slaterank.evaluation.metrics import weight_below
 from slaterank.io.external_sort import KEY, ExternalSort
 
-BUCKETS, DRAWS = 2_048, 1_000
-ALL, NO_SLICE = 0, -1
+BUCKETS = 2_048
+DRAWS = 1_000
+ALL = 0
+NO_SLICE = -1
 _RUN_BYTES = 8 << 20
 _MANY_TIES = 5  # rows per distinct score
 
@@ -68,7 +70,9 @@ class PooledAuc:
     def draws(self) -> dict[int, np.ndarray]:
         while self._tied:
             self._sorted.add(self._tied.pop())
-        negatives, positives, passed = Ratio(), Ratio(), np.zeros_like(self._totals)
+        negatives = Ratio()
+        positives = Ratio()
+        passed = np.zeros_like(self._totals)
         totals = np.where(self._totals > 0, self._totals, np.nan)
         for frame in self._sorted:
             for whole, part in ((True, frame.with_columns(slice=ALL)), (False, frame.filter(pl.col("slice") > ALL))):

@@ -32,7 +32,9 @@ class Tradeoff:
 
 class Rebuilder:
     def __init__(self, ranker: Ranker, sample: Pages) -> None:
-        self._ranker, self._rules, self._lengths = ranker, ranker.config.rank.rules, sample.lengths
+        self._ranker = ranker
+        self._rules = ranker.config.rank.rules
+        self._lengths = sample.lengths
         frame = sample.frame[order_by_id(sample, item_column(ranker.config).key)]
         self._block = block_of_frame(
             frame, sample.lengths, [*ranker.encoder.parsers, *ranker.rule_columns(self._rules)]
@@ -41,7 +43,8 @@ class Rebuilder:
 
     def rule_costs(self) -> list[RuleCost]:
         """Each rule against the same pages without it."""
-        value, costs = self._ranker.config.value, []
+        value = self._ranker.config.value
+        costs = []
         with_all = self._build(self._rules, value)
         page = page_of_rows(self._lengths)
         for rule in self._rules:
@@ -63,7 +66,8 @@ class Rebuilder:
         return [*map(self._earnings, values), gmv_only]
 
     def _earnings(self, value: dict[str, float]) -> Tradeoff:
-        placed, layout = self._build(self._rules, value), self._ranker.encoder.layout
+        placed = self._build(self._rules, value)
+        layout = self._ranker.encoder.layout
         unboosted = replace(self._encoded, boosts=np.ones(self._block.rows))
         names = layout.targets.labels[0], "gmv"
         weights = (value_weights(layout, unboosted, {name: 1})[placed.row] for name in names)

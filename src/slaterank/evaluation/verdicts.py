@@ -35,7 +35,8 @@ def word_for(low: float, high: float) -> str:
 
 def page_verdict(evaluation: Evaluation) -> Verdict:
     """About the page that would be served: by the lift where there is one, and else by NDCG."""
-    goal, has_lift = evaluation.goal, _has_lift(evaluation)
+    goal = evaluation.goal
+    has_lift = _has_lift(evaluation)
     key = (goal, LIFT if has_lift else NDCG, "all")
     other = evaluation.reference if evaluation.baseline is None else evaluation.baseline
     rival = (
@@ -73,7 +74,8 @@ def gate_failures(evaluation: Evaluation) -> list[str]:
         raise ConfigError(
             f"--fail-if-worse needs a --baseline, a --baseline-score or a lift. For a lift: {_LIFT_REMEDY}"
         )
-    verdict, label = page_verdict(evaluation), evaluation.config.labels[-1]
+    verdict = page_verdict(evaluation)
+    label = evaluation.config.labels[-1]
     failures = [verdict.sentence] if verdict.word == "worse" else []
     _, low, high = interval(evaluation.model[label, "calibration", "all"])
     if low is not None and high is not None and (high < _CALIBRATED[0] or low > _CALIBRATED[1]):
@@ -98,7 +100,8 @@ def notes(evaluation: Evaluation) -> list[str]:
 
 
 def lift_notes(evaluation: Evaluation) -> list[str]:
-    examination, counts = evaluation.examination, evaluation.counts
+    examination = evaluation.examination
+    counts = evaluation.counts
     if examination is None:
         return [
             "The lift cannot be estimated: without clicks on shuffled rows,"

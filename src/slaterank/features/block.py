@@ -130,7 +130,8 @@ def block_of_request(
     numbers = plain_numbers(items.values(), [name for name in dict.fromkeys(number_names) if name in item_fields])
     are_complete = bool(numbers) and not np.isnan(list(numbers.values())).any()
     for parser in parsers:
-        name, key = parser.column.name, parser.column.key
+        name = parser.column.name
+        key = parser.column.key
         if parser.column.type == "number" and name in numbers:
             block.columns[key] = numbers[name]
             if are_complete:

@@ -17,7 +17,8 @@ from slaterank.io.arrays import Arrays, Buffer, table_of, table_to_bytes
 from slaterank.io.typed import vector_width
 
 UNLISTED = -1  # the last row of every coded array, where everything is missing
-_HASHES, _ROWS = "@hashes", "@rows"
+_HASHES = "@hashes"
+_ROWS = "@rows"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Catalogue:
 
     def __init__(self, table: pa.Table | Buffer, arrays: Arrays | None = None) -> None:
         """A table as Parquet bytes is read a column at a time, and only if a column is asked for."""
-        self._table, self._arrays = table, dict(arrays or {})
+        self._table = table
+        self._arrays = dict(arrays or {})
         self._columns: dict[str, pa.Array] = {}
         schema = table.schema if isinstance(table, pa.Table) else pq.read_schema(pa.BufferReader(table))
         self.item_key: str = schema.names[0]
@@ -108,7 +110,10 @@ class CodedRows:
     """A block's columns in any view. The block's own value wins, and the catalogue fills the rest."""
 
     def __init__(self, block: Block, item: FeatureKind, catalogue: Catalogue | None) -> None:
-        self.block, self.catalogue, self.lengths, self.count = block, catalogue, block.lengths, block.rows
+        self.block = block
+        self.catalogue = catalogue
+        self.lengths = block.lengths
+        self.count = block.rows
         self.item_hashes = item.code(block.columns[item.column.key])
         self._coded = {View.of(item).name: self.item_hashes}
         self.catalogue_rows = self.find(self.item_hashes[:, 0])

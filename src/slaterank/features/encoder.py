@@ -51,8 +51,11 @@ class Encoder:
         counts: CountTables,
         catalogue: Catalogue | None,
     ) -> None:
-        self.config, self.statistics, self.features = config, statistics, features
-        self.counts, self.catalogue = counts, catalogue
+        self.config = config
+        self.statistics = statistics
+        self.features = features
+        self.counts = counts
+        self.catalogue = catalogue
         self.families = [family for family in _families(config, features, statistics) if family.fields]
         self.layout = Layout(config, statistics, features, [f for family in self.families for f in family.fields])
         self.value_views = value_views(config)
@@ -124,7 +127,8 @@ class Encoder:
         return issues
 
     def _prices_and_boosts(self, rows: CodedRows, issues: DataIssues) -> tuple[np.ndarray, np.ndarray]:
-        prices, boosts = np.zeros(rows.count), np.ones(rows.count)
+        prices = np.zeros(rows.count)
+        boosts = np.ones(rows.count)
         if view := self.value_views.get("price"):
             is_usable = rows[view] >= 0
             prices = np.where(is_usable, rows[view], 0).clip(max=_LARGEST_FACTOR)

@@ -62,7 +62,9 @@ class Layout:
     def __init__(
         self, config: Config, statistics: Statistics, features: FeatureSet, derived: Iterable[DerivedField] = ()
     ) -> None:
-        self.config, self.item, self.targets = config, config.columns.item, Targets(config)
+        self.config = config
+        self.item = config.columns.item
+        self.targets = Targets(config)
         self.slots = len(statistics.slot_rates)
         self.fields: list[Field] = []
         self.sizes: Counter[str] = Counter({"ids": 1})

@@ -15,14 +15,19 @@ from slaterank.features.statistics import Statistics
 from slaterank.io.arrays import Buffer, arrays_of, arrays_to_bytes
 
 Files = Mapping[str, Buffer]
-FEATURES, COUNTS, ITEMS, CODED_ITEMS = "features.json", "counts.safetensors", "items.parquet", "items.safetensors"
+FEATURES = "features.json"
+COUNTS = "counts.safetensors"
+ITEMS = "items.parquet"
+CODED_ITEMS = "items.safetensors"
 
 
 def encoder_to_files(encoder: Encoder) -> dict[str, Buffer]:
     files: dict[str, Buffer] = {COUNTS: arrays_to_bytes(tables_to_arrays(encoder.counts))}
-    features, file_of_content = {}, dict[Buffer, str]()
+    features = {}
+    file_of_content = dict[Buffer, str]()
     for at, (name, feature) in enumerate(encoder.features.all.items()):
-        state, own_files = feature.save(), {}
+        state = feature.save()
+        own_files = {}
         for ending, data in state.files.items():  # a text model that several features use is stored once
             own_files[ending] = file_of_content.setdefault(sha256(data).digest(), f"feature-{at}-{ending}")
             files[own_files[ending]] = data

@@ -50,7 +50,8 @@ def locked_folder(place: Place, wait: bool = False) -> Iterator[None]:
     if isinstance(place, S3Path) or (holder := (place.resolve(), threading.get_ident())) in _held_folders:
         yield
         return
-    folder, is_new = holder[0], not place.exists()
+    folder = holder[0]
+    is_new = not place.exists()
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
@@ -76,7 +77,7 @@ def check_writable(place: Place, is_folder: bool = False) -> None:
             probe.unlink()
             return
         if place.exists() and place.is_dir() != is_folder:
-            raise OSError(f"It is {'not ' * is_folder}a folder")
+            raise OSError("It is not a folder" if is_folder else "It is a folder")
         folder = (place if is_folder else place.parent).absolute()
         existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
         tempfile.TemporaryFile(dir=existing).close()

@@ -24,7 +24,8 @@ _SHORT_YEAR_DATE = r"^[1-3]\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])
 
 class BadRow(Exception):
     def __init__(self, index: int, reason: object) -> None:
-        self.index, self.reason = index, reason
+        self.index = index
+        self.reason = reason
 
 
 def raw_column(name: str, optional: bool = False) -> Column:

@@ -88,7 +88,8 @@ def _walk(folder: Place, above: tuple[Place, ...]) -> Iterator[Place]:
 
 def _matches(pattern: Place) -> Iterator[Place]:
     """The longest folder that exists is taken literally, and the rest is the glob."""
-    base, steps = pattern.absolute(), list[str]()
+    base = pattern.absolute()
+    steps = list[str]()
     while not base.is_dir() and base.parent != base:
         steps.insert(0, base.name)
         base = base.parent
@@ -101,7 +102,8 @@ def _expand(place: Place, steps: list[str], above: tuple[Place, ...]) -> Iterato
         return
     if not place.is_dir() or (steps[0] == "**" and place.resolve() in above):
         return
-    step, rest = steps[0], steps[1:]
+    step = steps[0]
+    rest = steps[1:]
     entries = [entry for entry in place.iterdir() if entry.name == step or not _is_hidden(entry.name)]
     if step == "**":
         yield from _expand(place, rest, ())
@@ -124,7 +126,8 @@ def _live(files: set[Place]) -> set[Place]:
     for folder in folders:
         _refuse_other_table_formats(folder)
         if (folder / "_delta_log").is_dir():
-            live, prefix = _delta_files(folder), f"{folder}/"
+            live = _delta_files(folder)
+            prefix = f"{folder}/"
             files = {f for f in files if not str(f.absolute()).startswith(prefix) or f.resolve() in live}
     return files
 
@@ -148,7 +151,8 @@ def _delta_files(table: Place) -> set[Place]:
         delta = deltalake.DeltaTable(
             str(table), storage_options={"allow_http": "true"} if isinstance(table, S3Path) else None
         )
-        uris, settings = delta.file_uris(), delta.metadata().configuration
+        uris = delta.file_uris()
+        settings = delta.metadata().configuration
     except (deltalake.exceptions.DeltaError, OSError) as error:
         raise DataError(f"{table} cannot be read as a Delta table: {error}") from None
     renamed = settings.get("delta.columnMapping.mode", "none") != "none"

@@ -70,11 +70,14 @@ class ExternalSort:
             return
         # Arrow's plain strings let a piece hold only its own bytes; Polars' views would drag the whole run's along.
         run = self._stacked(self._held).sort(KEY, maintain_order=True).to_arrow()
-        self._held, self._held_bytes = [], 0
+        self._held = []
+        self._held_bytes = 0
         self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         for piece in run.to_batches(-(-len(run) // _PIECES_PER_RUN)):
-            keys, offset, sink = piece[KEY], self._file.seek(0, 2), pa.BufferOutputStream()
+            keys = piece[KEY]
+            offset = self._file.seek(0, 2)
+            sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, piece.schema, options=options) as writer:
                 writer.write_batch(piece)
             self._pieces.append((keys[0].as_py(), keys[-1].as_py(), offset, self._file.write(sink.getvalue())))

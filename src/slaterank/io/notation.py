@@ -42,7 +42,8 @@ class Evidence:
     def observe(self, texts: Iterable[str]) -> None:
         for text in map(_bare_digits, texts):
             if parts := _YEAR_LAST.fullmatch(text):
-                first, second = int(parts[1]), int(parts[3])
+                first = int(parts[1])
+                second = int(parts[3])
                 self.day_first |= {first > 12} if max(first, second) > 12 else set()
             elif mark := _decimal_mark(text):
                 self.decimal_marks.add(mark)
@@ -125,7 +126,8 @@ def _parse_number(digits: str, notation: Notation) -> float | None:
 
 def _parse_date(text: str, notation: Notation) -> datetime:
     if parts := _YEAR_LAST.fullmatch(text):
-        first, second = int(parts[1]), int(parts[3])
+        first = int(parts[1])
+        second = int(parts[3])
         day, month = (first, second) if _is_day_first(first, parts[2], second, notation) else (second, first)
         text = f"{parts[4]}-{month}-{day}{parts[5]}"
     if parts := _YEAR_FIRST.fullmatch(text):

@@ -22,7 +22,9 @@ class TypedReader:
     """Reads the splits of one source. A column that is absent, and may be, is null."""
 
     def __init__(self, source: Source, columns: Iterable[Column], csv: Csv) -> None:
-        self.source, self.columns, self._csv = source, merge_columns(columns), csv
+        self.source = source
+        self.columns = merge_columns(columns)
+        self._csv = csv
         self.names: dict[str, None] = {}  # of all the columns in the splits read so far, in order
         self._wanted = {fold(column.name) for column in self.columns}
         required = [column for column in self.columns if not column.optional]

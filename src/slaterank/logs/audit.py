@@ -49,7 +49,8 @@ class Audit:
             log.warning(f"{origin}: {finding}")
 
     def findings(self) -> list[str]:
-        counts, roles = self.counts, self.config.columns
+        counts = self.counts
+        roles = self.config.columns
         found = []
         if counts["one_row_pages"] == counts["pages"] > 1:
             found.append(
@@ -68,7 +69,8 @@ class Audit:
         return found + self._label_findings()
 
     def _label_findings(self) -> list[str]:
-        counts, config = self.counts, self.config
+        counts = self.counts
+        config = self.config
         found = []
         if counts["implied"]:
             found.append(

@@ -121,7 +121,10 @@ class _ShownRows:
     """The pages' own columns never enter the database. They wait on disk, and meet their labels by row number."""
 
     def __init__(self, source: Source, plan: JoinPlan) -> None:
-        self._source, self._plan, self._waiting, self.rows = source, plan, ExternalSort(), 0
+        self._source = source
+        self._plan = plan
+        self._waiting = ExternalSort()
+        self.rows = 0
         self.roles = plan.roles_in(source)
         for role in ("page", "item"):
             if role not in self.roles:
@@ -145,12 +148,14 @@ class _ShownRows:
 
     def with_labels(self, labelled: Iterator[pl.DataFrame], counts: dict[str, int]) -> Iterator[pl.DataFrame]:
         """`labelled` has the rows that are kept, in order."""
-        pending, last_label = next(labelled), list(self._plan.events)[-1]
+        pending = next(labelled)
+        last_label = list(self._plan.events)[-1]
         for rows in self._waiting:
             while (not len(pending) or pending[KEY][-1] < rows[KEY][-1]) and (more := next(labelled, None)) is not None:
                 pending = pl.concat([pending, more])
             taken = int(pending[KEY].search_sorted(rows[KEY][-1], "right"))
-            labels, pending = pending.head(taken), pending.slice(taken)
+            labels = pending.head(taken)
+            pending = pending.slice(taken)
             rows = rows[labels[KEY] - rows[KEY][0]]
             columns = {series.name.removeprefix("raw:"): series for series in rows if series.name.startswith("raw:")}
             columns |= {series.name: series for series in labels.drop(KEY)}

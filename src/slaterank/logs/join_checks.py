@@ -54,7 +54,8 @@ def _lone_latest_time(database: Database, labels: list[str], window: float) -> I
     last_page = database.value("SELECT max(time) FROM shown")
     if len(latest) < 2 or last_page is None:
         return
-    (last, at), before = latest[0], max(latest[1][0], last_page)
+    (last, at) = latest[0]
+    before = max(latest[1][0], last_page)
     if last - before > 2 * window and before - last_page < window:
         yield (
             f"{labels[at]}: one event is {last - before:,.1f} days later than all else, and it alone closes the last"

@@ -22,7 +22,8 @@ class Targets:
         self.labels = config.labels
         self.names: list[tuple[str, float | None]] = []  # the label, and its lowest grade that counts
         self.first: list[int] = []  # per label, its target of "any gain"
-        parents, steps = [], []
+        parents = []
+        steps = []
         for label in config.labels:
             parent = self.first[-1] if self.first and config.model.funnel else NO_PARENT
             self.first.append(len(self.names))

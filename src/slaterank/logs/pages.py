@@ -128,8 +128,11 @@ class Log:
     """Reads a source once, and can then be iterated many times. Pages come by the hash of their id."""
 
     def __init__(self, source: Source, config: Config, columns: Sequence[Column], within: Sequence[Column]) -> None:
-        self.origin, self.rows = describe(source), 0
-        self._config, self._within, self._sorted = config, within, ExternalSort()
+        self.origin = describe(source)
+        self.rows = 0
+        self._config = config
+        self._within = within
+        self._sorted = ExternalSort()
         page = page_column(config)
         self.reader = TypedReader(source, [page, item_column(config), *within, *columns], config.data.csv)
         for frame in self.reader:

@@ -82,11 +82,9 @@ def answer_request(
         parts = explain(ranker, encoded.inputs.take(placed.row), weights[placed.row], placed.logits, placed.value)
         for at, entry in enumerate(answer.items):
             entry["why"] = {part: float(values[at]) for part, values in parts.items()}
-    answer.prices, answer.candidate_count, answer.issues = (
-        encoded.prices[placed.row].tolist(),
-        block.rows,
-        encoded.issues,
-    )
+    answer.prices = encoded.prices[placed.row].tolist()
+    answer.candidate_count = block.rows
+    answer.issues = encoded.issues
     return answer
 
 
@@ -115,7 +113,8 @@ def answer_in_request_order(ranker: Ranker, request: RankRequest, exploration: E
     nulls = np.full(len(rows), None)
     columns = {"rank": np.arange(len(rows)) + 1, "value": nulls, **{f"p_{label}": nulls for label in config.labels}}
     answer.fill(config.columns.item, candidates, rows, columns | {"shuffled": shuffled})
-    answer.prices, answer.candidate_count = ranker.encoder.prices(block)[rows].tolist(), block.rows
+    answer.prices = ranker.encoder.prices(block)[rows].tolist()
+    answer.candidate_count = block.rows
     return answer
 
 

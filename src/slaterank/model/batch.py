@@ -47,7 +47,8 @@ class _RankJob:
 
 
 def predict_frames(ranker: Ranker, source: Source, workers: Workers) -> Iterator[pl.DataFrame]:
-    config, encoder = ranker.config, ranker.encoder
+    config = ranker.config
+    encoder = ranker.encoder
     columns = [*echo_columns(config), *optional_where_listed(feature_columns(encoder.features), encoder.catalogue)]
     pages = Log(source, config, columns, shown_order(config, encoder.statistics.order_leaks))
     return _in_input_order(workers.map(_predict_pages, PortableRanker(ranker), pages), pages)
@@ -62,7 +63,8 @@ def rank_frames(
 
 def ranking_columns(ranker: Ranker) -> list[Column]:
     """What building a page reads: the features, the price, the boost and the rules' columns."""
-    encoder, config = ranker.encoder, ranker.config
+    encoder = ranker.encoder
+    config = ranker.config
     columns = feature_columns(encoder.features)
     for role, view in encoder.value_views.items():
         columns.append(replace(view.parser.column, optional=role == "price" and "gmv" not in config.value))
@@ -114,7 +116,8 @@ def _predict_pages(model: PortableRanker, pages: Pages) -> Result:
 
 
 def _rank_pages(job: _RankJob, pages: Pages) -> Result:
-    ranker, item_key = job.model.ranker, item_column(job.model.ranker.config).key
+    ranker = job.model.ranker
+    item_key = item_column(job.model.ranker.config).key
     frame = pages.frame[order_by_id(pages, item_key)].with_columns(pages.frame[FIRST])
     distinct = Pages(frame.filter(frame[FIRST] | frame[item_key].ne_missing(frame[item_key].shift(1))))
     encoded, constraints = encode_with_rules(ranker, distinct)
@@ -148,7 +151,9 @@ def _result(ranker: Ranker, rows: pl.DataFrame, order: np.ndarray, columns: dict
 
 
 def _in_input_order(results: Iterable[Result], pages: Log) -> Iterator[pl.DataFrame]:
-    ordered, issues, empty = ExternalSort(), DataIssues(), pl.DataFrame()
+    ordered = ExternalSort()
+    issues = DataIssues()
+    empty = pl.DataFrame()
     for frame, own_issues in track(results, "scoring", -(-pages.rows // CHUNK_ROWS)):
         ordered.add(frame)
         issues.update(own_issues)

@@ -16,7 +16,8 @@ def with_edits_of(place: Place, config: Config) -> Config:
     if not is_model(place):
         return config
     manifest = read_manifest(place)
-    file, own = locate_file(place, manifest, CONFIG), config.rank.model_dump(mode="json")
+    file = locate_file(place, manifest, CONFIG)
+    own = config.rank.model_dump(mode="json")
     try:
         served = parse_config(file.read_bytes().decode("utf-8-sig"), str(file)).rank
         edits = _edits(served, manifest.rank, own)

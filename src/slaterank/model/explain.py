@@ -19,14 +19,16 @@ def explain(
     The groups' parts are sampled Shapley values of the item alone in the first slot. They start from a typical
     training row, which gives the base, and put the item's own groups in, one after another.
     """
-    scorer, layout = ranker.scorer, ranker.encoder.layout
+    scorer = ranker.scorer
+    layout = ranker.encoder.layout
     groups = list(layout.groups)
     columns = {group: layout.columns_of(field for field in layout.fields if field.group == group) for group in groups}
 
     def value_alone(rows: Inputs) -> np.ndarray:
         return (scorer.probabilities(_logits_alone(scorer, rows), 0) * value_weights).sum(axis=1)
 
-    own_value, background = value_alone(inputs), sample_rows(ranker)
+    own_value = value_alone(inputs)
+    background = sample_rows(ranker)
     parts = {name: np.zeros(len(values)) for name in ("base", *groups)}
     for start, order in zip(np.linspace(0, len(background.ids) - 1, _PATHS), _orders(groups), strict=True):
         mixed = background.take(np.full(len(values), int(start)))
@@ -49,7 +51,8 @@ def _orders(groups: list[str]) -> list[list[str]]:
 
 
 def _logits_alone(scorer: Scorer, inputs: Inputs) -> np.ndarray:
-    backend, logits = scorer.backend, [np.zeros((0, len(scorer.layout.targets)))]
+    backend = scorer.backend
+    logits = [np.zeros((0, len(scorer.layout.targets)))]
     for start in range(0, len(inputs.ids), STACK_ROWS):
         states = backend.encode(inputs.take(np.s_[start : start + STACK_ROWS]))
         rows = np.arange(len(states.vector))[None]

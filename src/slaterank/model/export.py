@@ -41,7 +41,8 @@ class _Call(nn.Module):
 
     def __init__(self, network: Network, method: str) -> None:
         super().__init__()
-        self.network, self.method = network, method
+        self.network = network
+        self.method = method
 
     def forward(self, arrays: list[Tensor]) -> Any:
         if self.method == "embed":
@@ -49,14 +50,16 @@ class _Call(nn.Module):
         elif self.method == "states":
             outputs = list(self.network.item_states(Embedded(*arrays)))
         else:
-            states, cache = ItemStates(*arrays[: len(ItemStates._fields)]), arrays[len(ItemStates._fields) :]
+            states = ItemStates(*arrays[: len(ItemStates._fields)])
+            cache = arrays[len(ItemStates._fields) :]
             logits, entries = self.network.step(states, KVCache(*cache)) if cache else (self.network.shown(states), ())
             outputs = [logits, *entries]
         return [output.clone() for output in outputs]  # an output may not be an input, or another output
 
 
 def export(ranker: Ranker, int8: bool = False) -> Ranker:
-    exported, backend = ranker, ranker.scorer.backend
+    exported = ranker
+    backend = ranker.scorer.backend
     if ranker.training and isinstance(backend, TorchBackend):
         if sum(array.nbytes for array in ranker.training.weights.values()) > _GRAPH_BYTES:
             raise ModelError("The weights are over ONNX's limit of 2 GB. Lower a feature's max_ids or dim.")
@@ -173,7 +176,8 @@ def _fast_tracing() -> Iterator[None]:
 def _quiet() -> Iterator[None]:
     """The exporter and the quantiser warn of things that no user can act on."""
     loggers = [logging.getLogger(name) for name in ("", "torch.onnx", "onnxscript", "onnx_ir")]
-    levels, handlers = [logger.level for logger in loggers], list(loggers[0].handlers)
+    levels = [logger.level for logger in loggers]
+    handlers = list(loggers[0].handlers)
     for logger in loggers:
         logger.setLevel(logging.ERROR)
     try:

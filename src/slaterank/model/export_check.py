@@ -20,13 +20,15 @@ log = logging.getLogger(__name__)
 
 _LENGTHS = np.array([1, 11, 11, 11, 40, 40, 40, 40, 40])  # a page of one, a stack of equal pages, and long ones
 _PAGE_SIZE = 10
-_FLOAT_ERROR, _MEAN_INT8_ERROR = 1e-3, 0.1  # in logits
+_FLOAT_ERROR = 1e-3  # in logits
+_MEAN_INT8_ERROR = 0.1  # in logits
 _KEPT_VALUE = 0.99
 
 
 def check_export(original: Ranker, exported: Ranker) -> None:
     """Both backends of an int8 export are checked, since the machine that serves it may have either."""
-    sample, targets = sample_rows(original), original.encoder.layout.targets
+    sample = sample_rows(original)
+    targets = original.encoder.layout.targets
     rows = np.arange(_LENGTHS.sum()) % len(sample.ids)
     weights = np.broadcast_to(targets.gains[:, -1], (len(rows), len(targets)))
     candidates = Candidates(sample.take(rows), _LENGTHS, weights, Constraints.none(len(rows)))
@@ -51,7 +53,8 @@ def check_export(original: Ranker, exported: Ranker) -> None:
 
 def _compare(reference: Scorer, scorer: Scorer, candidates: Candidates) -> tuple[np.ndarray, float]:
     """The errors of `scorer`'s logits, as shown and as decoded, and what its pages are worth to `reference`."""
-    inputs, sizes = candidates.inputs, np.minimum(_LENGTHS, _PAGE_SIZE)
+    inputs = candidates.inputs
+    sizes = np.minimum(_LENGTHS, _PAGE_SIZE)
     best, placed = (build_pages(own, candidates, Search(_PAGE_SIZE)) for own in (reference, scorer))
     true_logits = reference.shown_logits(inputs.take(placed.row), sizes)
     errors = [

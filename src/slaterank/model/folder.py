@@ -26,7 +26,8 @@ from slaterank.io.storage import Place, S3Path, remove_tree, size_and_time
 from slaterank.model.migrations.v1 import stranded_folder
 
 FORMAT = 2
-MANIFEST, CONFIG = "slaterank.json", "config.yaml"
+MANIFEST = "slaterank.json"
+CONFIG = "config.yaml"
 STAGING = ".slaterank-new"
 OWN_PREFIX = ".slaterank-"  # of our own hidden entries, which leave a folder as good as empty
 Files = Mapping[str, Buffer]
@@ -198,7 +199,8 @@ def _write_objects(place: S3Path, files: Files, manifest: Manifest) -> None:
             remove_tree(place / prefix)
         raise
     old = read_manifest(place) if is_model(place) else Manifest(format=FORMAT)
-    manifest.prefix, manifest.earlier_prefix = prefix, old.prefix
+    manifest.prefix = prefix
+    manifest.earlier_prefix = old.prefix
     write_bytes(place / MANIFEST, manifest.model_dump_json(indent=1).encode())
     if old.earlier_prefix:
         remove_tree(place / Path(old.earlier_prefix).name)

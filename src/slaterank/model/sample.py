@@ -12,7 +12,8 @@ def sample_rows(ranker: Ranker) -> Inputs:
     """Those that the model keeps. A folder that has none gets plausible made-up ones."""
     if ranker.sample:
         return ranker.sample
-    layout, rng = ranker.encoder.layout, np.random.default_rng(0)
+    layout = ranker.encoder.layout
+    rng = np.random.default_rng(0)
     inputs = layout.blank(SAMPLE_ROWS)
     inputs.numbers[:] = np.where(
         rng.random(inputs.numbers.shape) < 0.05, MISSING_NUMBER, rng.random(inputs.numbers.shape)

@@ -24,7 +24,8 @@ class SeenPages:
         return self.holds(fingerprints) | (times <= self.until)
 
     def plus(self, fingerprints: np.ndarray, times: np.ndarray) -> "SeenPages":
-        fingerprints, times = np.append(self.fingerprints, fingerprints), np.append(self.times, times)
+        fingerprints = np.append(self.fingerprints, fingerprints)
+        times = np.append(self.times, times)
         dropped, kept = np.split(np.argsort(times, kind="stable"), [max(0, len(times) - REMEMBERED_PAGES)])
         kept = kept[np.argsort(fingerprints[kept])]
         until = np.nanmax(np.append(times[dropped], self.until), keepdims=True)

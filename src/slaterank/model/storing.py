@@ -54,7 +54,8 @@ def open_ranker(
     manifest, files = read_folder(place, read_file)
     try:
         ranker = of_files(upgrade_files(manifest.format, files))
-        ranker.version, ranker.threads = version_of(manifest, files), threads
+        ranker.version = version_of(manifest, files)
+        ranker.threads = threads
         _ = ranker.scorer
     except ModuleNotFoundError as error:
         raise ModelError(f"{place} needs {error.name}. Install it, or use a folder from `slaterank export`.") from None
@@ -115,7 +116,8 @@ def of_files(files: Files) -> Ranker:
     training = None
     if weights := arrays("weights"):
         training = TrainingState(weights, arrays("optimiser"), arrays("running-sums"), SeenPages(**arrays("seen")))
-    bias, sample = arrays("position-bias"), arrays("sample")
+    bias = arrays("position-bias")
+    sample = arrays("sample")
     return Ranker(
         encoder_of_files(config, files),
         state.record,

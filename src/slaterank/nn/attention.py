@@ -44,9 +44,12 @@ class SelfGatedAttention(nn.Module):
             raise ValueError(
                 f"Give heads ({heads}) that divide the width ({width}), and gates ({gates}) among {GATES}."
             )
-        self.width, self.heads, self.gates = width, heads, [gate for gate in GATES if gate in gates]
+        self.width = width
+        self.heads = heads
+        self.gates = [gate for gate in GATES if gate in gates]
         self.gate = nn.Linear(width, len(self.gates) * width) if self.gates else None
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.distance_bias = nn.Parameter(torch.zeros(FARTHEST + 1, heads))
 
     @torch.no_grad()

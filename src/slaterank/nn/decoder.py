@@ -12,7 +12,8 @@ from slaterank.nn.attention import Projections, SelfGatedAttention
 class DecoderLayer(nn.Module):
     def __init__(self, width: int, heads: int, ffn: int, gates: Sequence[str]) -> None:
         super().__init__()
-        self.norm, self.attention = nn.LayerNorm(width), SelfGatedAttention(width, heads, gates)
+        self.norm = nn.LayerNorm(width)
+        self.attention = SelfGatedAttention(width, heads, gates)
         self.feed = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, ffn), nn.SiLU(), nn.Linear(ffn, width))
 
     def project(self, x: Tensor) -> Projections:
@@ -35,7 +36,8 @@ class PageDecoder(nn.Module):
         gates: Sequence[str] = ("x", "q", "k"),
     ) -> None:
         super().__init__()
-        self.width, self.cache_width = width, 2 * layers * width
+        self.width = width
+        self.cache_width = 2 * layers * width
         self.layers = nn.ModuleList(DecoderLayer(width, heads, ffn or 4 * width, gates) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
 

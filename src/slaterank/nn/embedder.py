@@ -75,7 +75,8 @@ class Embedder(nn.Module):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self.item, specs = layout.item, layout.config.features
+        self.item = layout.item
+        specs = layout.config.features
         self.table_at = {name: at for at, name in enumerate(layout.tables)}
         self.tables = nn.ModuleList(_table(*shape) for shape in layout.tables.values())
         own = [field for field in layout.fields if field.form in ("bucket", "history")]
@@ -122,7 +123,8 @@ class Embedder(nn.Module):
     def _embed(self, field: Field, numbers: Tensor, ids: Tensor, item: Tensor) -> Tensor:
         match field.form:
             case "bucket":
-                values, bins = numbers[:, field.start], self.bins[field.name]
+                values = numbers[:, field.start]
+                bins = self.bins[field.name]
                 buckets = torch.where(values < 0, bins, (values * bins).long().clamp(max=bins - 1))
                 return self.own[self.own_at[field.name]](buckets)
             case "category" if field.name == self.item:

@@ -57,8 +57,10 @@ class AttentionMixer(nn.Module):
     def __init__(self, width: int, heads: int, own_weights: int) -> None:
         super().__init__()
         self.heads = heads
-        self.attention_norm, self.feed_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out = _linear(own_weights, width, 3 * width), _linear(own_weights, width, width)
+        self.attention_norm = nn.LayerNorm(width)
+        self.feed_norm = nn.LayerNorm(width)
+        self.qkv = _linear(own_weights, width, 3 * width)
+        self.out = _linear(own_weights, width, width)
         self.feed = _feed_forward(own_weights, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -75,10 +77,13 @@ class RankMixer(nn.Module):
 
     def __init__(self, tokens: int, width: int) -> None:
         super().__init__()
-        self.tokens, self.padding = tokens, -width % tokens
+        self.tokens = tokens
+        self.padding = -width % tokens
         padded = width + self.padding
-        self.mix_norm, self.feed_norm = nn.LayerNorm(padded), nn.LayerNorm(padded)
-        self.feed, self.out = _feed_forward(tokens, padded), nn.Linear(padded, width)
+        self.mix_norm = nn.LayerNorm(padded)
+        self.feed_norm = nn.LayerNorm(padded)
+        self.feed = _feed_forward(tokens, padded)
+        self.out = nn.Linear(padded, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = F.pad(tokens, (0, self.padding))

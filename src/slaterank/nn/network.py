@@ -53,7 +53,8 @@ class PositionTerm(nn.Module):
 
     def __init__(self, slots: int, targets: int) -> None:
         super().__init__()
-        self.slot, self.trend = nn.Parameter(torch.zeros(slots, targets)), nn.Parameter(torch.zeros(targets))
+        self.slot = nn.Parameter(torch.zeros(slots, targets))
+        self.trend = nn.Parameter(torch.zeros(targets))
 
     def forward(self, slots: Tensor) -> Tensor:
         """[...] from 0 -> [..., L]"""
@@ -67,7 +68,8 @@ class PointwiseHead(nn.Module):
     def __init__(self, width: int, targets: int) -> None:
         super().__init__()
         self.feed = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
-        self.norm, self.out = nn.LayerNorm(width), nn.Linear(width, targets)
+        self.norm = nn.LayerNorm(width)
+        self.out = nn.Linear(width, targets)
 
     def forward(self, x: Tensor) -> Tensor:
         """[R, D] -> [R, L]"""
@@ -102,11 +104,14 @@ def part_of(field: Field, tokenizer: str) -> str:
 class Network(nn.Module):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self.layout, model, targets = layout, layout.config.model, len(layout.targets)
+        self.layout = layout
+        model = layout.config.model
+        targets = len(layout.targets)
         self.parts: Counter[str] = Counter()
         for field in layout.fields:
             self.parts[part_of(field, model.tokenizer)] += field.width
-        groups, parts = list(layout.groups.values()), list(self.parts.values())
+        groups = list(layout.groups.values())
+        parts = list(self.parts.values())
         self.embedder = Embedder(layout)
         self.tokenizer = (
             GroupTokenizer(groups, model.width, [model.tokens.get(name, 1) for name in self.parts], model.energy_norm)
@@ -141,7 +146,8 @@ class Network(nn.Module):
         return self.item_states(self.embed(numbers, ids, dense, keys, real))
 
     def embed(self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None) -> Embedded:
-        row, norm = self.embedder(numbers, ids, dense), self.tokenizer.norm
+        row = self.embedder(numbers, ids, dense)
+        norm = self.tokenizer.norm
         unused = torch.zeros_like(numbers[:, :1])
         pair_features = self.relations.pair_features(numbers, dense, keys) if self.relations else unused
         rank_logits = self.extrapolation(numbers) if self.extrapolation else unused.repeat(1, len(self.layout.targets))
@@ -163,12 +169,14 @@ class Network(nn.Module):
 
     def step(self, states: ItemStates, cache: KVCache) -> tuple[Tensor, KVCache]:
         """Candidates [P, C, ·] below the cache -> logits [P, C, L], and the cache entry [P, C, ·] of each"""
-        x, width = states.vector, self.decoder.width
+        x = states.vector
+        width = self.decoder.width
         if self.relations:
             x = x + self.relations(
                 states.pair_features, cache.pair_features, step_distances(cache.keys.shape[1], x.device)
             )
-        keys, values = cache.keys.split(width, -1), cache.values.split(width, -1)
+        keys = cache.keys.split(width, -1)
+        values = cache.values.split(width, -1)
         x, projections = self.decoder.decode(x, keys, values, self._first_projections(states))
         new_keys = torch.cat([projected.key for projected in projections] or [states.key], -1)
         new_values = torch.cat([projected.value for projected in projections] or [states.value], -1)

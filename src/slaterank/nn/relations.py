@@ -23,7 +23,8 @@ class Relations(nn.Module):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self.vector_columns = [field.columns for field in layout.above_vectors]
-        self.keys, self.numbers = len(layout.above_keys), len(layout.above_numbers)
+        self.keys = len(layout.above_keys)
+        self.numbers = len(layout.above_numbers)
         self.likenesses = self.keys + len(self.vector_columns)
         self.sizes = [self.keys, self.numbers, *(field.size for field in layout.above_vectors)]
         self.pair = nn.Linear(self.likenesses + self.numbers, PAIR_UNITS)

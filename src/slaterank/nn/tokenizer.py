@@ -18,7 +18,9 @@ class GroupEnergyNorm(nn.Module):
 
     def __init__(self, dims: Sequence[int], momentum: float = 0.01, eps: float = 1e-6) -> None:
         super().__init__()
-        self.dims, self.momentum, self.eps = list(dims), momentum, eps
+        self.dims = list(dims)
+        self.momentum = momentum
+        self.eps = eps
         self.scale = nn.Parameter(torch.ones(len(self.dims)))
         self.register_buffer("rms", torch.zeros(len(self.dims)))  # 0 until the group is seen to be other than zero
         group_of = torch.repeat_interleave(torch.tensor(self.dims))
@@ -52,7 +54,9 @@ class TokenProjections(nn.Module):
 
     def __init__(self, dims: Sequence[int], width: int, tokens: Sequence[int] | None = None) -> None:
         super().__init__()
-        self.dims, self.width, self.tokens = list(dims), width, list(tokens or [1] * len(dims))
+        self.dims = list(dims)
+        self.width = width
+        self.tokens = list(tokens or [1] * len(dims))
         self.layers = nn.ModuleList(nn.Linear(dim, n * width) for dim, n in zip(self.dims, self.tokens, strict=True))
 
     def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor] = lambda tokens: tokens) -> Tensor:

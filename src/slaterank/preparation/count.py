@@ -128,8 +128,11 @@ def sum_tables(total: dict[Name, CountTable], new: dict[Name, CountTable]) -> No
 
 class _Counter:
     def __init__(self, job: CountJob) -> None:
-        self._job, self._features = job, FeatureSet(job.config)
-        self.counts, self.audit, self.has_seen = ShardCounts(), Audit(job.config), False
+        self._job = job
+        self._features = FeatureSet(job.config)
+        self.counts = ShardCounts()
+        self.audit = Audit(job.config)
+        self.has_seen = False
         self.varying: set[str] = set()
         listed = job.catalogue.keys if job.catalogue else {}
         self._unlisted = [f for f in self._features.that_are("id", "set") if f.column.key not in listed]

@@ -62,8 +62,10 @@ def read_encoder(workspace: Workspace, config: Config, merged: Merged) -> Encode
 
 
 def encode_shard(job: EncodeJob, task: EncodeTask) -> EncodedShard:
-    workspace, selection = job.counting.workspace, job.counting.selection
-    pages, counts = read_pages(workspace, task.pages_key), None
+    workspace = job.counting.workspace
+    selection = job.counting.selection
+    pages = read_pages(workspace, task.pages_key)
+    counts = None
     if task.counts_key:
         pages = pages.select(selection.is_trained_on(page_index(pages)))
         counts = tables_of_arrays(
@@ -84,13 +86,16 @@ def _examples(
     job: EncodeJob, pages: Pages, counts: CountTables | None, result: EncodedShard
 ) -> Iterator[tuple[Examples, np.ndarray]]:
     """With each row's place in the catalogue. It fills in the sums of `result`."""
-    encoder, config = job.encoder, job.counting.config
-    moments, issues = np.zeros((2, encoder.layout.sizes["dense"] - encoder.layout.first_derived)), None
+    encoder = job.encoder
+    config = job.counting.config
+    moments = np.zeros((2, encoder.layout.sizes["dense"] - encoder.layout.first_derived))
+    issues = None
     for chunk in pages.chunks(_CHUNK_ROWS):
         block = block_of_frame(chunk.frame, chunk.lengths, encoder.parsers)
         encoded = encoder.encode(block, counts, None if counts is None else job.counting.periods(chunk))
         slots = chunk.slots + chunk.spread(first_slots(chunk, config, encoder.statistics.position_base))
-        positives, weights = encoder.layout.targets.positives(chunk), row_weights(chunk, config).astype(np.float32)
+        positives = encoder.layout.targets.positives(chunk)
+        weights = row_weights(chunk, config).astype(np.float32)
         derived = encoded.inputs.dense[:, encoder.layout.first_derived : encoder.layout.sizes["dense"]].astype(
             np.float64
         )

@@ -56,8 +56,10 @@ class Merge:
 
     def run(self, key: str, earlier: Encoder | None) -> Merged:
         """`earlier` is any encoder whose embedded texts may be used again."""
-        config, workspace = self.job.config, self.job.workspace
-        features, total = FeatureSet(config), self._total(FeatureSet(config))
+        config = self.job.config
+        workspace = self.job.workspace
+        features = FeatureSet(config)
+        total = self._total(FeatureSet(config))
         for name, feature in features.all.items():
             feature.fit(total.summaries.get(name, pl.DataFrame()), self._warm_start(feature))
         statistics = self._statistics(features, total)
@@ -99,9 +101,11 @@ class Merge:
         return (ShardCounts.read(self.job.workspace, shard.key, with_summaries) for shard in self.counted)
 
     def _total(self, features: FeatureSet) -> ShardCounts:
-        total, waiting = ShardCounts(), {name: list[pl.DataFrame]() for name in features.all}
+        total = ShardCounts()
+        waiting = {name: list[pl.DataFrame]() for name in features.all}
         for shard in self._shards(with_summaries=True):
-            total.slots, total.shuffles = add_padded(total.slots, shard.slots), total.shuffles + shard.shuffles
+            total.slots = add_padded(total.slots, shard.slots)
+            total.shuffles = total.shuffles + shard.shuffles
             sum_tables(total.documents, shard.documents)
             total.documents = {name: table.capped(_DOCUMENT_TERMS) for name, table in total.documents.items()}
             for name, summary in shard.summaries.items():
@@ -120,7 +124,8 @@ class Merge:
         )
 
     def _statistics(self, features: FeatureSet, total: ShardCounts) -> Statistics:
-        audit, old = self.audit, self.start.statistics if self.start else Statistics()
+        audit = self.audit
+        old = self.start.statistics if self.start else Statistics()
         priors = self._priors(total.slots.sum(axis=0))
         slots = total.slots * (not audit.order_leaks)
         slot_rates = (slots[:, 1:] + _SLOT_PRIOR_ROWS * priors) / (slots[:, :1] + _SLOT_PRIOR_ROWS)
@@ -171,7 +176,8 @@ class Merge:
         statistics.paired = [f.name for f in with_ids if f.nature == "id" and f.name in of_item and _has_few_ids(f)]
 
     def _document_counts(self, encoder: Encoder, total: ShardCounts) -> CountTables:
-        statistics, counts = encoder.statistics, {}
+        statistics = encoder.statistics
+        counts = {}
         for name in map(frequency_table_name, statistics.searched):
             counts[name] = total.documents.get(name, CountTable.empty(1))
             if self.start and name in self.start.counts:
@@ -188,7 +194,8 @@ class Merge:
         Where seen pages are replayed, the kept counts already hold their labels. So training gets fresh ones, and only
         the new pages are added to the kept ones.
         """
-        statistics, by_day = encoder.statistics, self.job.by_day
+        statistics = encoder.statistics
+        by_day = self.job.by_day
         keys = rate_keys(encoder.features, statistics.rated, statistics.queries)
         empty = CountTable.empty(1 + len(statistics.priors))
         kept = self.start.counts if self.start and self._has_same_targets else {}

@@ -85,7 +85,8 @@ def parse_tasks(job: ParseJob, role: str) -> list[ParseTask]:
 
 def parse_split(job: ParseJob, task: ParseTask) -> Parsed:
     reader = TypedReader(job.source, job.columns, job.config.data.csv)
-    result, indexes = Parsed(key=task.key, origin=describe(task.split.source)), []
+    result = Parsed(key=task.key, origin=describe(task.split.source))
+    indexes = []
 
     def noted_runs() -> Iterator[pl.DataFrame]:
         for run in _sorted_runs(reader.read(task.split), job.config, result.origin):
@@ -97,7 +98,8 @@ def parse_split(job: ParseJob, task: ParseTask) -> Parsed:
     if indexes:
         with replacing(job.workspace.file("parsed", task.key, "parquet")) as path, path.open("wb") as file:
             pl.concat(indexes).sort(HASH).write_parquet(file, row_group_size=_INDEX_ROW_GROUP, compression="lz4")
-    result.names, result.pages = list(reader.names), sum(map(len, indexes))
+    result.names = list(reader.names)
+    result.pages = sum(map(len, indexes))
     return job.workspace.finish("parsed", task.key, result)
 
 
@@ -112,16 +114,19 @@ def _row_group_ranges(file: Place) -> list[list[int] | None]:
 
 def _sorted_runs(frames: Iterable[pl.DataFrame], config: Config, origin: str) -> Iterator[pl.DataFrame]:
     held: list[pl.DataFrame] = []
-    held_bytes, rows = 0.0, 0
+    held_bytes = 0.0
+    rows = 0
     for frame in frames:
         ids = frame[page_column(config).key]
         check_page_sizes(ids, config, origin)
         numbers = pl.int_range(rows, rows + len(frame), eager=True).alias(ROW)
         held.append(frame.with_columns(pl.Series(HASH, stable_hash(ids)), numbers))
-        held_bytes, rows = held_bytes + frame.estimated_size(), rows + len(frame)
+        held_bytes = held_bytes + frame.estimated_size()
+        rows = rows + len(frame)
         if held_bytes > _RUN_BYTES:
             yield _sorted_run(held, config)
-            held, held_bytes = [], 0
+            held = []
+            held_bytes = 0
     if held:
         yield _sorted_run(held, config)
 

@@ -83,7 +83,11 @@ class _Preparation:
     def __init__(
         self, config: Config, sources: Sources, workspace: Workspace, workers: Workers, start: Ranker | None
     ) -> None:
-        self.config, self.sources, self.workspace, self.workers, self.start = config, sources, workspace, workers, start
+        self.config = config
+        self.sources = sources
+        self.workspace = workspace
+        self.workers = workers
+        self.start = start
         self._origin = describe(sources.train)
         self._inputs = {role: input_files(source) for role, source in vars(sources).items() if source is not None}
         self._start_version = start.version if start else None
@@ -93,7 +97,8 @@ class _Preparation:
         self._catalogue_key, self._catalogue = self._store_catalogue()
 
     def manifest(self) -> Manifest:
-        config, start = self.config, self.start
+        config = self.config
+        start = self.start
         manifest = Manifest(
             settings=settings_of(config), inputs=self._inputs, start=self._start_version, origin=self._origin
         )
@@ -116,7 +121,9 @@ class _Preparation:
         )
         counted = self._count(job, shards)
         manifest.encoder = self._merge(job, counted)
-        manifest.skips_seen, manifest.replays, manifest.cut = selection.skips_seen, selection.replays, selection.cut
+        manifest.skips_seen = selection.skips_seen
+        manifest.replays = selection.replays
+        manifest.cut = selection.cut
         listed = self._catalogue.keys if self._catalogue else {}
         features = FeatureSet(config).declared
         manifest.from_catalogue = [n for n, f in features.items() if f.column.key in listed.keys() - self._with_values]
@@ -126,7 +133,8 @@ class _Preparation:
         return manifest
 
     def _store_catalogue(self) -> tuple[str | None, Catalogue | None]:
-        config, old = self.config, self.start.encoder if self.start else None
+        config = self.config
+        old = self.start.encoder if self.start else None
         inherited = old.catalogue if old and old.config.columns.item == config.columns.item else None
         if self.sources.items is None and inherited is None:
             return None, None
@@ -157,7 +165,8 @@ class _Preparation:
 
     def _pages(self, role: str) -> list[Regrouped]:
         """Parse and regroup one of the logs."""
-        source, columns = getattr(self.sources, role), self._columns()
+        source = getattr(self.sources, role)
+        columns = self._columns()
         config = self.config
         if role == "valid" and config.columns.time:  # validation pages need no time
             config = config.model_copy(update={"columns": config.columns.model_copy(update={"time": None})})

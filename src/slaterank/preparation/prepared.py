@@ -141,13 +141,16 @@ def _changed_files(role: str, source: Any, prepared: list[InputFile]) -> str | N
 class Prepared:
     def __init__(self, workspace: Workspace, manifest: Manifest, config: Config, start: Ranker | None) -> None:
         assert manifest.encoder
-        self.workspace, self.manifest, self.decay = workspace, manifest, manifest.encoder.decay
+        self.workspace = workspace
+        self.manifest = manifest
+        self.decay = manifest.encoder.decay
         self._stored = read_encoder(workspace, config, manifest.encoder)
         self.encoder = self._stored.changed(config)
         seen = start.training.seen if start and start.training else SeenPages()
         self._selection = Selection(seen, manifest.skips_seen, manifest.replays, manifest.cut)
         segments = [segment for shard in manifest.train for segment in shard.segments]
-        self.rows, self.pages = sum(s.rows for s in segments), sum(s.pages for s in segments)
+        self.rows = sum(s.rows for s in segments)
+        self.pages = sum(s.pages for s in segments)
         self.days = sorted({segment.day for segment in segments})
 
     def with_encoder(self, encoder: Encoder) -> "Prepared":
@@ -194,7 +197,8 @@ class Prepared:
 
     def seen_after_training(self) -> SeenPages:
         """Only as many of the latest shards are read as the model can remember."""
-        seen, new = self._selection.seen, []
+        seen = self._selection.seen
+        new = []
         for shard in reversed([shard for shard in self.manifest.train if shard.segments]):
             index = read_index(self.workspace, shard.pages_key)
             new.append(index.filter(self._selection.is_trained_on(index) & ~self._selection.is_seen(index)))

@@ -30,7 +30,10 @@ class EarlierDays:
     """A row sees the counts of strictly earlier days, which fade with age."""
 
     def __init__(self, start: CountTable, capacity: int, half_life: float, last_day: int | None) -> None:
-        self._closed, self._capacity, self._half_life, self._last_day = start, capacity, half_life, last_day
+        self._closed = start
+        self._capacity = capacity
+        self._half_life = half_life
+        self._last_day = last_day
         self._open_day: int | None = None
         self._open: list[CountTable] = []
 
@@ -55,14 +58,16 @@ class EarlierDays:
         today = sum(self._open[1:], self._open[0]) * 0.5 ** (max(-days_on, 0) / self._half_life)
         self._closed = (self._closed * 0.5 ** (max(days_on, 0) / self._half_life) + today).capped(self._capacity)
         self._last_day = self._open_day - min(days_on, 0)
-        self._open_day, self._open = None, []
+        self._open_day = None
+        self._open = []
 
 
 class OtherFolds:
     """A row sees the counts of the other folds. Leaving out only its own page would let the rate reveal its label."""
 
     def __init__(self, start: CountTable, capacity: int) -> None:
-        self._start, self._capacity = start, capacity
+        self._start = start
+        self._capacity = capacity
         self._folds: dict[int, list[CountTable]] = defaultdict(list)
 
     def preview(self, period: int, counts: CountTable) -> None:

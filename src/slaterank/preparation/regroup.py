@@ -23,7 +23,8 @@ from slaterank.preparation.workspace import Workspace, key_of
 from slaterank.workers import Workers
 
 FINGERPRINT = "@fingerprint"
-MOST_SHARD_ROWS, _FEWEST_SHARD_ROWS = 131_072, 8_192
+MOST_SHARD_ROWS = 131_072
+_FEWEST_SHARD_ROWS = 8_192
 _SHARD_BYTES = 48 << 20
 _TYPICAL_BYTES = {"id": 16, "tags": 96, "history": 320, "text": 96}  # of a cell; other cells have 8
 _SMALL_DAYS_SHARE = 4  # small days are packed together until they fill one such part of a shard
@@ -78,7 +79,8 @@ def plan_shards(job: RegroupJob, parts: list[Parsed], columns: list[Column], wor
 
 
 def regroup(job: RegroupJob, task: RegroupTask) -> Regrouped:
-    frame, config = _read_rows(job.workspace, task), job.config
+    frame = _read_rows(job.workspace, task)
+    config = job.config
     if not len(frame):
         return job.workspace.finish("pages", task.key, Regrouped(key=task.key))
     pages = to_pages(frame, config, job.origin, [DAY, HASH], shown_order(config))
@@ -115,12 +117,14 @@ def read_index(workspace: Workspace, key: str) -> pl.DataFrame:
 
 
 def _read(workspace: Workspace, key: str, ending: str) -> pl.DataFrame:
-    data, options = workspace.file("pages", key, ending).read_bytes(), pa.ipc.IpcReadOptions(use_threads=False)
+    data = workspace.file("pages", key, ending).read_bytes()
+    options = pa.ipc.IpcReadOptions(use_threads=False)
     return pl.DataFrame(pa.ipc.open_file(data, options=options).read_all())
 
 
 def _write(workspace: Workspace, key: str, ending: str, frame: pl.DataFrame) -> None:
-    batch, options = batch_of(frame), pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    batch = batch_of(frame)
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with (
         replacing(workspace.file("pages", key, ending)) as path,
         pa.ipc.new_file(str(path), batch.schema, options=options) as writer,

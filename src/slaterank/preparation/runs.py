@@ -60,7 +60,8 @@ def hash_ranges(pieces: int) -> list[HashRange]:
 def write_runs(workspace: Workspace, key: str, runs: Iterable[pl.DataFrame], batch_rows: int) -> Contents:
     """Each run is sorted by day and hash."""
     contents: Contents = []
-    options, writer = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False), None
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    writer = None
     with replacing(workspace.file("parsed", key, "arrow")) as path, path.open("wb") as opened:
         for run in runs:
             for start, stop in _batch_bounds(run[DAY].to_numpy(), batch_rows):
@@ -127,14 +128,16 @@ class _DayIndex:
     def merge_groups(self, task_rows: int) -> Iterator[tuple[HashRange, list[_Batch]]]:
         """Ranges as wide as the batches', each with consecutive batches that have about `task_rows` within it."""
         for start, stop in hash_ranges(int(1 / self.mean_width)):
-            group, rows = [], 0.0
+            group = []
+            rows = 0.0
             for batch in self.overlapping((start, stop)):
                 share = (min(batch.high + 1, stop) - max(batch.low, start)) / (batch.high + 1 - batch.low)
                 group.append(batch)
                 rows += batch.rows * share
                 if rows >= task_rows:
                     yield (start, stop), group
-                    group, rows = [], 0.0
+                    group = []
+                    rows = 0.0
             if group:
                 yield (start, stop), group
 

@@ -13,7 +13,8 @@ from slaterank.preparation.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT_SHARE, _HELD_OUT_PAGES = 0.1, 20_000
+_HELD_OUT_SHARE = 0.1
+_HELD_OUT_PAGES = 20_000
 
 
 @dataclass
@@ -34,7 +35,8 @@ class Selection:
     def is_held_out(self, index: pl.DataFrame) -> np.ndarray:
         if self.cut is None:
             return np.zeros(len(index), bool)
-        times, hashes = np.nan_to_num(index[TIME].to_numpy()), index[HASH].to_numpy()
+        times = np.nan_to_num(index[TIME].to_numpy())
+        hashes = index[HASH].to_numpy()
         return self.is_chosen(index) & ((times > self.cut[0]) | ((times == self.cut[0]) & (hashes >= self.cut[1])))
 
     def is_trained_on(self, index: pl.DataFrame) -> np.ndarray:
@@ -49,7 +51,8 @@ def select_pages(
     workspace: Workspace, shards: list[Regrouped], seen: SeenPages, may_skip: bool, holds_out: bool, origin: str
 ) -> Selection | None:
     """None if there is nothing new to train on."""
-    selection, pages = Selection(seen), sum(shard.pages for shard in shards)
+    selection = Selection(seen)
+    pages = sum(shard.pages for shard in shards)
     if holds_out:
         selection.cut = _cut(workspace, shards, selection, pages)
     seen_pages = agreeing = 0

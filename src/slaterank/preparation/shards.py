@@ -17,7 +17,8 @@ from slaterank.io.atomic import replacing
 from slaterank.io.storage import Place
 from slaterank.logs.pages import page_starts
 
-_CHUNK_ROWS, _FEWEST_CHUNKS = 1_024, 8  # a small shard is still cut up, so that several processes can share it
+_CHUNK_ROWS = 1_024
+_FEWEST_CHUNKS = 8  # a small shard is still cut up, so that several processes can share it
 _OPEN_FILES = 64
 
 
@@ -78,7 +79,9 @@ class RecordFormat:
             for stored, own in _runs(enumerate(columns)):
                 values = getattr(examples.inputs, array)[:, own]
                 records[array][:, stored] = to_float16(values) if records[array].dtype == np.float16 else values
-        records["weight"], records["item"], records["slot"] = examples.weights, catalogue_rows, examples.slots
+        records["weight"] = examples.weights
+        records["item"] = catalogue_rows
+        records["slot"] = examples.slots
         records["positives"] = examples.positives
         records["starts_page"][page_starts(examples.lengths)] = True
         return records
@@ -102,7 +105,8 @@ def write_shard(file: Place, records: np.ndarray, lengths: np.ndarray, days: np.
     rows = pa.FixedSizeBinaryArray.from_buffers(
         pa.binary(records.itemsize), len(records), [None, pa.py_buffer(records.view(np.uint8))]
     )
-    batch, options = pa.record_batch({"record": rows}), pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    batch = pa.record_batch({"record": rows})
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     chunk_rows = min(_CHUNK_ROWS, -(-len(records) // _FEWEST_CHUNKS))
     segments: list[Segment] = []
     with replacing(file) as path, pa.ipc.new_file(str(path), batch.schema, options=options) as writer:
@@ -132,7 +136,8 @@ class ShardReader:
     """Reads chunks, and unpacks their records to an encoder's layout."""
 
     def __init__(self, stored: RecordFormat, encoder: Encoder, from_catalogue: Sequence[str]) -> None:
-        self._dtype, self._layout = stored.dtype, encoder.layout
+        self._dtype = stored.dtype
+        self._layout = encoder.layout
         self._copies = stored.copies_for(encoder.layout)
         listed = [field for name, field in encoder.layout.declared.items() if name in from_catalogue]
         self._listed = [(field, encoder.catalogue_inputs(field)) for field in listed]
@@ -145,7 +150,8 @@ class ShardReader:
         return np.frombuffer(rows.buffers()[1], self._dtype, len(rows))
 
     def unpack(self, records: np.ndarray) -> Examples:
-        inputs, items = self._layout.blank(len(records)), records["item"].astype(np.intp)
+        inputs = self._layout.blank(len(records))
+        items = records["item"].astype(np.intp)
         for array, stored, own in self._copies:
             getattr(inputs, array)[:, own] = records[array][:, stored]
         for field, table in self._listed:

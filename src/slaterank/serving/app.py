@@ -20,7 +20,8 @@ from slaterank.serving.settings import Settings
 
 def create_app(settings: Settings) -> FastAPI:
     app = FastAPI(lifespan=_lifespan, openapi_url=None, routes=router.routes)
-    app.state.service, app.state.admission = Service(settings), Admission(settings.deadline_ms)
+    app.state.service = Service(settings)
+    app.state.admission = Admission(settings.deadline_ms)
     app.state.key = os.environ.get("SLATERANK_API_KEY", "").encode()
     return app
 
@@ -35,11 +36,10 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 async def _authorise(request: Request) -> None:
     """A browser cannot send a bearer key, so for reading it may give the key as a Basic password."""
-    key, (scheme, _, given) = request.app.state.key, request.headers.get("authorization", "").partition(" ")
-    secret, may_be_basic = (
-        given.strip().encode("latin-1") if scheme.lower() == "bearer" else b"",
-        request.method == "GET",
-    )
+    key = request.app.state.key
+    (scheme, _, given) = request.headers.get("authorization", "").partition(" ")
+    secret = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    may_be_basic = request.method == "GET"
     if scheme.lower() == "basic" and may_be_basic:
         with suppress(ValueError):
             secret = base64.b64decode(given).partition(b":")[2]
@@ -48,12 +48,15 @@ async def _authorise(request: Request) -> None:
         raise HTTPException(401, "Send the key as 'Authorization: Bearer <key>'.", {"WWW-Authenticate": challenge})
 
 
-router, _KEYED = APIRouter(), [Depends(_authorise)]
+router = APIRouter()
+_KEYED = [Depends(_authorise)]
 
 
 @router.post("/rank")
 async def rank(request: Request) -> Response:
-    service, status, start = request.app.state.service, 500, time.perf_counter()
+    service = request.app.state.service
+    status = 500
+    start = time.perf_counter()
     try:
         await _authorise(request)
         reply = await request.app.state.admission.run(request, service.reply)

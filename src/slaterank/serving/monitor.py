@@ -68,10 +68,8 @@ class Monitor:
         self._seconds.observe(seconds)
         self._arm_seconds.labels(arm).observe(seconds)
         self._candidates.inc(answer.candidate_count)
-        is_shuffled, broken = (
-            any(item["shuffled"] for item in answer.items),
-            sum(item.get("breaks_rule", 0) for item in answer.items),
-        )
+        is_shuffled = any(item["shuffled"] for item in answer.items)
+        broken = sum(item.get("breaks_rule", 0) for item in answer.items)
         for counter, amount in zip(
             self._by_arm.values(), (1, answer.candidate_count, int(is_shuffled), broken), strict=True
         ):

@@ -57,10 +57,13 @@ class PageLog:
         self, folder: Place, rankers: Callable[[], Sequence[Ranker]], count: Callable[[str, int], None]
     ) -> None:
         """`rankers` gives the arms' models, the main one first. `count` is told of rows `written` and `dropped`."""
-        self._folder, self._rankers, self._count = folder, rankers, count
+        self._folder = folder
+        self._rankers = rankers
+        self._count = count
         self._waiting: deque[ServedPage] = deque()
         self._rows_added = self._rows_taken = 0
-        self._flushing, self._is_failing = threading.Lock(), False
+        self._flushing = threading.Lock()
+        self._is_failing = False
 
     def add(self, page: ServedPage) -> None:
         if self._rows_added - self._rows_taken > _WAITING_ROWS:
@@ -104,7 +107,8 @@ def to_table(pages: list[ServedPage], rankers: Sequence[Ranker]) -> pa.Table:
     notation = Notation(config.data.csv.decimal, config.data.csv.date_format)
     types = {parser.column.name: parser.column.type for ranker in rankers for parser in ranker.encoder.parsers}
     sources = [source for page in pages for source in page.answer.sources]
-    of_items, of_contexts = set().union(*sources), set().union(*(page.context for page in pages))
+    of_items = set().union(*sources)
+    of_contexts = set().union(*(page.context for page in pages))
     types.setdefault("upstream_rank", "number")
     others = sorted((of_items | of_contexts) - types.keys())[:_OTHER_FIELDS]
     page_of_row = pa.array([at for at, page in enumerate(pages) for _ in page.answer.items], pa.int32())
@@ -129,16 +133,15 @@ def to_table(pages: list[ServedPage], rankers: Sequence[Ranker]) -> pa.Table:
 def _own_columns(
     pages: list[ServedPage], config: Config, given: dict[str, pa.Array], page_of_row: pa.Array, notation: Notation
 ) -> dict[str, pa.Array]:
-    roles, time_name = config.columns, config.columns.time or "time"
+    roles = config.columns
+    time_name = config.columns.time or "time"
     items = [item for page in pages for item in page.answer.items]
 
     def per_page(values: list[Any], kind: pa.DataType = _ARROW_TYPES["id"]) -> pa.Array:
         return pa.array(values, kind).take(page_of_row)
 
-    positions, shuffled = (
-        pa.array([item["rank"] for item in items], pa.int32()),
-        pa.array([item["shuffled"] for item in items]),
-    )
+    positions = pa.array([item["rank"] for item in items], pa.int32())
+    shuffled = pa.array([item["shuffled"] for item in items])
     request_order = pa.array([at + 1 for page in pages for at in page.answer.request_indexes], pa.float64())
     sent_ranks = given.get(roles.upstream_rank or "upstream_rank", request_order)
     has_role = roles.upstream_rank is not None  # then each request had its ranks filled in, and a null one is meant
@@ -165,7 +168,8 @@ def _own_columns(
 
 def _milliseconds(pages: list[ServedPage], name: str, notation: Notation) -> list[int]:
     """Each request's own time, read as a log's is. Where it gives none that can be read, the server's."""
-    column, given = time_column(name), [page.context.get(name) for page in pages]
+    column = time_column(name)
+    given = [page.context.get(name) for page in pages]
     try:
         days = column.cast(
             pl.Series([own and str(own) for own in given], dtype=pl.String, strict=False), column, notation

@@ -26,7 +26,8 @@ class FollowedModel:
     """A request takes `ranker` once, and keeps it to the end."""
 
     def __init__(self, model: str | Path, settings: Settings) -> None:
-        self._place, self._settings = locate(model), settings
+        self._place = locate(model)
+        self._settings = settings
         self._items = locate(settings.items) if settings.items else None
         self._cache = FileCache(settings.cache) if settings.cache else None
         self._tried = self._last_seen = self._signature()
@@ -35,7 +36,8 @@ class FollowedModel:
 
     def poll(self) -> str | None:
         """Take up a change once it has stood still since the last poll. Gives `ok` or `failed` if there was one."""
-        before, self._last_seen = self._last_seen, self._signature()
+        before = self._last_seen
+        self._last_seen = self._signature()
         if self._last_seen != before or self._last_seen == self._tried:
             return None
         self._tried = self._last_seen
@@ -59,7 +61,8 @@ class FollowedModel:
 
     def _use_items(self, ranker: Ranker, items: Place) -> None:
         """The ranker's version then covers the catalogue too, so an answer tells which one it used."""
-        files, digest = _file_states(items), hashlib.sha256(ranker.version.encode())
+        files = _file_states(items)
+        digest = hashlib.sha256(ranker.version.encode())
         for state in files:
             self._refuse_half_written(state)
             with state[0].open("rb") as file:
@@ -71,7 +74,8 @@ class FollowedModel:
             use_catalogue(ranker, read_newer_catalogue(ranker, items))
         if _file_states(items) != files:
             raise DataError(f"{items} was still being written.")
-        ranker.version, self._item_files = digest.hexdigest()[: len(ranker.version)], files
+        ranker.version = digest.hexdigest()[: len(ranker.version)]
+        self._item_files = files
 
     def _refuse_half_written(self, state: FileState) -> None:
         """Parquet shows by itself when it is cut short, and plain text does not."""

@@ -26,7 +26,9 @@ from slaterank.serving.settings import Settings
 log = logging.getLogger(__name__)
 
 # After SIGTERM: /ready says 503 for a moment, requests in flight may finish, and then the process ends regardless.
-_NOTICE_SECONDS, _GRACE_SECONDS, _LAST_SECONDS = 1, 25, 28
+_NOTICE_SECONDS = 1
+_GRACE_SECONDS = 25
+_LAST_SECONDS = 28
 _RESTART_SECONDS = 1
 
 
@@ -59,7 +61,8 @@ class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI) -> None:
         self._service: Service = app.state.service
         config = uvicorn.Config(app, http=BoundedProtocol, ws="none", backlog=BACKLOG, log_level="warning")
-        config.timeout_keep_alive, config.timeout_graceful_shutdown = limits.SILENT_SECONDS, _GRACE_SECONDS
+        config.timeout_keep_alive = limits.SILENT_SECONDS
+        config.timeout_graceful_shutdown = _GRACE_SECONDS
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -87,7 +90,8 @@ def _supervise(settings: Settings, listener: socket.socket, count: int) -> None:
         (worker := multiprocessing.get_context("spawn").Process(target=_work, args=(settings, listener))).start()
         return worker
 
-    stop, workers = threading.Event(), [start() for _ in range(count)]
+    stop = threading.Event()
+    workers = [start() for _ in range(count)]
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     while not stop.is_set():

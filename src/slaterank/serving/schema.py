@@ -18,12 +18,17 @@ _REFUSALS = {
 }
 _OPEN_ROUTES = {"/health": "Whether the server is up", "/ready": "Whether it takes requests; 503 while it shuts down"}
 _KEYED_ROUTES = {"/model": "The model being served", "/metrics": "Prometheus metrics"}
-_TEXT, _NUMBER, _BOOLEAN = {"type": "string"}, {"type": "number"}, {"type": "boolean"}
+_TEXT = {"type": "string"}
+_NUMBER = {"type": "number"}
+_BOOLEAN = {"type": "boolean"}
 
 
 def describe(service: Service) -> Json:
-    ranker, arms = service.main, service.settings.arms
-    encoder, config, backend = ranker.encoder, ranker.config, ranker.scorer.backend.name
+    ranker = service.main
+    arms = service.settings.arms
+    encoder = ranker.encoder
+    config = ranker.config
+    backend = ranker.scorer.backend.name
     listed = encoder.catalogue.keys if encoder.catalogue else {}
     shares = {MAIN: max(0.0, round(1 - sum(arm.share for arm in arms), 9))} | {arm.name: arm.share for arm in arms}
     versions = {name: model.ranker.version for name, model in service.models.items()}
@@ -79,7 +84,8 @@ def openapi(ranker: Ranker, keyed: bool) -> Json:
 
 
 def request_fields(ranker: Ranker) -> Json:
-    encoder, item = ranker.encoder, ranker.config.columns.item
+    encoder = ranker.encoder
+    item = ranker.config.columns.item
     fields = {view.parser.column.name: {"type": ["number", "null"]} for view in encoder.value_views.values()}
     fields |= {own.column.name: own.json_schema() for own in encoder.features.declared.values() if own.name != item}
     candidate = {"type": "object", "required": [item], "properties": {item: ID_SCHEMA, **fields}}

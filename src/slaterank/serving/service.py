@@ -32,11 +32,14 @@ class Reply(NamedTuple):
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.is_draining = settings, False
+        self.settings = settings
+        self.is_draining = False
         folders = {MAIN: settings.model} | {arm.name: arm.model for arm in settings.arms if arm.model != UPSTREAM}
         self.models = {name: FollowedModel(folder, settings) for name, folder in folders.items()}
         self.monitor = Monitor([MAIN, *(arm.name for arm in settings.arms)])
-        self._rng, self._stop, self.page_log = np.random.default_rng(), threading.Event(), None
+        self._rng = np.random.default_rng()
+        self._stop = threading.Event()
+        self.page_log = None
         for ranker in self._rankers():
             self.monitor.meet(ranker)
         if settings.log:
@@ -60,7 +63,9 @@ class Service:
             self.page_log.flush()
 
     def reply(self, body: bytes) -> Reply:
-        request, settings, now = parse_request(body), self.settings, time.time()
+        request = parse_request(body)
+        settings = self.settings
+        now = time.time()
         echoed_page_id, user = self._page_and_user(request)  # as it was sent, which may be a number
         page_id = parse_field(echoed_page_id, "page_id", to_id)
         if page_id is None:
@@ -69,13 +74,12 @@ class Service:
         exploration = Exploration(self._rng, settings.explore_top) if self._rng.random() < settings.explore else None
         if arm in self.models:
             ranker = self.models[arm].ranker
-            answer, version = (
-                answer_request(ranker, request, settings.beam, settings.shortlist, exploration),
-                ranker.version,
-            )
+            answer = answer_request(ranker, request, settings.beam, settings.shortlist, exploration)
+            version = ranker.version
         else:
             ranker = self.main
-            answer, version = answer_in_request_order(ranker, request, exploration), UPSTREAM
+            answer = answer_in_request_order(ranker, request, exploration)
+            version = UPSTREAM
         fields: dict[str, Any] = {
             "model": version,
             "page_id": echoed_page_id,
@@ -97,7 +101,8 @@ class Service:
 
     def _page_and_user(self, request: RankRequest) -> tuple[Any, str | None]:
         roles = self.main.config.columns
-        name, context = roles.user or "user_id", request.context or {}
+        name = roles.user or "user_id"
+        context = request.context or {}
         given = next((fields[name] for fields in (context, *request.items[:1]) if fields.get(name) is not None), None)
         user = parse_field(given, f"context.{name}", to_id) if self.settings.arms or self.settings.log else None
         page_id = context.get(roles.page) if request.page_id is None else request.page_id

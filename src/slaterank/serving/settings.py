@@ -8,7 +8,8 @@ from pathlib import Path
 from slaterank.decoding.decode import Search
 from slaterank.errors import ConfigError
 
-MAIN, UPSTREAM = "main", "upstream"
+MAIN = "main"
+UPSTREAM = "upstream"
 _ROUNDING = 1e-9
 
 

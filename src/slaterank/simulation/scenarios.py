@@ -12,7 +12,8 @@ import numpy as np
 from slaterank.simulation.shoppers import Shoppers, Visits, sigmoid
 from slaterank.simulation.world import CATEGORIES_PER_DEPARTMENT, World
 
-_BOREDOM, _BOREDOM_SLOTS = 0.55, 3  # the factor on clicks, once two of so many items above share the offer's category
+_BOREDOM = 0.55  # the factor on clicks, once two of the items just above share the offer's category
+_BOREDOM_SLOTS = 3
 _COMPLEMENT_LOGIT = 1.2
 _CASCADE_PATIENCE = 0.92  # the share of those who have not bought that go on to the next slot
 
@@ -41,8 +42,10 @@ class ScenarioShoppers(Shoppers):
     def __init__(self, world: World, visits: Visits) -> None:
         super().__init__(world, visits)
         self._scenario = scenario = SCENARIOS[world.preset]
-        item, user = visits.item, visits.user[:, None]
-        discount, is_dear = 1 - visits.price / world.list_price[item], self._log_price > world.budget[user] + 0.4
+        item = visits.item
+        user = visits.user[:, None]
+        discount = 1 - visits.price / world.list_price[item]
+        is_dear = self._log_price > world.budget[user] + 0.4
         hidden = scenario.hidden * _fixed_noise(user, item, visits.day[:, None])
         self.interest = (
             scenario.click_logit
@@ -67,8 +70,11 @@ class ScenarioShoppers(Shoppers):
         return log_rate + 0.5 * self._log_price + rng.normal(0, 0.45, self.price.shape), {}
 
     def rates(self, offers: np.ndarray, above: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        pages, slot, context = np.arange(len(offers))[:, None], above.shape[1], self._scenario.context
-        interest, own = self.interest[pages, offers], self._category[pages, offers]
+        pages = np.arange(len(offers))[:, None]
+        slot = above.shape[1]
+        context = self._scenario.context
+        interest = self.interest[pages, offers]
+        own = self._category[pages, offers]
         examined = np.full(offers.shape, (1.0 + slot) ** -self._scenario.bias)
         categories_above = self._category[pages, above]
         if context == "boredom":
@@ -87,7 +93,8 @@ class ScenarioShoppers(Shoppers):
             return super().outcomes(page, rng)
         attraction, intent = (sigmoid(np.take_along_axis(logits, page, 1)) for logits in (self.interest, self.intent))
         luck = rng.random(page.shape)
-        click, order = luck < attraction, luck < attraction * intent
+        click = luck < attraction
+        order = luck < attraction * intent
         stops = order | (rng.random(page.shape) > _CASCADE_PATIENCE)
         reaches = stops.cumsum(axis=1) - stops == 0
         return click & reaches, order & reaches
@@ -108,5 +115,6 @@ def _fixed_noise(user: np.ndarray, item: np.ndarray, day: np.ndarray) -> np.ndar
     bits = ((user * 10_007 + item) * 1_009 + day).astype(np.uint64)
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 0x9E3779B97F4A7C15)):
         bits = (bits ^ (bits >> shift)) * np.uint64(multiplier)
-    first, second = ((bits >> 32) + 0.5) / 2**32, (bits & 0xFFFFFFFF) / 2**32
+    first = ((bits >> 32) + 0.5) / 2**32
+    second = (bits & 0xFFFFFFFF) / 2**32
     return np.sqrt(-2 * np.log(first)) * np.cos(2 * np.pi * second)

@@ -28,9 +28,14 @@ class Shoppers:
     """
 
     def __init__(self, world: World, visits: Visits) -> None:
-        w, item, user = world, visits.item, visits.user[:, None]
-        self.price, self._log_price = visits.price, np.log(visits.price)
-        self._category, self._shop, self._rating = w.category[item], w.shop[item], w.rating[item]
+        w = world
+        item = visits.item
+        user = visits.user[:, None]
+        self.price = visits.price
+        self._log_price = np.log(visits.price)
+        self._category = w.category[item]
+        self._shop = w.shop[item]
+        self._rating = w.rating[item]
         self.taste = (w.style[item] * w.taste[user]).sum(-1)
         remembered = np.arange(w.history.shape[1]) < w.history_length[user][..., None]
         revisit = ((w.history[user] == item[..., None]) & remembered).any(-1)
@@ -59,15 +64,18 @@ class Shoppers:
 
     def rates(self, offers: np.ndarray, above: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """P(click) and P(order) of `offers` [pages, n] in the slot below `above` [pages, slot]. Both are indices."""
-        pages, slot = np.arange(len(offers))[:, None], above.shape[1]
-        interest, intent = self.interest[pages, offers], self.intent[pages, offers]
+        pages = np.arange(len(offers))[:, None]
+        slot = above.shape[1]
+        interest = self.interest[pages, offers]
+        intent = self.intent[pages, offers]
         if slot:
 
             def gap(values: np.ndarray) -> np.ndarray:
                 return values[pages, above][:, None, :] - values[pages, offers][:, :, None]
 
             decay = 0.7 ** np.arange(slot)[::-1]
-            alike, dearer = gap(self._category) == 0, gap(self._log_price)
+            alike = gap(self._category) == 0
+            dearer = gap(self._log_price)
             beaten = (alike & (dearer < 0) & (gap(self._rating) > 0)).any(-1)
             interest = interest - 0.55 * (alike @ decay) - 0.3 * ((gap(self._shop) == 0) @ decay)
             intent = intent + 0.25 * np.tanh(dearer.mean(-1)) - 0.35 * beaten

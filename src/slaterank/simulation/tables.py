@@ -17,7 +17,8 @@ _STATISTICS = 35  # further item statistics in the reference preset, which like 
 
 def draw_visits(world: World, rng: np.random.Generator, day: int, pages: int) -> tuple[Visits, np.ndarray]:
     """Requests and their queries. Retrieval returns live items of the query's department, its category above all."""
-    query, count = rng.integers(QUERIES, size=pages), world.size.candidates
+    query = rng.integers(QUERIES, size=pages)
+    count = world.size.candidates
     wanted = world.query_category[query]
     item = np.empty((pages, count), int)
     for department in range(len(DEPARTMENTS)):
@@ -45,7 +46,8 @@ def traffic(
     live_scores, live_columns = shoppers.live_scores(rng)
     page = np.argsort(-live_scores, axis=1)[:, : world.size.page if logged else None]
     slots = np.tile(np.arange(1, page.shape[1] + 1), (pages, 1))
-    ranks, is_shuffled = slots.copy(), np.zeros(pages, bool)
+    ranks = slots.copy()
+    is_shuffled = np.zeros(pages, bool)
     if shuffled and logged:
         is_shuffled = rng.random(pages) < shuffled
         ranks[is_shuffled] = rng.permuted(ranks[is_shuffled], axis=1)
@@ -59,7 +61,9 @@ def traffic(
     def per_page(values: Any) -> pl.Series:
         return pl.Series(values).gather(of_page)
 
-    user, item, price = visits.user, offers(visits.item), offers(visits.price)
+    user = visits.user
+    item = offers(visits.item)
+    price = offers(visits.price)
     seconds = np.sort(rng.integers(86_400, size=pages))
     spend = np.exp(world.budget[user] + rng.normal(0, 0.08, pages))
     history = pl.Series(world.history[user]).arr.to_list().list.head(pl.lit(world.history_length[user]))

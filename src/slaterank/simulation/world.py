@@ -12,7 +12,12 @@ Preset = Literal[
 COUNTRIES = np.array(["ID", "MY", "PH", "SG", "TH", "VN"])
 DEPARTMENTS = np.array(["beauty", "electronics", "fashion", "grocery", "home", "sport"])
 CATEGORIES_PER_DEPARTMENT = 6
-ITEMS, USERS, QUERIES, SHOPS, BRANDS, STYLE = 6_000, 20_000, 120, 150, 200, 6
+ITEMS = 6_000
+USERS = 20_000
+QUERIES = 120
+SHOPS = 150
+BRANDS = 200
+STYLE = 6
 LAUNCH_DAYS = 400  # four in ten items arrive during this time
 
 
@@ -28,7 +33,9 @@ SIZES: dict[Preset, Size] = {"shop": Size(12, 40, 8), "reference": Size(20, 100,
 
 class World:
     def __init__(self, preset: Preset, seed: int) -> None:
-        self.preset, self.seed, self.size = preset, seed, SIZES.get(preset, SIZES["shop"])
+        self.preset = preset
+        self.seed = seed
+        self.size = SIZES.get(preset, SIZES["shop"])
         rng = np.random.default_rng([seed, 0])
         categories = len(DEPARTMENTS) * CATEGORIES_PER_DEPARTMENT
 

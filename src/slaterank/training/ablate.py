@@ -150,7 +150,8 @@ def _widened(flat: Config, target: int, encoder: Encoder) -> Config:
 
     widths = range(flat.model.width, min(6 * flat.model.width, 4096) + 1, flat.model.heads)
     width = widths[max(0, bisect_left(widths, target + 1, key=lambda width: _parameters(sized(width), encoder)) - 1)]
-    spare, per_unit = target - _parameters(sized(width), encoder), flat.model.layers * (2 * width + 1)
+    spare = target - _parameters(sized(width), encoder)
+    per_unit = flat.model.layers * (2 * width + 1)
     return sized(width, max(0, round(spare / per_unit)) if per_unit else 0)
 
 

@@ -18,7 +18,8 @@ from slaterank.preparation.shards import Chunk, concatenate_records
 from slaterank.training.loss import Batch, to_batch
 from slaterank.training.processes import ProcessGroup
 
-_FEWEST_STEPS, _FEWEST_ROWS = 50, 64  # a small log gets smaller batches, or it would get too few steps
+_FEWEST_STEPS = 50  # a small log gets smaller batches, or it would get too few steps
+_FEWEST_ROWS = 64
 _WINDOW_CHUNKS = 96  # at least: about 100,000 rows, which bounds the memory
 _BATCH_ROWS_PER_CHUNK = 32  # a large batch gets a larger window, so that many processes each have chunks
 _STEPS_AHEAD = 4
@@ -39,7 +40,9 @@ class Batches:
     """A round is an epoch or, with `order: time`, a day."""
 
     def __init__(self, data: Prepared, processes: ProcessGroup) -> None:
-        self._data, self._processes, self._options = data, processes, data.encoder.config.train
+        self._data = data
+        self._processes = processes
+        self._options = data.encoder.config.train
         self.size = min(self._options.batch_size, max(_FEWEST_ROWS, data.rows // _FEWEST_STEPS))
         self.per_pass = -(-data.rows // self.size)
         self.days = data.days if self._options.order == "time" else []
@@ -49,7 +52,8 @@ class Batches:
         return self._data.train_chunks(self.days[round] if self.days else None)
 
     def plan(self, round: int) -> list[Window]:
-        chunks, seed = self.chunks(round), [self._options.seed, round]
+        chunks = self.chunks(round)
+        seed = [self._options.seed, round]
         order = np.random.default_rng(seed).permutation(len(chunks))
         count = -(-len(chunks) // max(_WINDOW_CHUNKS, self.size // _BATCH_ROWS_PER_CHUNK))
         windows = []
@@ -78,7 +82,8 @@ class Batches:
         records = concatenate_records(list(parts.values()))
         del parts
         starts = np.flatnonzero(records["starts_page"])
-        lengths, raw = np.diff(starts, append=len(records)), records.view(np.uint8).reshape(len(records), -1)
+        lengths = np.diff(starts, append=len(records))
+        raw = records.view(np.uint8).reshape(len(records), -1)
         weight = max(sum(chunk.weight for chunk in window.chunks) / window.steps, 1e-12)
         for step in range(skipped, window.steps):
             pages = np.flatnonzero((step_of_page == step) & has_chunks)

@@ -65,9 +65,11 @@ def load_checkpoint(place: Place) -> Checkpoint:
     try:
         data = place.read_bytes()
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        progress, tensors = json.loads(header["__metadata__"]["progress"]), safetensors.torch.load(data)
+        progress = json.loads(header["__metadata__"]["progress"])
+        tensors = safetensors.torch.load(data)
         if progress["format"] == 1:
-            progress, tensors = v1.upgrade_progress(progress), v1.renamed(tensors)
+            progress = v1.upgrade_progress(progress)
+            tensors = v1.renamed(tensors)
         checkpoint = Checkpoint(Progress.model_validate(progress), tensors) if progress["format"] <= FORMAT else None
     except (OSError, ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
         raise TrainingError(f"{place} is damaged: {error}. Train without --resume to start again.") from None

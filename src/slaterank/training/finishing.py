@@ -34,8 +34,11 @@ _CONTRAST = 3.0  # a shown page is a narrow slice of its candidates, so the regr
 
 
 def finish(trainer: Trainer, start: Ranker | None, running_sums: Arrays) -> Ranker:
-    network, data, record = trainer.network, trainer.data, trainer.progress.record
-    scorer, chunks = trainer.scorer(network), data.train_chunks()
+    network = trainer.network
+    data = trainer.data
+    record = trainer.progress.record
+    scorer = trainer.scorer(network)
+    chunks = data.train_chunks()
     if network.layout.optional_rates and data.manifest.valid:
         _drop_rates_that_mislead(trainer, scorer)
     pair_effects = PairEffects()
@@ -71,8 +74,11 @@ def _drop_rates_that_mislead(trainer: Trainer, scorer: Scorer) -> None:
 
     It does so if the validation pages are better that way.
     """
-    data, gain, rates = trainer.data, trainer.network.embedder.gain, scorer.layout.optional_rates
-    with_rates, kept = measure(scorer, data.reader, data.valid_chunks(), trainer.processes), gain[rates].clone()
+    data = trainer.data
+    gain = trainer.network.embedder.gain
+    rates = scorer.layout.optional_rates
+    with_rates = measure(scorer, data.reader, data.valid_chunks(), trainer.processes)
+    kept = gain[rates].clone()
     gain[rates] = 0
     without = measure(scorer, data.reader, data.valid_chunks(), trainer.processes)
     if without.beats(with_rates.logloss, with_rates.ndcgs):
@@ -90,9 +96,11 @@ def _arrays(tensors: dict[str, torch.Tensor]) -> Arrays:
 
 
 def _scored_rows(trainer: Trainer, scorer: Scorer, chunks: Sequence[Chunk]) -> ScoredRows:
-    columns, parts = [field.start for field in scorer.layout.paired], []
+    columns = [field.start for field in scorer.layout.paired]
+    parts = []
     for own in in_batches(trainer.data.reader, trainer.processes.share(_spread(chunks, _PAIR_CHUNKS))):
-        logits, places = logits_of(scorer, own)[0], slots_of_rows(own.lengths)
+        logits = logits_of(scorer, own)[0]
+        places = slots_of_rows(own.lengths)
         parts.append(ScoredRows(logits, places, own.slots, own.positives, own.weights, own.inputs.ids[:, columns]))
     everyone = [part for own_parts in trainer.processes.all_gather(parts) for part in own_parts]
     return ScoredRows(*map(np.concatenate, zip(*everyone, strict=True)))
@@ -104,7 +112,8 @@ def _rank_slope(encoder: Encoder, scorer: Scorer, sample: Examples) -> np.ndarra
     assert field
     rank = encoder.features.declared[field.name]
     assert isinstance(rank, Number)
-    logits, inputs = [], sample.inputs.take(np.arange(min(len(sample.weights), STACK_ROWS)))
+    logits = []
+    inputs = sample.inputs.take(np.arange(min(len(sample.weights), STACK_ROWS)))
     first, last = rank.knots[[0, -1]] if len(rank.knots) else (0, 0)
     for value in (first - 1 + (last - first + 1) / _SLOPE_SPAN, last):
         inputs.numbers[:, field.start] = rank.code(np.array([value]))
@@ -117,10 +126,12 @@ def _shown_order(layout: Layout, varying: list[str], sample: Examples) -> ShownO
     fields = [field for name, field in layout.declared.items() if field.array == "numbers" and name in varying]
     if not fields:
         return None
-    numbers, lengths = sample.inputs.numbers[:, [field.start for field in fields]].astype(np.float64), sample.lengths
+    numbers = sample.inputs.numbers[:, [field.start for field in fields]].astype(np.float64)
+    lengths = sample.lengths
     columns = np.column_stack([np.where(numbers == MISSING_NUMBER, 0.5, numbers), slots_of_rows(lengths)])
     columns -= (np.add.reduceat(columns, page_starts(lengths)) / lengths[:, None]).repeat(lengths, axis=0)
-    inputs, slots = columns[:, :-1], columns[:, -1]
+    inputs = columns[:, :-1]
+    slots = columns[:, -1]
     weights = np.linalg.solve(inputs.T @ inputs + _RIDGE * len(slots) * np.eye(len(fields)), inputs.T @ slots)
     noise = max(float((slots - inputs @ weights).std()), 1e-3) / _CONTRAST
     named = {field.name: weight for field, weight in zip(fields, weights.tolist(), strict=True)}

@@ -38,8 +38,11 @@ _FIRST_DATED_DAY = 3_650  # smaller day numbers count days, and are no dates
 
 class Trainer:
     def __init__(self, network: Network, data: Prepared, processes: ProcessGroup, run: str = "") -> None:
-        self.network, self.data, self.processes = network, data, processes
-        self.config, self.batches = data.encoder.config, Batches(data, processes)
+        self.network = network
+        self.data = data
+        self.processes = processes
+        self.config = data.encoder.config
+        self.batches = Batches(data, processes)
         self.optimiser = Optimiser(
             network, self.config.train.learning_rate, min(_LONGEST_AVERAGE, self.batches.per_pass)
         )
@@ -63,7 +66,8 @@ class Trainer:
                 " or drop --resume."
             )
         progress.record.run = self.progress.record.run
-        self.progress, self._best_ndcgs = progress, stored["ndcgs"]
+        self.progress = progress
+        self._best_ndcgs = stored["ndcgs"]
         self._best_weights = {name.removeprefix("best/"): stored[name] for name in stored if name.startswith("best/")}
         for name, tensor in live.items():
             tensor.copy_(stored[name])
@@ -71,7 +75,8 @@ class Trainer:
 
     def fit(self) -> dict[str, Tensor]:
         """Train to the end, and return the weights to keep."""
-        progress, by_day = self.progress, bool(self.batches.days)
+        progress = self.progress
+        by_day = bool(self.batches.days)
         with stop_requests(listen=self.checkpoint_place is not None) as stop:
             while progress.round < self.batches.rounds and progress.worse < self.config.train.patience:
                 if by_day and len(progress.record.rounds) == progress.round:
@@ -79,14 +84,16 @@ class Trainer:
                 self._train_round(stop)
                 if not by_day and self.data.manifest.valid:
                     self.validate()
-                progress.round, progress.batch = progress.round + 1, 0
+                progress.round = progress.round + 1
+                progress.batch = 0
                 self._save()
         if by_day and self.data.manifest.valid:
             log.info(f"Validation: {_describe(self._measure_valid())}")
         return self._best_weights or self.optimiser.averaged()
 
     def step(self, step: Step) -> None:
-        progress, processes = self.progress, self.processes
+        progress = self.progress
+        processes = self.processes
         seed = int(np.random.SeedSequence([self.config.train.seed, progress.step, processes.rank]).generate_state(1)[0])
         (torch.default_generator if processes.device.type == "cpu" else torch.cuda).manual_seed(seed)
         loss, outcomes = self._loss(step.batch)
@@ -97,13 +104,15 @@ class Trainer:
                 f"The loss is not finite at step {progress.step:,}. Lower train.learning_rate, and check any weights."
                 " The last checkpoint and any earlier model are whole."
             )
-        progress.batch, progress.step = progress.batch + 1, progress.step + 1
+        progress.batch = progress.batch + 1
+        progress.step = progress.step + 1
         self._recent_outcomes.append(outcomes)
         if progress.step % _CURVE_STEPS == 0:
             self._extend_curve()
 
     def validate(self) -> None:
-        progress, quality = self.progress, self._measure_valid()
+        progress = self.progress
+        quality = self._measure_valid()
         progress.record.rounds.append({"epoch": progress.round + 1, "step": progress.step, **quality.figures()})
         self.tracker.send("validation", quality.figures(), progress.step)
         is_better = not progress.best or quality.beats(progress.best, self._best_ndcgs.numpy())
@@ -112,11 +121,13 @@ class Trainer:
         )
         progress.worse = 0 if is_progress else progress.worse + 1
         if is_better:
-            progress.best, self._best_ndcgs = quality.logloss, torch.from_numpy(quality.ndcgs)
+            progress.best = quality.logloss
+            self._best_ndcgs = torch.from_numpy(quality.ndcgs)
             self._best_weights = {
                 name: tensor.to("cpu", copy=True) for name, tensor in self.optimiser.averaged().items()
             }
-        log.info(f"Epoch {progress.round + 1}, validation: {_describe(quality)}{', the best so far' * is_better}")
+        remark = ", the best so far" if is_better else ""
+        log.info(f"Epoch {progress.round + 1}, validation: {_describe(quality)}{remark}")
 
     @torch.no_grad()
     def scorer(self, network: Network) -> Scorer:
@@ -126,7 +137,8 @@ class Trainer:
         return Scorer(TorchBackend(network), network.layout, bias, PairEffects())
 
     def _train_round(self, stop: threading.Event) -> None:
-        progress, plan = self.progress, self.batches.plan(self.progress.round)
+        progress = self.progress
+        plan = self.batches.plan(self.progress.round)
         title = f"{'day' if self.batches.days else 'epoch'} {progress.round + 1} of {self.batches.rounds}"
         steps_left = sum(window.steps for window in plan) - progress.batch
         self.network.train()
@@ -157,16 +169,16 @@ class Trainer:
         return measure(self._averaged_scorer(), self.data.reader, self.data.valid_chunks(), self.processes)
 
     def _score_day(self) -> None:
-        progress, day = self.progress, self.batches.days[self.progress.round]
+        progress = self.progress
+        day = self.batches.days[self.progress.round]
         chunks = self.batches.chunks(progress.round)
         chunks = chunks[:: -(-len(chunks) // _DAILY_CHUNKS)]
         quality = measure(self._averaged_scorer(), self.data.reader, chunks, self.processes, reranks=False)
         progress.record.rounds.append({"day": day, "step": progress.step, **quality.figures()})
         self.tracker.send("next_day", quality.figures(), progress.step)
         name = date(1970, 1, 1) + timedelta(day) if day > _FIRST_DATED_DAY else day
-        sampled = f" (on {quality.histogram.sum():,.0f} rows)" * (
-            len(chunks) < len(self.batches.chunks(progress.round))
-        )
+        is_sample = len(chunks) < len(self.batches.chunks(progress.round))
+        sampled = f" (on {quality.histogram.sum():,.0f} rows)" if is_sample else ""
         log.info(f"Day {name}, before training on it{sampled}: {_describe(quality)}")
 
     def _live_tensors(self) -> dict[str, Tensor]:

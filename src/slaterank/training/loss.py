@@ -101,7 +101,8 @@ class BatchLoss:
     """With `model.residual`, the pointwise logits and the corrected ones each have a loss of their own."""
 
     def __init__(self, network: Network, priors: list[float], plan: PositionPlan, device: torch.device) -> None:
-        self._network, self._last = network, network.layout.targets.last
+        self._network = network
+        self._last = network.layout.targets.last
         self._page_loss = PageLoss(network.layout.targets, priors, device)
         self._examination = torch.tensor(plan.examination, dtype=torch.float32, device=device)
         self._is_learned = torch.tensor(plan.is_learned, device=device)
@@ -117,7 +118,8 @@ class BatchLoss:
             states = network.encode(*batch.inputs, batch.real)  # type: ignore[call-arg]
             on_grids = [_on_grid(states, grid) for grid in batch.grids]
             all_logits = [network.shown(own) for own in on_grids]
-        losses, outcomes = [], []
+        losses = []
+        outcomes = []
         for grid, page_states, logits in zip(batch.grids, on_grids, all_logits, strict=True):
             position = self.position_logits(grid.slots)
             examination = self._examination[grid.slots.clamp(max=len(self._examination) - 1)]

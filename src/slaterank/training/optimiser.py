@@ -18,7 +18,9 @@ class Optimiser:
 
     def __init__(self, network: Network, learning_rate: float, horizon: float) -> None:
         """The average reaches back about `horizon` steps."""
-        self.network, self._rate, self._horizon = network, learning_rate, horizon
+        self.network = network
+        self._rate = learning_rate
+        self._horizon = horizon
         named = dict(network.named_parameters())
         self.tables = {name: weight for name, weight in named.items() if name.startswith("embedder.tables.")}
         self.dense = {name: weight for name, weight in named.items() if name not in self.tables}

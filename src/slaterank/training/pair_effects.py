@@ -37,10 +37,14 @@ def fit_pair_effects(scorer: Scorer, rows: ScoredRows, earlier: Arrays, decay: f
 
     Coarse columns go first, so a fine one adds only the rest.
     """
-    layout, effects, sums, logits = scorer.layout, PairEffects(), {}, rows.logits
+    layout = scorer.layout
+    effects = PairEffects()
+    sums = {}
+    logits = rows.logits
     sizes = [min(layout.tables[field.name][0], CATEGORIES) for field in layout.paired]
     for at in np.argsort(sizes, kind="stable"):
-        name, size = layout.paired[at].name, sizes[at]
+        name = layout.paired[at].name
+        size = sizes[at]
         own = np.where(
             (rows.categories[:, at] >= RESERVED) & (rows.categories[:, at] < size), rows.categories[:, at], 0
         )
@@ -57,7 +61,8 @@ def fit_pair_effects(scorer: Scorer, rows: ScoredRows, earlier: Arrays, decay: f
 
 def _scores(scorer: Scorer, rows: ScoredRows, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """[rows, targets] each: the log likelihood's gradient in the logit, and its Fisher information."""
-    targets, bias = scorer.layout.targets, scorer.position_bias
+    targets = scorer.layout.targets
+    bias = scorer.position_bias
     relevance = 1 / (1 + np.exp(-(logits + bias.logits.take(rows.slots, axis=0, mode="clip")).clip(-20, 20)))
     probability = relevance * np.where(targets.is_root, bias.examination.take(rows.slots, mode="clip")[:, None], 1)
     asked = rows.weights[:, None] * np.where(targets.is_root, True, rows.positives[:, targets.parents])
@@ -90,7 +95,8 @@ def _effects(gradient: np.ndarray, information: np.ndarray) -> np.ndarray:
         neighbour[is_seen] = _posterior_means(np.maximum(expected + gradient[0][is_seen], 0), expected)
     shares = [1.0]
     for distance in range(1, REACH):
-        slope, precision = (gradient[distance] * neighbour).sum(), (information[distance] * neighbour**2).sum()
+        slope = (gradient[distance] * neighbour).sum()
+        precision = (information[distance] * neighbour**2).sum()
         shares.append(min(1.0, slope / precision) if slope > _SIGNIFICANT * np.sqrt(precision) else 0.0)
     return np.array(shares)[:, None, None] * neighbour
 

@@ -33,7 +33,8 @@ class ProcessGroup:
         if self.size == 1:
             return work()
         try:
-            result, problem = work(), None
+            result = work()
+            problem = None
         except (SlaterankError, OSError) as error:
             problem = f"Process {self.rank}: {error}"
         if problems := [text for text in self.all_gather(problem) if text]:
@@ -65,7 +66,8 @@ class ProcessGroup:
         """Distinct rows and their mean gradient. NCCL cannot reduce sparse tensors, so they are padded and gathered."""
         assert table.grad is not None
         gradient = table.grad.coalesce()
-        at, values = gradient.indices()[0], gradient.values()
+        at = gradient.indices()[0]
+        values = gradient.values()
         if self.size == 1:
             return at, values
         sizes = self._concatenated(at.new_tensor([len(at)]))
@@ -83,7 +85,8 @@ class _DenseWeights(nn.Module):
 
     def __init__(self, loss: Callable[..., Any], dense: Iterable[nn.Parameter]) -> None:
         super().__init__()
-        self.loss, self.dense = loss, nn.ParameterList(weight for weight in dense if weight.requires_grad)
+        self.loss = loss
+        self.dense = nn.ParameterList(weight for weight in dense if weight.requires_grad)
 
     def forward(self, *arguments: Any) -> Any:
         return self.loss(*arguments)

@@ -51,7 +51,8 @@ class Options:
 
 def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
     """`sources` may be None with `options.prepared`."""
-    start, out = options.start, options.out
+    start = options.start
+    out = options.out
     if start and not start.training:
         raise ModelError("An exported model cannot be trained further. Start from the folder that `train` wrote.")
     with process_group(options.device) as processes, ExitStack() as stack:
@@ -106,7 +107,8 @@ def fit(
         data = data.with_encoder(data.encoder.changed(data.encoder.config, statistics))
     with torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []):
         trainer, running_sums = new_trainer(data, processes, name, start)
-        trainer.checkpoint_place, trainer.tracker = checkpoint_place, tracker or Tracker()
+        trainer.checkpoint_place = checkpoint_place
+        trainer.tracker = tracker or Tracker()
         if checkpoint:
             processes.run_everywhere(lambda: trainer.resume(checkpoint))
         trainer.network.load_state_dict(trainer.fit())
@@ -123,7 +125,8 @@ def new_trainer(
     data: Prepared, processes: ProcessGroup, name: str = "", start: Ranker | None = None
 ) -> tuple[Trainer, Arrays]:
     """And the running moments of the derived inputs."""
-    layout, priors = data.encoder.layout, np.array(data.encoder.statistics.priors)
+    layout = data.encoder.layout
+    priors = np.array(data.encoder.statistics.priors)
     torch.manual_seed(layout.config.train.seed)
     network = Network(layout)
     conditional = (priors / np.where(layout.targets.is_root, 1, priors[layout.targets.parents])).clip(max=0.99)
@@ -137,7 +140,7 @@ def new_trainer(
         carry_over(start, trainer.optimiser, data.encoder)
     moments = standardise_derived_inputs(network, data, start)
     valid_rows = sum(chunk.rows for chunk in data.valid_chunks())
-    judged = f" Validation judges '{layout.config.labels[-1]}' on {valid_rows:,.0f} rows." * bool(valid_rows)
+    judged = f" Validation judges '{layout.config.labels[-1]}' on {valid_rows:,.0f} rows." if valid_rows else ""
     log.info(f"Training on {data.rows:,} rows in {data.pages:,} pages.{judged}")
     if note := trainer.position_plan.note:
         log.log(logging.WARNING if "upstream order" in note else logging.INFO, note)

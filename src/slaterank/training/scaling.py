@@ -15,20 +15,20 @@ _INHERITED_WEIGHT = 3  # in logs like the new one, of a scale that came without 
 def standardise_derived_inputs(network: Network, data: Prepared, start: Ranker | None) -> Arrays:
     """Set the embedder's centre and gain from running moments, and return those."""
     earlier = start.training.running_sums if start and start.training else {}
-    centre, gain, running = network.embedder.centre, network.embedder.gain, {}
+    centre = network.embedder.centre
+    gain = network.embedder.gain
+    running = {}
     new = data.moments()
     for field in (field for field in network.layout.fields if field.is_derived):
-        name, moments = f"moments/{field.group}/{field.name}", new[field.group, field.name]
+        name = f"moments/{field.group}/{field.name}"
+        moments = new[field.group, field.name]
         if name in earlier and earlier[name].shape == moments.shape:
             moments = moments + data.decay * earlier[name]
         else:
             old_mean, old_gain = (values[field.columns].double().cpu().numpy() for values in (centre, gain))
             old_square = old_mean**2 + 1 / np.where(old_gain > 0, old_gain, 1) ** 2
-            moments = moments + _INHERITED_WEIGHT * moments[0] * (old_gain > 0) * [
-                old_mean * 0 + 1,
-                old_mean,
-                old_square,
-            ]
+            inherited_rows = _INHERITED_WEIGHT * moments[0] * (old_gain > 0)
+            moments = moments + inherited_rows * [np.ones_like(old_mean), old_mean, old_square]
         mean = moments[1] / moments[0]
         spread = np.sqrt((moments[2] / moments[0] - mean**2).clip(0))
         centre[field.columns] = torch.from_numpy(mean)

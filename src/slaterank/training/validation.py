@@ -16,7 +16,8 @@ from slaterank.preparation.shards import Chunk, Examples, ShardReader
 from slaterank.training.processes import ProcessGroup
 
 _CHUNKS_AT_ONCE = 8
-_AUC_BINS, _LOGIT_RANGE = 8_192, 16  # AUC comes from a histogram of logits, so its memory is bounded
+_AUC_BINS = 8_192  # AUC comes from a histogram of logits, so its memory is bounded
+_LOGIT_RANGE = 16
 _PAGE_BUCKETS = 1_024
 _CLOSE = 0.02  # log losses within this share of each other leave the decision to NDCG
 _FEWEST_PAGES = 30
@@ -49,7 +50,8 @@ class Quality:
 
     def figures(self) -> dict[str, float | None]:
         negatives, positives = self.histogram.T
-        pairs, pages = negatives.sum() * positives.sum(), self.ndcgs[1].sum()
+        pairs = negatives.sum() * positives.sum()
+        pages = self.ndcgs[1].sum()
         return {
             "logloss": self.logloss,
             "auc": float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else None,
@@ -74,7 +76,9 @@ def measure(
     scorer: Scorer, reader: ShardReader, chunks: Sequence[Chunk], processes: ProcessGroup, reranks: bool = True
 ) -> Quality:
     """On all the chunks. Each process scores its share."""
-    quality, last, pages_done = Quality.empty(), scorer.layout.targets.last, 0
+    quality = Quality.empty()
+    last = scorer.layout.targets.last
+    pages_done = 0
     for examples in in_batches(reader, processes.share(chunks)):
         logits, pointwise = logits_of(scorer, examples)
         probabilities = scorer.probabilities(logits, examples.slots)
@@ -93,7 +97,8 @@ def logits_of(scorer: Scorer, examples: Examples) -> tuple[np.ndarray, np.ndarra
     for stack in stacks(examples.lengths):
         rows = stack.rows[stack.real]
         states = scorer.backend.encode(examples.inputs.take(rows))
-        logits[rows], pointwise[rows] = scorer.backend.shown(states, stack.packed_rows)[stack.real], states.pointwise
+        logits[rows] = scorer.backend.shown(states, stack.packed_rows)[stack.real]
+        pointwise[rows] = states.pointwise
     return logits, pointwise
 
 
@@ -103,7 +108,8 @@ def _ndcgs(scorer: Scorer, examples: Examples, pointwise: np.ndarray) -> np.ndar
     The labels arose below the logged items, so NDCG cannot credit a correction for other items above.
     """
     gains_of_targets = scorer.layout.targets.gains[:, -1]
-    gains, lengths = examples.positives @ gains_of_targets, examples.lengths
+    gains = examples.positives @ gains_of_targets
+    lengths = examples.lengths
     noise = np.random.default_rng(0).random(len(gains))  # so that ties do not fall in the logged order
     if scorer.layout.config.model.residual:
         return ndcg_per_page(

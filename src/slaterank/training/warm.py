@@ -38,7 +38,8 @@ def carry_over(start: Ranker, optimiser: Optimiser, encoder: Encoder) -> None:
     old = {piece[:2]: piece for piece in _pieces(backend.network)}
     sources = backend.network.state_dict() | {name: torch.tensor(a) for name, a in start.training.optimiser.items()}
     targets = optimiser.network.state_dict() | optimiser.state
-    kept, fresh = [], []
+    kept = []
+    fresh = []
     for piece in _pieces(optimiser.network):
         before = old.get(piece[:2])
         if before and _copy(sources[before.tensor], before, targets[piece.tensor], piece):
@@ -93,7 +94,8 @@ def _report(fresh: list[str], left_over: list[str]) -> None:
 
 
 def _copy(source: Tensor, before: Piece, target: Tensor, piece: Piece) -> bool:
-    source, target = source[before.index], target[piece.index]
+    source = source[before.index]
+    target = target[piece.index]
     if piece.grows and source.shape[1:] == target.shape[1:]:
         source, target = source[: len(target)], target[: len(source)]
     if source.shape == target.shape:
@@ -103,7 +105,8 @@ def _copy(source: Tensor, before: Piece, target: Tensor, piece: Piece) -> bool:
 
 def _pieces(network: Network) -> list[Piece]:
     pieces = [*_embedder(network), *_tokenizer(network), *_relations(network), *_head(network)]
-    model, cut = network.layout.config.model, {piece.tensor for piece in pieces}
+    model = network.layout.config.model
+    cut = {piece.tensor for piece in pieces}
     for name in network.state_dict():
         if name in cut:
             continue
@@ -135,7 +138,8 @@ def _embedder(network: Network) -> Iterator[Piece]:
 
 
 def _tokenizer(network: Network) -> Iterator[Piece]:
-    layout, model = network.layout, network.layout.config.model
+    layout = network.layout
+    model = network.layout.config.model
     for group, index in _spans(dict.fromkeys(layout.groups, 1)) if model.energy_norm else ():
         for own in ("scale", "rms"):
             yield Piece(f"the energy of '{group}'", own, f"tokenizer.norm.{own}", index)
@@ -161,7 +165,8 @@ def _tokenizer(network: Network) -> Iterator[Piece]:
 
 
 def _relations(network: Network) -> Iterator[Piece]:
-    layout, what = network.layout, "relations to the items above"
+    layout = network.layout
+    what = "relations to the items above"
     alike = dict.fromkeys((field.name for field in (*layout.above_keys, *layout.above_vectors)), 1)
     numbers = dict.fromkeys((field.name for field in layout.above_numbers), 1)
     if network.relations:
@@ -173,9 +178,11 @@ def _relations(network: Network) -> Iterator[Piece]:
 
 def _head(network: Network) -> Iterator[Piece]:
     """A target's weights are kept if it is still predicted given the same ancestors, and in the same form."""
-    targets, residual = network.layout.targets, network.layout.config.model.residual
+    targets = network.layout.targets
+    residual = network.layout.config.model.residual
     for at, (label, _) in enumerate(targets.names):
-        what, index = f"the head of '{label}'", slice(at, at + 1)
+        what = f"the head of '{label}'"
+        index = slice(at, at + 1)
         chain = tuple(
             name for name, is_ancestor in zip(targets.names, targets.ancestors[:, at], strict=True) if is_ancestor
         )

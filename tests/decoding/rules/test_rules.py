@@ -72,9 +72,11 @@ def draw_items(rng):
 
 
 def check(items, rules, size, placed, pins=None):
-    by_id, excluding = {item["item"]: item for item in items}, [rule for rule in rules if "exclude" in rule]
+    by_id = {item["item"]: item for item in items}
+    excluding = [rule for rule in rules if "exclude" in rule]
     left = [item for item in items if not any(is_member(item, rule) for rule in excluding)]
-    page, length = [by_id[entry["item"]] for entry in placed], min(size, len(left))
+    page = [by_id[entry["item"]] for entry in placed]
+    length = min(size, len(left))
 
     def is_legal(order):
         is_pinned = all(order[slot - 1]["item"] == int(item) for item, slot in (pins or {}).items())
@@ -89,8 +91,11 @@ def check(items, rules, size, placed, pins=None):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_every_rule_holds_wherever_some_page_meets_them_all(cli, exported, tmp_path, seed):
-    rng, search = np.random.default_rng(seed), SEARCHES[seed % 3]
-    rules, size, pages = draw_rules(rng), int(rng.integers(2, 7)), [draw_items(rng) for _ in range(30)]
+    rng = np.random.default_rng(seed)
+    search = SEARCHES[seed % 3]
+    rules = draw_rules(rng)
+    size = int(rng.integers(2, 7))
+    pages = [draw_items(rng) for _ in range(30)]
     folder = tiny.with_rank(shutil.copytree(exported, tmp_path / "model"), rules=rules)
     rows = [{"page": at, **CONTEXT, **item} for at, items in enumerate(pages) for item in items]
     (table := pl.DataFrame(rows, infer_schema_length=None)).write_parquet(tmp_path / "in.parquet")
@@ -113,9 +118,12 @@ def answer(model, items, exploration=None, search=None, **more):
 
 
 def test_rules_hold_around_a_pin_and_after_shuffling(model):
-    rng, outcomes, shuffled = np.random.default_rng(0), Counter(), 0
+    rng = np.random.default_rng(0)
+    outcomes = Counter()
+    shuffled = 0
     for trial in range(300):
-        rules, items = [rule for rule in draw_rules(rng) if "slots" not in rule], draw_items(rng)
+        rules = [rule for rule in draw_rules(rng) if "slots" not in rule]
+        items = draw_items(rng)
         pinned = next((item["item"] for item in items if item["stock"]), None)
         size = min(5, sum(item["stock"] > 0 for item in items))
         if rules and size:
@@ -145,10 +153,8 @@ def test_a_prefix_takes_the_first_slots_and_counts_for_the_rules(model):
 
 def test_conflicts_have_one_order_and_the_answer_names_what_gave_way(model):
     items = [{"item": at, "price": 9.0, "ad": at == 0, "colour": "red", "stock": at} for at in range(4)]
-    slots, varied = (
-        {"column": "ad", "values": [True], "slots": [2]},
-        {"column": "ad", "at_least": 1, "top": 1, "values": [True]},
-    )
+    slots = {"column": "ad", "values": [True], "slots": [2]}
+    varied = {"column": "ad", "at_least": 1, "top": 1, "values": [True]}
     placed = answer(model, items, rules=[varied, slots])
     assert [(entry["rule"], entry["breaks_rule"]) for entry in placed[:2]] == [
         (Rule(**varied).name, True),

@@ -22,7 +22,8 @@ class NativeBackend:
     def __init__(
         self, layout: Layout, graphs: Mapping[str, Buffer], weights: Arrays, threads: int | None = None
     ) -> None:
-        self.weights, self.cache_widths = Weights(layout, weights), cache_widths(layout)
+        self.weights = Weights(layout, weights)
+        self.cache_widths = cache_widths(layout)
         self.name = f"native-int8-{native.KERNELS[self.weights.kernel]}"
         self._embed: Callable[[Inputs], Embedded]
         if can_embed(layout):
@@ -36,7 +37,8 @@ class NativeBackend:
         embedded = self._embed(inputs)
         if self._item_states:
             return ItemStates(*self._item_states(embedded._asdict()))
-        decoder, count = self.weights.decoder, len(embedded.row)
+        decoder = self.weights.decoder
+        count = len(embedded.row)
         vector, query, key, value = np.empty((4, count, decoder.width), np.float32)
         out_gate = np.zeros((count, decoder.width if decoder.gate_out >= 0 else 1), np.float32)
         states = ItemStates(vector, query, key, value, out_gate, embedded.pair_features, embedded.rank_logits)
@@ -48,11 +50,13 @@ class NativeBackend:
 
     def step(self, states: ItemStates, rows: np.ndarray, cache: KVCache) -> tuple[np.ndarray, KVCache]:
         """The cache's arrays are those of `KVCache.allocate`, or their first slots."""
-        decoder, rows = self.weights.decoder, np.ascontiguousarray(rows, np.int64)
+        decoder = self.weights.decoder
+        rows = np.ascontiguousarray(rows, np.int64)
         logits = np.empty((*rows.shape, decoder.targets), np.float32)
         keys, values = np.empty((2, *rows.shape, self.cache_widths[0]), np.float32)
         entries = KVCache(keys, values, states.pair_features[rows])
-        slots, placed = cache.keys.strides[0] // (_FLOAT_BYTES * self.cache_widths[0]), cache.keys.shape[1]
+        slots = cache.keys.strides[0] // (_FLOAT_BYTES * self.cache_widths[0])
+        placed = cache.keys.shape[1]
         inputs = (decoder, pointers(states), rows.ctypes.data, *rows.shape, pointers(cache), slots, placed)
         native.call("score_paths", *inputs, logits.ctypes.data, pointers(entries))
         return logits, entries

@@ -20,11 +20,15 @@ def can_embed(layout: Layout) -> bool:
 
 class NativeEmbedder:
     def __init__(self, layout: Layout, arrays: Arrays, weights: Weights) -> None:
-        self._layout, self._arrays, self._weights, self._memory = layout, arrays, weights, native.Memory()
+        self._layout = layout
+        self._arrays = arrays
+        self._weights = weights
+        self._memory = native.Memory()
         self._tables = {name: self._floats(f"tables.{at}.weight") for at, name in enumerate(layout.tables)}
         self._own_modules = [field.name for field in layout.fields if field.form in ("bucket", "history")]
         self._widths = sum(layout.groups.values()), cache_widths(layout)[2], len(layout.targets)
-        self._blank, address = layout.blank(0), self._memory.address
+        self._blank = layout.blank(0)
+        address = self._memory.address
         rank = layout.upstream_rank if "extrapolation.slope" in arrays else None
         self._embedder = native.Embedder(
             *(array.shape[1] for array in self._blank),
@@ -37,7 +41,8 @@ class NativeEmbedder:
         )
 
     def __call__(self, inputs: Inputs) -> Embedded:
-        count, (width, *other_widths) = len(inputs.ids), self._widths
+        count = len(inputs.ids)
+        (width, *other_widths) = self._widths
         typed = [np.ascontiguousarray(own, blank.dtype) for own, blank in zip(inputs, self._blank, strict=True)]
         others = (np.zeros((count, own), np.float32) for own in other_widths)
         embedded = Embedded(np.empty((count, width), np.float32), *others)
@@ -53,7 +58,8 @@ class NativeEmbedder:
         if field.name in self._own_modules and not field.is_derived:
             module = f"own.{self._own_modules.index(field.name)}"
             if field.form == "bucket":
-                own.bins, own.table = self._layout.config.features[field.name].bins, self._floats(f"{module}.weight")
+                own.bins = self._layout.config.features[field.name].bins
+                own.table = self._floats(f"{module}.weight")
             else:
                 names = ("query.weight", "query.bias", "recency")
                 own.query_weight, own.query_bias, own.recency = (self._floats(f"{module}.{name}") for name in names)

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 KERNELS = {1: "avx2", 2: "vnni"}
-_PANEL, _DEPTH, _LEVELS = 16, 8, 63  # outputs and inputs that are stored together, and a weight's largest size
+_PANEL = 16
+_DEPTH = 8
+_LEVELS = 63  # outputs and inputs that are stored together, and a weight's largest size
 _SPAN = 32  # outputs that a kernel computes at once
 _CACHE_LINE = 64  # bytes
 
@@ -140,7 +142,8 @@ def call(function: str, *arguments: Any) -> None:
 
 
 def apply_linear(kernel: int, weight: np.ndarray, x: np.ndarray) -> np.ndarray:
-    memory, y = Memory(), np.empty((len(x), len(weight)), np.float32)
+    memory = Memory()
+    y = np.empty((len(x), len(weight)), np.float32)
     call("apply_linear", memory.linear(kernel, weight, np.zeros(len(weight))), memory.address(x), len(x), y.ctypes.data)
     return y
 
@@ -148,6 +151,8 @@ def apply_linear(kernel: int, weight: np.ndarray, x: np.ndarray) -> np.ndarray:
 @cache
 def best_kernel() -> int:
     """A wider kernel is used only once it has given exactly the AVX2 kernel's result here."""
-    rng, best = np.random.default_rng(0), int(library().best_kernel())
-    weight, x = rng.normal(size=(40, 70)), rng.normal(size=(7, 70))
+    rng = np.random.default_rng(0)
+    best = int(library().best_kernel())
+    weight = rng.normal(size=(40, 70))
+    x = rng.normal(size=(7, 70))
     return best if np.array_equal(apply_linear(best, weight, x), apply_linear(1, weight, x)) else 1

@@ -21,8 +21,10 @@ class CompiledSearch:
     """With an endless `HEADROOM` it gives the page that `Decoder` gives, if that has no beam and no look-ahead."""
 
     def __init__(self, scorer: Scorer, backend: NativeBackend) -> None:
-        self._weights, self._memory = backend.weights, native.Memory()
-        bias, address = scorer.position_bias, self._memory.address
+        self._weights = backend.weights
+        self._memory = native.Memory()
+        bias = scorer.position_bias
+        address = self._memory.address
         tables = [native.PairTable(table.shape[1], address(table)) for table in scorer.pair_effects.tables.values()]
         self._scorer = native.Scorer(
             *(greedy.TIE, LOGIT_CLIP, shortlist.LASTING_SHARE, shortlist.DECAY, HEADROOM),
@@ -34,8 +36,11 @@ class CompiledSearch:
 
     def __call__(self, states: ItemStates, candidates: StackCandidates, rules: StackRules, search: Search) -> Filled:
         """For a stack of one page, whose candidates are the rows of `states`."""
-        memory, grid, count = native.Memory(), rules.grid, len(states.vector)
-        size, targets = int(grid.sizes[0]), self._weights.decoder.targets
+        memory = native.Memory()
+        grid = rules.grid
+        count = len(states.vector)
+        size = int(grid.sizes[0])
+        targets = self._weights.decoder.targets
         filled = Filled(np.zeros((1, size), np.int64), np.zeros((1, size, targets), np.float32), np.zeros((1, size)))
         page = native.Page(
             *(count, size, min(search.shortlist, count), search.depth, len(rules.forms), rules.has_pins),
@@ -51,7 +56,8 @@ class CompiledSearch:
 def _rule(form: Form, size: int, memory: native.Memory) -> Any:
     """A number beyond the page's size means the same as one just past it, and might not fit in an int64."""
     rule = form.rule
-    amount, span = rule.at_least or rule.at_most or 0, rule.top or rule.within or 0
+    amount = rule.at_least or rule.at_most or 0
+    span = rule.top or rule.within or 0
     return native.Rule(
         *(list(FORMS).index(rule.form), min(amount, size + 1), min(span, size + 1)),
         *(form.keys.shape[2], int(form.keys.max()) + 1),

@@ -16,12 +16,15 @@ class Weights:
     """`tokenizer` is None where the mixer is not the linear one."""
 
     def __init__(self, layout: Layout, arrays: Arrays) -> None:
-        self._arrays, self._memory, self.kernel = arrays, native.Memory(), native.best_kernel()
+        self._arrays = arrays
+        self._memory = native.Memory()
+        self.kernel = native.best_kernel()
         self.decoder = self._decoder(layout)
         self.tokenizer = self._tokenizer(layout) if "mixer.linear.weight" in arrays else None
 
     def _decoder(self, layout: Layout) -> Any:
-        model, address = layout.config.model, self._memory.address
+        model = layout.config.model
+        address = self._memory.address
         gates = [gate for gate in _GATES if gate in model.gates]
         return native.Decoder(
             *(model.width, model.heads, model.hidden, model.layers, len(layout.targets), model.residual),
@@ -50,7 +53,8 @@ class Weights:
         """The mixer is split by the part of the row that its tokens come from. The first piece takes the bias."""
         parts = sum(name.startswith("tokenizer.project.") and name.endswith("bias") for name in self._arrays)
         tokens = [self._linear(f"tokenizer.project.layers.{at}") for at in range(parts)]
-        weight, bias = self._arrays["mixer.linear.weight"], self._arrays["mixer.linear.bias"]
+        weight = self._arrays["mixer.linear.weight"]
+        bias = self._arrays["mixer.linear.bias"]
         pieces = np.split(weight, np.cumsum([own.outputs for own in tokens[:-1]], dtype=int), axis=1)
         mixers = [self._memory.linear(self.kernel, piece, bias * (at == 0)) for at, piece in enumerate(pieces)]
         return native.Tokenizer(

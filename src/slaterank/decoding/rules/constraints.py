@@ -45,7 +45,8 @@ class StackRules:
 
     def __init__(self, constraints: Constraints, rows: np.ndarray, real: np.ndarray, sizes: np.ndarray) -> None:
         wanted_slots = np.where(real, constraints.pinned_slots[rows], UNPINNED)
-        self.grid, self._wanted_slots = _grid(wanted_slots, sizes), wanted_slots
+        self.grid = _grid(wanted_slots, sizes)
+        self._wanted_slots = wanted_slots
         self.forms: list[Form] = [
             FORMS[rule.form](rule, keys[rows], self.grid)
             for rule, keys in zip(constraints.rules, constraints.keys, strict=True)
@@ -99,7 +100,8 @@ def _grid(wanted_slots: np.ndarray, sizes: np.ndarray) -> Grid:
     beyond = np.argwhere(wanted_slots >= sizes[:, None]).tolist()
     for page, candidate in sorted(beyond, key=lambda cell: -wanted_slots[cell[0], cell[1]]):
         if len(open_slots := np.flatnonzero(pins[page, : sizes[page]] == UNPINNED)):
-            pins[page, open_slots[-1]], is_pinned[page, candidate] = candidate, True
+            pins[page, open_slots[-1]] = candidate
+            is_pinned[page, candidate] = True
     return Grid(sizes, pins, is_pinned)
 
 

@@ -54,9 +54,13 @@ class AtMost:
 
     def __init__(self, rule: Rule, keys: np.ndarray, grid: Grid) -> None:
         assert rule.at_most and rule.within
-        self.rule, self._limit, self._window, self._grid = rule, rule.at_most, rule.within, grid
+        self.rule = rule
+        self._limit = rule.at_most
+        self._window = rule.within
+        self._grid = grid
         values, codes = np.unique(np.append(0, keys), return_inverse=True)
-        self.keys, self._values = codes[1:].reshape(keys.shape), len(values)
+        self.keys = codes[1:].reshape(keys.shape)
+        self._values = len(values)
         self.per_slot = np.zeros(0)
 
     def violations(self, partial: Partial) -> np.ndarray:
@@ -68,7 +72,9 @@ class AtMost:
         return is_full[self.keys[page] + offsets].any(axis=2)
 
     def urgency(self, partial: Partial) -> np.ndarray | None:
-        keys, free, placed = self.keys[0], partial.free[0], partial.placed[0]
+        keys = self.keys[0]
+        free = partial.free[0]
+        placed = partial.placed[0]
         left = int(self._grid.sizes[0]) - len(placed)
         supply = np.bincount(keys[free, 0], minlength=self._values)
         whole_windows, rest = divmod(left, self._window)
@@ -104,12 +110,17 @@ class AtLeast:
 
     def __init__(self, rule: Rule, keys: np.ndarray, grid: Grid) -> None:
         assert rule.at_least and rule.top
-        self.rule, self.keys, self._wanted, self._grid = rule, keys, rule.at_least, grid
-        self._members, self._tops = keys[..., 0] > 0, np.minimum(grid.sizes, rule.top)
+        self.rule = rule
+        self.keys = keys
+        self._wanted = rule.at_least
+        self._grid = grid
+        self._members = keys[..., 0] > 0
+        self._tops = np.minimum(grid.sizes, rule.top)
         in_top = np.arange(grid.pins.shape[1]) < self._tops[:, None]
         may_be_member = in_top & ((grid.pins == UNPINNED) | np.take_along_axis(self._members, grid.pins, 1))
         self._openings_after = may_be_member.sum(axis=1, keepdims=True) - may_be_member.cumsum(axis=1)
-        self._in_top, self.per_slot = in_top, self._openings_after
+        self._in_top = in_top
+        self.per_slot = self._openings_after
 
     def violations(self, partial: Partial) -> np.ndarray:
         page, placed, _ = partial
@@ -134,7 +145,8 @@ class AtLeast:
         return is_member & self._in_top & (lacking > self._openings_after)
 
     def allows_any_order(self, page: np.ndarray, slots: list[int]) -> bool:
-        is_member, top = self._members[0, page], self._tops[0]
+        is_member = self._members[0, page]
+        top = self._tops[0]
         inside = [slot for slot in slots if slot < top]
         fewest_moved_in = max(0, len(inside) - int((~is_member[slots]).sum()))
         now = is_member[:top].sum()
@@ -145,7 +157,9 @@ class Slots:
     """Members stand only in the reserved slots, and fill them while there are any."""
 
     def __init__(self, rule: Rule, keys: np.ndarray, grid: Grid) -> None:
-        self.rule, self.keys, self._grid = rule, keys, grid
+        self.rule = rule
+        self.keys = keys
+        self._grid = grid
         self._members = keys[..., 0] > 0
         self._is_reserved = self.per_slot = np.isin(np.arange(grid.pins.shape[1]) + 1, rule.slots or [])
 

@@ -13,7 +13,9 @@ from slaterank.decoding.rules.forms import UNPINNED, AtMost, Form, Partial
 
 # In checks of one rule at one slot: for a page that meets all rules, for the subsets if there is none, and for
 # improving on the plan while the page is built.
-_ALL_RULES_BUDGET, _SUBSETS_BUDGET, _REPLANNING_BUDGET = 12_000, 4_000, 8_000
+_ALL_RULES_BUDGET = 12_000
+_SUBSETS_BUDGET = 4_000
+_REPLANNING_BUDGET = 8_000
 _KEYS_PER_CHECK = 1_500  # a check of so many values costs as much as the call itself
 
 
@@ -21,7 +23,8 @@ class LookAhead:
     """For a stack of one page. Candidates that are alike to every rule are one kind, and a plan is a list of kinds."""
 
     def __init__(self, rules: StackRules) -> None:
-        self._rules, self._size = rules, int(rules.grid.sizes[0])
+        self._rules = rules
+        self._size = int(rules.grid.sizes[0])
         is_pinned = rules.grid.is_pinned[0]
         signatures = np.column_stack([*(form.keys[0] for form in rules.forms), is_pinned.cumsum() * is_pinned])
         _, first_members, kinds = np.unique(signatures, axis=0, return_index=True, return_inverse=True)
@@ -32,7 +35,8 @@ class LookAhead:
         # What the leading pins break among themselves cannot be helped, and must not switch a rule off below them.
         self._start = self._kind_of[pins[: [*pins, UNPINNED].index(UNPINNED)]].tolist()
         self.kept: list[Form] = list(rules.forms)
-        self._budget, self._dead_ends = _ALL_RULES_BUDGET, set[tuple[bytes, tuple[int, ...]]]()
+        self._budget = _ALL_RULES_BUDGET
+        self._dead_ends = set[tuple[bytes, tuple[int, ...]]]()
         self._plan = self._finish(self._start) or self._plan_for_subset()
         self._budget = _REPLANNING_BUDGET
 
@@ -53,12 +57,18 @@ class LookAhead:
 
     def _plan_for_subset(self) -> list[int]:
         """Each rule in turn is kept if it can be met together with those kept before it."""
-        forms, kept, plan = self._rules.forms, list[Form](), []
+        forms = self._rules.forms
+        kept = list[Form]()
+        plan = []
         for form in forms if len(forms) > 1 else ():
-            self.kept, self._budget, self._dead_ends = [*kept, form], _SUBSETS_BUDGET // len(forms), set()
+            self.kept = [*kept, form]
+            self._budget = _SUBSETS_BUDGET // len(forms)
+            self._dead_ends = set()
             if len(self.kept) < len(forms) and (found := self._finish(self._start)):
-                kept, plan = self.kept, found
-        self.kept, self._dead_ends = kept, set()
+                kept = self.kept
+                plan = found
+        self.kept = kept
+        self._dead_ends = set()
         return plan
 
     def _finish(self, start: list[int], unchecked: int | None = None) -> list[int] | None:
@@ -86,7 +96,8 @@ class LookAhead:
     def _options(self, page: "_PartialPage") -> list[int]:
         """The kinds that may come next, with the most urgent last."""
         partial = page.partial()
-        allowed, urgency = self._rules.open_to(partial)[0].copy(), np.zeros(len(self._kind_of))
+        allowed = self._rules.open_to(partial)[0].copy()
+        urgency = np.zeros(len(self._kind_of))
         for form in self.kept:
             self._budget -= 1 + form.keys.size // _KEYS_PER_CHECK
             if (own := form.urgency(partial)) is None:
@@ -101,8 +112,10 @@ class _PartialPage:
     """Each kind's candidates are used in one fixed order, so that equal lists of kinds give equal states."""
 
     def __init__(self, members: list[list[int]], candidates: int, kinds: list[int]) -> None:
-        self._members, self._used = members, [0] * len(members)
-        self.free, self.kinds = np.ones(candidates, bool), list[int]()
+        self._members = members
+        self._used = [0] * len(members)
+        self.free = np.ones(candidates, bool)
+        self.kinds = list[int]()
         self._placed = np.zeros(candidates, int)
         for kind in kinds:
             self.push(kind)
@@ -110,7 +123,8 @@ class _PartialPage:
     def push(self, kind: int) -> None:
         candidate = self._members[kind][self._used[kind]]
         self._used[kind] += 1
-        self._placed[len(self.kinds)], self.free[candidate] = candidate, False
+        self._placed[len(self.kinds)] = candidate
+        self.free[candidate] = False
         self.kinds.append(kind)
 
     def pop(self) -> None:

@@ -7,7 +7,9 @@ import numpy as np
 from slaterank.decoding.rules.constraints import Constraints, StackRules
 from slaterank.decoding.rules.forms import UNPINNED
 
-_PAIRS_TRIED, _SLOTS_TRIED = 200, 100  # they bound the time that one page takes
+# These bound the time that one page takes.
+_PAIRS_TRIED = 200
+_SLOTS_TRIED = 100
 
 
 def shuffle_page(constraints: Constraints, top: int | None, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -34,7 +34,8 @@ class HistoryMatches:
                 self.fields.append(DerivedField("@matches", f"{history.name}: {feature.name}", size))
 
     def compute(self, context: Context) -> list[np.ndarray]:
-        rows, columns = context.rows, []
+        rows = context.rows
+        columns = []
         for feature in self._histories:
             hashes, of_row = distinct_runs(rows[self._views[feature.name]])
             history = _History(hashes, rows.find(hashes), of_row, (hashes != 0).sum(axis=1)[of_row])
@@ -45,7 +46,9 @@ class HistoryMatches:
     def _catalogue_inputs(self, history: "_History", rows: CodedRows) -> list[np.ndarray]:
         if rows.catalogue is None:
             return []
-        past_rows, of_row, columns = history.catalogue_rows, history.of_row, []
+        past_rows = history.catalogue_rows
+        of_row = history.of_row
+        columns = []
         numbers = [self._views[feature.name] for feature in self._matched if feature.nature == "number"]
         past_numbers = [rows.catalogue.coded(view).take(past_rows) for view in numbers]
         differences = iter(history.differences([rows[view] for view in numbers], past_numbers))

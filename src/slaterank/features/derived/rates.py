@@ -57,7 +57,8 @@ class Rates:
 
     def compute(self, context: Context) -> list[np.ndarray]:
         """`rate_keys` lists the single ids first. They go at once, for speed."""
-        id_counts, pair_columns = [], []
+        id_counts = []
+        pair_columns = []
         for key in self.keys:
             hashes = key.keys(context.rows)
             wanted = hashes if context.periods is None else combine(hashes, context.periods[:, None])
@@ -70,7 +71,8 @@ class Rates:
 
     def _id_inputs(self, counts: np.ndarray) -> np.ndarray:
         """[keys, 1 + targets, rows] -> [rows, keys × (1 + targets)]: the log count, and each target's log lift."""
-        impressions, positives = counts[:, :1], counts[:, 1:]
+        impressions = counts[:, :1]
+        positives = counts[:, 1:]
         lifts = _log_lift(positives, impressions * self._priors[:, None], _PRIOR_POSITIVES)
         return np.concatenate([np.log1p(impressions), lifts], axis=1).reshape(-1, counts.shape[2]).T
 

@@ -55,7 +55,8 @@ class Feedback:
 
     def compute(self, context: Context) -> list[np.ndarray]:
         assert context.query_coverage is not None
-        rows, coverage = context.rows, context.query_coverage
+        rows = context.rows
+        coverage = context.query_coverage
         best = np.maximum.reduceat(coverage, page_starts(rows.lengths)).repeat(rows.lengths)
         weights = np.exp(_FEEDBACK_SHARPNESS * (coverage - best))
         return [shared_share(rows[view], rows.lengths, weights) for view in self._likened]
@@ -70,7 +71,8 @@ class ReferenceWeights:
 
     def __init__(self, features: FeatureSet, shown: ShownOrder | None) -> None:
         slopes = {name: slope for name, slope in shown.weights.items() if name in features.declared} if shown else {}
-        self._shown, self._slopes = shown, np.array(list(slopes.values()))
+        self._shown = shown
+        self._slopes = np.array(list(slopes.values()))
         self._views = [View.of(features.declared[name]) for name in slopes]
 
     def __call__(self, rows: CodedRows) -> np.ndarray | None:

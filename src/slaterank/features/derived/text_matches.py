@@ -31,9 +31,14 @@ _FIELD_INPUTS = (
 )
 _ITEM_INPUTS = ("query covered, by IDF", "query covered", "rarest term lacking", "covered, by IDF among candidates")
 _QUERY_INPUTS = ("terms", "mean IDF")
-_QUERY_TERMS, _FIELD_TERMS, _FIELD_NGRAMS = 24, 96, 192  # that are read; they bound a catalogue's memory
+# How much of a text is read, which bounds a catalogue's memory.
+_QUERY_TERMS = 24
+_FIELD_TERMS = 96
+_FIELD_NGRAMS = 192
 _K1, _B = 1.2, 0.75  # BM25's usual constants
-_DOCUMENTS, _TOTAL_LENGTH = -1, -2  # keys of a frequency table that no term has
+# Keys of a frequency table that no term has.
+_DOCUMENTS = -1
+_TOTAL_LENGTH = -2
 
 
 def terms_view(feature: FeatureKind) -> View:
@@ -77,10 +82,12 @@ class TextMatches:
             self.fields += [*scores, DerivedField("@matches", f"{query.name} ~", len(_QUERY_INPUTS))]
 
     def compute(self, context: Context) -> list[np.ndarray]:
-        rows, columns = context.rows, []
+        rows = context.rows
+        columns = []
         for feature in self._queries:
             query = self._query(feature, context)
-            scores, found_anywhere = [], np.zeros(query.idf.shape, bool)
+            scores = []
+            found_anywhere = np.zeros(query.idf.shape, bool)
             for searched in self._searched:
                 table = context.counts[frequency_table_name(searched.name)]
                 found, term_scores = query.match_terms(rows[self._terms[searched.name]], table)
@@ -108,7 +115,8 @@ class TextMatches:
         index[used] = np.arange(len(used))
         has_ngram = np.zeros((len(ngrams), len(used)), bool)
         has_ngram[np.arange(len(ngrams))[:, None], index[ngrams]] = ngrams != 0
-        offsets, counts = ngrams_of_row[:, None] * len(used), np.maximum(has_ngram.sum(axis=1), 1)[ngrams_of_row]
+        offsets = ngrams_of_row[:, None] * len(used)
+        counts = np.maximum(has_ngram.sum(axis=1), 1)[ngrams_of_row]
         return _Query(terms, of_row, idf[of_row], length[of_row], index, has_ngram, offsets, counts)
 
 
@@ -120,7 +128,8 @@ class TextGaps:
         self.views: list[View] = []
 
     def compute(self, context: Context) -> list[np.ndarray]:
-        scores, lengths = np.column_stack(context.text_scores), context.rows.lengths
+        scores = np.column_stack(context.text_scores)
+        lengths = context.rows.lengths
         return [scores - np.maximum.reduceat(scores, page_starts(lengths)).repeat(lengths, axis=0)]
 
 
@@ -167,7 +176,8 @@ class _Query:
 
 
 def _idf(table: CountTable, terms: np.ndarray) -> np.ndarray:
-    documents, frequency = max(table[np.array([_DOCUMENTS])][0, 0], 1), table[terms][..., 0]
+    documents = max(table[np.array([_DOCUMENTS])][0, 0], 1)
+    frequency = table[terms][..., 0]
     return np.log1p((documents - frequency + 0.5) / (frequency + 0.5)) * (terms != 0)
 
 

@@ -29,7 +29,8 @@ def page_ranks(numbers: np.ndarray, lengths: np.ndarray, weights: np.ndarray) ->
 
     Missing gives 0. Of rank, z-score and distance from the mean, the rank moves least with the number of candidates.
     """
-    known, starts = ~np.isnan(numbers), page_starts(lengths)
+    known = ~np.isnan(numbers)
+    starts = page_starts(lengths)
     sortable = np.where(known, numbers, np.float32(2)).view(np.int32)  # the bits of positive floats sort as they do
     keys = page_of_rows(lengths) << 32 | sortable
     order = (keys.argsort(axis=1) + np.arange(len(numbers))[:, None] * numbers.shape[1]).ravel()
@@ -95,8 +96,10 @@ def history_cosines(
     known = catalogue[past_rows, -1] == 0
     bounds = np.searchsorted(of_row, np.arange(len(past_rows) + 1)).tolist()
     for at in np.flatnonzero(known.any(axis=1)).tolist():
-        rows, past = slice(bounds[at], bounds[at + 1]), catalogue[past_rows[at]]
-        cosines[rows], squared_norms[at] = vectors[rows] @ past.T, np.einsum("ij,ij->i", past, past)
+        rows = slice(bounds[at], bounds[at + 1])
+        past = catalogue[past_rows[at]]
+        cosines[rows] = vectors[rows] @ past.T
+        squared_norms[at] = np.einsum("ij,ij->i", past, past)
     known = known[of_row] & (vectors[:, -1:] == 0)
     own_squared_norms = np.einsum("ij,ij->i", vectors, vectors)[:, None]
     cosines *= known / np.sqrt(squared_norms[of_row] * own_squared_norms + 1e-6)

@@ -28,7 +28,9 @@ class Category:
     nature: Nature = "id"
 
     def __init__(self, name: str, spec: Feature) -> None:
-        self.name, self.spec, self.column = name, spec, id_column(name)
+        self.name = name
+        self.spec = spec
+        self.column = id_column(name)
         self.vocabulary = Vocabulary.empty()
 
     def from_array(self, array: pa.Array) -> Values:

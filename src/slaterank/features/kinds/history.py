@@ -26,7 +26,9 @@ class History:
     nature: Nature = "history"
 
     def __init__(self, name: str, spec: Feature, item: Category) -> None:
-        self.name, self.spec, self._item = name, spec, item
+        self.name = name
+        self.spec = spec
+        self._item = item
         self.column = Column("history", name, _cast, size=spec.max_length)
 
     def from_array(self, array: pa.Array) -> Values:

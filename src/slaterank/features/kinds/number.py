@@ -24,7 +24,9 @@ class Number:
     nature: Nature = "number"
 
     def __init__(self, name: str, spec: Feature) -> None:
-        self.name, self.spec, self.column = name, spec, number_column(name)
+        self.name = name
+        self.spec = spec
+        self.column = number_column(name)
         self.load(SavedState({"knots": [], "points": [], "weights": []}))
 
     def from_array(self, array: pa.Array) -> Values:
@@ -51,7 +53,8 @@ class Number:
         if start:
             earlier = start.feature.distribution.with_columns(pl.col("weight") * start.decay)
             summary = self.merge(pl.concat([earlier, summary]))
-        points, weights = summary["point"].to_numpy(), summary["weight"].to_numpy()
+        points = summary["point"].to_numpy()
+        weights = summary["weight"].to_numpy()
         kept = _thinned(points, weights, _KEPT_POINTS)
         knots = self._knots_of(points, weights) if len(points) else []
         self.load(SavedState({"knots": knots, "points": kept["point"].to_list(), "weights": kept["weight"].to_list()}))
@@ -120,10 +123,12 @@ def _thinned(points: np.ndarray, weights: np.ndarray, size: int) -> pl.DataFrame
     if len(points) > size:
         middles = weights.cumsum() - weights / 2
         bins = (middles / weights.sum() * size).astype(int) + 1
-        bins[0], bins[-1] = 0, size + 2
+        bins[0] = 0
+        bins[-1] = size + 2
         starts = np.flatnonzero(np.diff(bins, prepend=-1))
         centres = (starts + np.append(starts[1:], len(points)) - 1) // 2
-        points, weights = points[centres], np.add.reduceat(weights, starts)
+        points = points[centres]
+        weights = np.add.reduceat(weights, starts)
     return pl.DataFrame({"point": points, "weight": weights}, {"point": pl.Float64, "weight": pl.Float64})
 
 

@@ -71,7 +71,8 @@ class TextVector(TextColumn):
 
     def __init__(self, name: str, spec: Feature) -> None:
         super().__init__(name)
-        self.name, self.spec = name + VECTOR_SUFFIX, spec
+        self.name = name + VECTOR_SUFFIX
+        self.spec = spec
         self.model: TextModel
 
     def observe(self, series: pl.Series, rows: RowContext) -> pl.DataFrame:

@@ -25,7 +25,8 @@ class Vector:
     nature: Nature = "vector"
 
     def __init__(self, name: str, spec: Feature) -> None:
-        self.name, self.spec = name, spec
+        self.name = name
+        self.spec = spec
         self.load(SavedState({"centre": [], "scale": 1.0}))
 
     def from_array(self, array: pa.Array) -> Values:
@@ -84,7 +85,8 @@ class Vector:
         return SavedState({"centre": self.centre.tolist(), "scale": self.scale})
 
     def load(self, state: SavedState) -> None:
-        self.centre, self.scale = np.array(state.values["centre"], np.float32), state.values["scale"]
+        self.centre = np.array(state.values["centre"], np.float32)
+        self.scale = state.values["scale"]
         self.column = Column("vector", self.name, _cast, size=len(self.centre) or None)
 
     def json_schema(self) -> dict[str, Any]:

@@ -13,7 +13,8 @@ class Bert:
     def __init__(self, weights: Arrays, settings: dict[str, Any]) -> None:
         prefix = next(name for name in weights if name.endswith("word_embeddings.weight")).partition("embeddings.")[0]
         self._weights = {name.removeprefix(prefix): array for name, array in weights.items()}
-        self._layers, self._heads = settings["num_hidden_layers"], settings["num_attention_heads"]
+        self._layers = settings["num_hidden_layers"]
+        self._heads = settings["num_attention_heads"]
         self._eps = settings.get("layer_norm_eps", 1e-12)
         self._first_position = 0 if settings["model_type"] == "bert" else settings.get("pad_token_id", 1) + 1
 

@@ -20,7 +20,10 @@ from slaterank.io.progress import track
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS, _TOKENIZER, _SETTINGS, _POOLING = "model.safetensors", "tokenizer.json", "config.json", "pooling.json"
+_WEIGHTS = "model.safetensors"
+_TOKENIZER = "tokenizer.json"
+_SETTINGS = "config.json"
+_POOLING = "pooling.json"
 _MAX_TOKENS = 128
 _BATCH_TOKENS = 1_024
 _CACHED_TEXTS = 50_000
@@ -42,7 +45,8 @@ class TextModel:
         self._encoder = Bert(arrays_of(files[_WEIGHTS]), settings)
         self._uses_first_token = json.loads(bytes(files.get(_POOLING, b"{}"))).get("pooling_mode_cls_token", False)
         tokenizer = _extra("tokenizers").Tokenizer.from_str(bytes(files[_TOKENIZER]).decode())
-        tokenizer.padding, tokenizer.truncation = None, None
+        tokenizer.padding = None
+        tokenizer.truncation = None
         self._tokenizer = tokenizer.compile()
         self._recent: OrderedDict[str, np.ndarray] = OrderedDict()
         self.known: dict[str, np.ndarray] = {}  # an earlier catalogue's vectors, while a new one is embedded

@@ -11,10 +11,12 @@ _HAN = "\u3400-\u9fff\uf900-\ufaff"
 _UNSPACED = f"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff{_HAN}"  # Thai, Lao, Burmese, Khmer, kana, Han
 _INDIC = "\u0900-\u0963\u0966-\u0dff"  # their vowel signs are not letters to `\w`
 _WORD = re.compile(f"[{_UNSPACED}]+|(?:[^\\W_{_UNSPACED}]|[{_INDIC}])+")
-_IS_UNSPACED, _IS_HAN = re.compile(f"[{_UNSPACED}]"), re.compile(f"[{_HAN}]")
+_IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
+_IS_HAN = re.compile(f"[{_HAN}]")
 _DROPPED = re.compile("[\u0300-\u036f'’]")  # accents, and apostrophes within words
 _STROKED_LETTERS = str.maketrans("đłøı", "dloi")
-_CACHED_WORDS, _CACHED_TEXTS = 1 << 16, 1 << 15
+_CACHED_WORDS = 1 << 16
+_CACHED_TEXTS = 1 << 15
 _stemmer = Stemmer.Stemmer("english", 0)
 
 

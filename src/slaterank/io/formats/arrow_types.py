@@ -85,7 +85,8 @@ def _bytes_as_text(array: Any) -> Any:
 def dense_spark_vector(cell: dict[str, Any] | None) -> list[float] | None:
     if cell is None or cell["type"] != _SPARK_SPARSE:
         return cell["values"] if cell else None
-    size, indices = cell["size"] or 0, cell["indices"] or []
+    size = cell["size"] or 0
+    indices = cell["indices"] or []
     if size > limits.VECTOR_WIDTH or not all(0 <= index < size for index in indices):
         raise ValueError(f"a sparse vector of size {size:,} is damaged, or over the limit of {limits.VECTOR_WIDTH:,}")
     dense = [0.0] * size

@@ -41,7 +41,9 @@ class _Table:
     """The checked rows under a header."""
 
     def __init__(self, file: Place, lines: Iterable[str], separator: str, skipped: int) -> None:
-        self._file, self._separator, self._skipped = file, separator, skipped
+        self._file = file
+        self._separator = separator
+        self._skipped = skipped
         self._header: list[str] = []
         self._reader = csv.reader(self._watch_quotes(lines), delimiter=separator, skipinitialspace=True)
         self._header = next(self._reader)
@@ -52,16 +54,19 @@ class _Table:
     def batches(self) -> Iterator[dict[int, list[str]]]:
         """Rows by their line number."""
         rows: dict[int, list[str]] = {}
-        size, last_line = 0, self._skipped + 1
+        size = 0
+        last_line = self._skipped + 1
         for row in self._reader:
-            first_line, last_line = last_line + 1, self._skipped + self._reader.line_num
+            first_line = last_line + 1
+            last_line = self._skipped + self._reader.line_num
             text = "".join(row).strip()
             if not text or row == self._header:  # files that were joined end to end repeat their header
                 continue
             self._check(row, first_line, last_line)
             if size > raw.TEXT_BATCH_CHARACTERS or len(rows) == raw.BATCH_ROWS:
                 yield rows
-                rows, size = {}, 0
+                rows = {}
+                size = 0
             rows[first_line] = row
             size += len(text)
         if rows and fold(rows[max(rows)][0]) in _TOTALS:
@@ -81,7 +86,8 @@ class _Table:
             )
 
     def _holds_rows(self, cell: str) -> bool:
-        breaks, width = cell.rstrip().count("\n"), len(self.names)
+        breaks = cell.rstrip().count("\n")
+        width = len(self.names)
         return width > 2 and breaks > 0 and cell.count(self._separator) == breaks * (width - 1)
 
     def _watch_quotes(self, lines: Iterable[str]) -> Iterator[str]:

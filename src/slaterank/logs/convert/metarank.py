@@ -16,7 +16,8 @@ def read(file: Place) -> Iterator[Record]:
 
 
 def _records(event: dict[str, Any], where: str) -> Iterator[Record]:
-    user, time = event.get("user") or event.get("session"), moment(event.get("timestamp"), where)
+    user = event.get("user") or event.get("session")
+    time = moment(event.get("timestamp"), where)
     match event.get("event"):
         case "item":
             yield Record("item", {"item_id": event.get("item"), **_fields(event, where), "time": time}, where)

@@ -85,7 +85,9 @@ class _Spooled:
             self.batches.append(ExternalSort(run_bytes=1))
             self.schemas.append(frame.schema)
         self.batches[-1].add(frame)
-        self.rows, self.held, self.cells = self.rows + len(frame), [], 0
+        self.rows = self.rows + len(frame)
+        self.held = []
+        self.cells = 0
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
         self.flush()
@@ -98,7 +100,8 @@ class _Spooled:
 
 class Collector:
     def __init__(self, absent_is_zero: bool, prefixes_pages: bool) -> None:
-        self._absent_is_zero, self._prefixes_pages = absent_is_zero, prefixes_pages
+        self._absent_is_zero = absent_is_zero
+        self._prefixes_pages = prefixes_pages
         self._tables = {what: _Spooled() for what in ("shown", "listed", "page", "user", "item", "event")}
         self._event_types: dict[str, None] = {}
 
@@ -153,7 +156,8 @@ class _Loaded:
     """The records in the database. Its columns are numbered, so that no user's name enters the SQL."""
 
     def __init__(self, database: Database, tables: dict[str, _Spooled]) -> None:
-        self._database, self.names = database, dict[str, list[str]]()
+        self._database = database
+        self.names = dict[str, list[str]]()
         for what, table in tables.items():
             database.load(f"t_{what}", (self._numbered(what, frame) for frame in table))
 

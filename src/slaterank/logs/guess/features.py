@@ -51,7 +51,8 @@ def follows_outcome(guess: Guess, shape: LogShape) -> bool:
         if len(negatives) < _FEWEST_ROWS:
             continue
         others = units.filter(units["value"].ne_missing(negatives.mode().head(1)))["positive"]
-        strays, share = len(others) - others.sum(), len(negatives) / len(units)
+        strays = len(others) - others.sum()
+        share = len(negatives) / len(units)
         if strays <= 0.01 * len(others) * share and (1 - share) ** len(others) < 1e-3:
             return True
     return False
@@ -70,7 +71,8 @@ def reason_to_drop(guess: Guess, shape: LogShape | None, whole: bool) -> str:
         return reason
     if guess.kind != "category":
         return ""
-    distinct, pages = given.n_unique(), shape.page.filter(guess.values.is_not_null()).n_unique() if shape else 0
+    distinct = given.n_unique()
+    pages = shape.page.filter(guess.values.is_not_null()).n_unique() if shape else 0
     if len(given) > 20 and distinct > 0.9 * len(given):
         return f"nearly every {'row' if shape else 'item'} has its own value, from which nothing can be learned"
     if shape and pages > 20 and distinct > 0.9 * pages and constant_within(guess.values, shape.page):
@@ -95,7 +97,8 @@ def _leak(guess: Guess, shape: LogShape) -> str:
 
 
 def _bookkeeping(guess: Guess, shape: LogShape) -> str:
-    name, given = words(guess.name), guess.values.drop_nulls()
+    name = words(guess.name)
+    given = guess.values.drop_nulls()
     if re.fullmatch("(session|request|trace|impression|event)_?id", name):
         return "it names one visit, and will never come again"
     if name == "arm" or (name == "model" and guess.kind == "category" and given.str.contains("^[0-9a-f]{12}$").all()):
@@ -147,7 +150,8 @@ def _copies_position(guess: Guess, shape: LogShape) -> bool:
 
 def as_history(guess: Guess, raw: pl.Series, shape: LogShape) -> Guess | None:
     """A list of item ids that belongs to the page. Small numbered tags overlap with numbered items too, but are few."""
-    is_named, lists = bool(NAMES_A_HISTORY.search(words(guess.name))), guess.lists
+    is_named = bool(NAMES_A_HISTORY.search(words(guess.name)))
+    lists = guess.lists
     if guess.kind != "tags" and raw.dtype == pl.String and not guess.dated:
         lists = [next(split_joined(cell), [cell]) for cell in sampled_cells(raw) if cell not in shape.items]
         is_joined = sum(len(pieces) > (1 if is_named else 2) for pieces in lists) > len(lists) / 10

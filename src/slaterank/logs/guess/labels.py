@@ -55,7 +55,8 @@ def guess_gains(guess: Guess) -> dict[float, float] | None:
     if guess.kind != "number":
         return None
     values = guess.values.drop_nulls().to_numpy()
-    grades, name = np.unique(values), words(guess.name)
+    grades = np.unique(values)
+    name = words(guess.name)
     is_count = _is_named("|".join(_FUNNEL), guess.name) or _NAMES_A_COUNT.search(name)
     is_graded = _NAMES_A_GRADE.search(name) or (len(grades) and (grades[0] > 0 or grades[-1] <= 1))
     if is_count or not is_graded or len(grades) < (3 if 0 in grades else 2):

@@ -22,7 +22,8 @@ _DESCRIPTIONS = {
     "ubi": "holds OpenSearch UBI queries or events",
     "nested": "seems to have a page per row, with its items nested",
 }
-_LINES, _LINE_CHARACTERS = 20, 1 << 20
+_LINES = 20
+_LINE_CHARACTERS = 1 << 20
 
 
 def refuse_other_text_layouts(source: Place) -> None:

@@ -20,7 +20,9 @@ from slaterank.io.reading import Split, read_raw, reading
 from slaterank.io.storage import Place, size_and_time
 from slaterank.io.typed import observe_notation
 
-_ROWS, _BYTES, _FILES = 200_000, 200 << 20, 20
+_ROWS = 200_000
+_BYTES = 200 << 20
+_FILES = 20
 _SAMPLED_LISTS = 4_000
 _TEXT_ROW_BYTES = 100  # a guess, for the number of rows in a text file
 _NAMES_AN_ID = re.compile(
@@ -76,10 +78,12 @@ def read_sample(source: Place, is_header: IsHeader) -> Sample:
                 whole = False
                 break
             batches.append(batch)
-            rows, size = rows + batch.rows, size + sum(series.estimated_size() for series in batch.columns.values())
+            rows = rows + batch.rows
+            size = size + sum(series.estimated_size() for series in batch.columns.values())
     if not batches:
         raise DataError(f"{source} has no rows. Give a table with a header and at least one row.")
-    raw, columns = {}, {}
+    raw = {}
+    columns = {}
     for name in dict.fromkeys(name for batch in batches for name in batch.columns):
         with reading(f"{source}, column '{name}',"):
             raw[name] = _stack(batches, name)
@@ -167,13 +171,15 @@ def _is_text(name: str, given: pl.Series) -> bool:
 
 def _guess_number(name: str, series: pl.Series) -> Guess | None:
     """A few bad cells do not make a column of numbers a category: training will name them."""
-    given, evidence = series.drop_nulls(), Evidence()
+    given = series.drop_nulls()
+    evidence = Evidence()
     if given.str.contains(r"^0\d+$").any():
         return None
     observe_notation(given, evidence)
     lenient = Evidence(evidence.decimal_marks or {"."}, {True in evidence.day_first})
     numbers = _each(series, lambda cell: to_number(cell, Notation(evidence=lambda: [lenient])), pl.Float64)
-    bad, good = series.filter(numbers.is_null()), int(numbers.is_finite().sum())
+    bad = series.filter(numbers.is_null())
+    good = int(numbers.is_finite().sum())
     if len(bad) > max(2, 0.02 * len(given)) or good <= 2 * len(bad):
         return None
     guess = Guess(name, "number", numbers, dated=given.str.contains(r"^\d+[/.-]\d+[/.-]\d+").any())
@@ -189,7 +195,8 @@ def _guess_number(name: str, series: pl.Series) -> Guess | None:
 def _guess_list(name: str, series: pl.Series) -> Guess:
     series = series.arr.to_list() if isinstance(series.dtype, pl.Array) else series
     filled = series.list.len() > 0 if isinstance(series.dtype, pl.List) else series != "[]"
-    digests, values = pl.select(pl.when(filled).then(series.hash().cast(pl.String))).to_series(), sampled_cells(series)
+    digests = pl.select(pl.when(filled).then(series.hash().cast(pl.String))).to_series()
+    values = sampled_cells(series)
     with suppress(BadValue):
         found = [vector for cell in values[:200] if (vector := cells.to_vector(cell, Notation()))]
         is_fractional = any(number % 1 > 0 for vector in found for number in vector)

@@ -27,7 +27,8 @@ _ASSUMED_ROWS = 1_000  # behind the knots, where the folder's counts do not say
 
 
 def upgrade_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
-    config, state = _config(files), json.loads(bytes(files["state.json"]))
+    config = _config(files)
+    state = json.loads(bytes(files["state.json"]))
     if state["shape"] != _shape(config):
         raise ModelError("config.yaml has been changed in its labels, groups or model. Only `rank` may be edited.")
     upgraded = {name: data for name, data in files.items() if name.endswith(".onnx") or name == ITEMS}

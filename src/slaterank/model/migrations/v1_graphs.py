@@ -15,7 +15,8 @@ _DOMINANT = 1e8
 
 class PackedGraphs:
     def __init__(self, layout: Layout, graphs: Mapping[str, Buffer], int8: bool, threads: int | None) -> None:
-        self.name, self.one_page_per_call = "onnx-int8" if int8 else "onnx", int8
+        self.name = "onnx-int8" if int8 else "onnx"
+        self.one_page_per_call = int8
         self._encode, self._shown, self._step = (Graph(graphs[name], threads) for name in ("encode", "shown", "step"))
         self.cache_widths: tuple[int, ...] = (self._step.session.get_outputs()[1].shape[2], 0, 0)
         self.position_bias = PositionBias(self._position_logits(layout), np.ones(1))
