@@ -1,6 +1,7 @@
 """The time to build one page, on one thread, beside LightGBM's time to score its candidates."""
 
 import argparse
+import http.client
 import json
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +13,7 @@ import polars as pl
 import torch
 
 import slaterank as sr
-from benchmarks.common import RUNS, as_request, paired, seconds, shop, table, true_gmv
+from benchmarks.common import RUNS, as_request, paired, post, seconds, server, shop, table, true_gmv
 from slaterank.decoding.search import value_weights
 from slaterank.features.block import block_of_request
 from slaterank.features.encoder import Encoded
@@ -115,31 +116,35 @@ def with_rules(request: dict) -> dict:
     }
 
 
+def over_http(port: int, bodies: list[dict]) -> Callable[[int], object]:
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    data = [json.dumps(body, default=str).encode() for body in bodies]
+    return lambda at: post(connection, data[at])
+
+
 def latency() -> None:
     paths = models()
     reference = requests()
     fast = Settings(paths["int8"], shortlist=SHORTLIST)
     eager = sr.load(paths["torch"]).internal
-    works = {
-        "LightGBM's scores alone": forest(eager),
-        f"int8, shortlist {SHORTLIST}": answering(fast, reference),
-        "the same, with four rules": answering(fast, list(map(with_rules, reference))),
-        "the same, with every input in the request": answering(fast, requests(every_input=True)),
-    }
-    ms = milliseconds(works)
+    with server(paths["int8"], "--shortlist", str(SHORTLIST)) as (port, _):
+        works = {
+            "LightGBM's scores alone": forest(eager),
+            f"int8, shortlist {SHORTLIST}, over HTTP": over_http(port, reference),
+            "the same, without HTTP": answering(fast, reference),
+            "the same, with four rules": answering(fast, list(map(with_rules, reference))),
+            "the same, with every input in the request": answering(fast, requests(every_input=True)),
+        }
+        ms = milliseconds(works)
     slow = {
         "int8, no shortlist": answering(Settings(paths["int8"]), reference),
         "float32, no shortlist: exact": answering(Settings(paths["exact"]), reference),
     }
-    ms |= milliseconds(slow, 20) | milliseconds(
-        {"PyTorch, no cache": lambda at: uncached(eager, encode(eager, reference[at]))}, 2
-    )
+    ms |= milliseconds(slow, 20)
+    ms |= milliseconds({"PyTorch, no cache": lambda at: uncached(eager, encode(eager, reference[at]))}, 2)
     rows = [(name, f"{took:.1f}", f"{took / next(iter(ms.values())):.2f}×") for name, took in ms.items()]
-    table(
-        f"100 candidates into 20 slots, with {sr.load(paths['int8']).internal.scorer.backend.name}",
-        ["", "ms", "of LightGBM's"],
-        rows,
-    )
+    backend = sr.load(paths["int8"]).internal.scorer.backend.name
+    table(f"100 candidates into 20 slots, with {backend}", ["", "ms", "of LightGBM's"], rows)
 
 
 def hard_rules() -> None:

@@ -1,5 +1,7 @@
+import io
 import logging
 import shutil
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -16,6 +18,45 @@ SLOWEST_FILES = ("test_launch.py", "test_readme.py", "test_combinations.py")
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that one worker is not left to finish them alone."""
     items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
+
+def unflatten(x, axis, sizes):
+    """The older exporter would freeze the other sizes."""
+    axis %= x.ndim
+    return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
+def trace_quickly(call, ports, outputs, dynamic_axes):
+    """The same network through PyTorch's older exporter, which takes a twentieth of the time."""
+    import onnx
+    import torch
+
+    axes = {name: list(range(dynamic_axes)) for name in ports}
+    arguments = (list(ports.values()),)
+    names = {"input_names": list(ports), "output_names": outputs}
+    with patch.object(torch.Tensor, "unflatten", unflatten):
+        torch.onnx.export(call, arguments, file := io.BytesIO(), dynamic_axes=axes, dynamo=False, **names)
+    proto = onnx.load_from_string(file.getvalue())
+    for node in proto.graph.node:
+        if node.op_type == "Reshape":  # or the empty cache's size of 0 would mean "as before"
+            del node.attribute[:]
+            node.attribute.append(onnx.helper.make_attribute("allowzero", 1))
+    return proto.SerializeToString()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_tracing():
+    """Most tests only need some exported model. Those of the export itself ask for `real_tracing`."""
+    from slaterank.model import tracing
+
+    shipped = tracing._graph
+    with patch.object(tracing, "_graph", trace_quickly):
+        yield shipped
+
+
+@pytest.fixture
+def real_tracing(quick_tracing, monkeypatch):
+    monkeypatch.setattr("slaterank.model.tracing._graph", quick_tracing)
 
 
 @pytest.fixture(scope="session")

@@ -54,8 +54,11 @@ def test_the_demo_runs_from_a_wheel_and_prints_what_the_readme_shows(tmp_path):
     assert built.returncode == 0, built.stderr
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     assert (tmp_path / "site/slaterank/py.typed").exists()
-    for compiled in ("decoding/native", "features/kernels"):
-        assert bool(list(tmp_path.glob(f"site/slaterank/{compiled}/*.so"))) == bool(shutil.which("cc"))
+    for compiled, is_built in {
+        "decoding/native": tiny.COMPILES_THE_SEARCH,
+        "features/kernels": shutil.which("cc"),
+    }.items():
+        assert bool(list(tmp_path.glob(f"site/slaterank/{compiled}/*.so"))) == bool(is_built)
     done = tiny.python("-m", "slaterank", "demo", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert done.returncode == 0, done.stderr
     printed, shown = (

@@ -1,5 +1,7 @@
 """A tiny log with every kind of feature. Clicks follow `quality`, and fall when the brand above is repeated."""
 
+import platform
+import shutil
 import subprocess
 import sys
 from datetime import datetime, timedelta
@@ -17,6 +19,7 @@ from slaterank.preparation.prepare import Sources, prepare
 from slaterank.workers import Workers
 
 ITEMS = 40
+COMPILES_THE_SEARCH = bool(shutil.which("cc")) and platform.machine() == "x86_64"
 CONFIG = """
 columns: {page: page, item: item, position: position, user: user, price: price}
 labels: [click, order]

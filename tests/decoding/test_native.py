@@ -1,20 +1,17 @@
 """The compiled module against ONNX Runtime and the NumPy search, on a network whose every part matters."""
 
-import platform
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import slaterank as sr
-from slaterank.config import Rule
+from slaterank.config.rules import Rule
 from slaterank.decoding.decode import Search
-from slaterank.decoding.native import library, page
+from slaterank.decoding.native import library, page, quantising
 from slaterank.decoding.native.backend import NativeBackend
-from slaterank.decoding.native.embedder import NativeEmbedder
-from slaterank.decoding.onnx_backend import Graph
 from slaterank.decoding.pair_effects import REACH, PairEffects
+from slaterank.decoding.rules import forms
 from slaterank.decoding.rules.constraints import Constraints
 from slaterank.decoding.scorer import PositionBias, Scorer
 from slaterank.decoding.search import Candidates, build_pages
@@ -22,9 +19,7 @@ from slaterank.features.block import Ids
 from slaterank.features.layout import MISSING_NUMBER
 from tests import tiny
 
-pytestmark = pytest.mark.skipif(
-    not shutil.which("cc") or platform.machine() != "x86_64", reason="It needs a compiler and x86"
-)
+pytestmark = pytest.mark.skipif(not tiny.COMPILES_THE_SEARCH, reason="It needs a compiler and x86")
 RANKED = ["columns.upstream_rank=rank", "groups.upstream={rank: number}"]
 VARIANTS = [
     ["width=72", "heads=2", "tokens={item: 2}"],
@@ -33,7 +28,7 @@ VARIANTS = [
 
 
 @pytest.fixture(scope="module", params=VARIANTS, ids=["default", "other options"])
-def exact(request):
+def trained(request):
     config = tiny.config("train.epochs=1", *RANKED, *(f"model.{own}" for own in request.param))
     log = tiny.log(40).with_columns(rank="position")
     ranker = sr.train(config, log, items=tiny.catalogue()).internal
@@ -46,42 +41,82 @@ def exact(request):
         else own
         for name, own in ranker.training.weights.items()
     }
-    return tiny.exported(sr.Model(replace(ranker, training=replace(ranker.training, weights=weights)))).internal
+    return replace(ranker, training=replace(ranker.training, weights=weights))
+
+
+@pytest.fixture(scope="module")
+def exact(trained):
+    return tiny.exported(sr.Model(trained)).internal
 
 
 def native_backend(ranker):
     assert library.is_available()
-    return NativeBackend(ranker.encoder.layout, ranker.graphs, ranker.native_weights)
+    return NativeBackend(ranker.encoder.layout, ranker.scorer.backend, ranker.export.step_weights)
 
 
-def test_every_kernel_gives_the_states_and_logits_of_onnx_runtime(exact, monkeypatch):
+def test_every_kernel_gives_the_logits_of_onnx_runtime(exact, monkeypatch):
     reference = exact.scorer.backend
     rows = np.arange(60)[None]
-    inputs = exact.sample.take(rows[0])
-    inputs.ids[:, exact.encoder.layout.declared["country"].start] = 2  # so that all rows share the user's token
-    inputs.numbers[:, exact.encoder.layout.declared["age"].start] = 0.3
-    states = reference.encode(inputs)
+    states = reference.encode(exact.sample.take(rows[0]))
     expected = reference.shown(states, rows)
-    for kernel in range(1, library.best_kernel() + 1):
-        monkeypatch.setattr(library, "best_kernel", lambda kernel=kernel: kernel)
-        backend = native_backend(exact)
-        for own, theirs in zip(backend.encode(inputs), states, strict=True):
-            assert np.abs(own - theirs).mean() <= 0.05 * theirs.std(axis=0).mean()
-        assert np.abs(backend.shown(states, rows) - expected).mean() < 0.04 * expected.std(axis=1).mean()
+    for kernel in range(1, quantising.best_kernel() + 1):
+        monkeypatch.setattr(quantising, "best_kernel", lambda kernel=kernel: kernel)
+        errors = np.abs(native_backend(exact).shown(states, rows) - expected)
+        assert errors.mean() < 0.04 * expected.std(axis=1).mean()
 
 
-def test_the_compiled_embedder_gives_the_rows_of_onnx_runtime(exact):
+def test_the_graphs_give_the_item_states_of_pytorch_at_the_edges_and_from_the_cache(trained, exact):
     layout = exact.encoder.layout
     inputs = exact.sample.take(np.arange(len(exact.sample.ids)))
     inputs.numbers[::3] = MISSING_NUMBER
     inputs.numbers[1::7] = 1
-    inputs.numbers[2::7, layout.upstream_rank.start] = 1.5  # below the last rank that was shown
     inputs.ids[::4, 1:] = 0
     inputs.dense[::5] *= 20  # beyond the clip
-    embedder = NativeEmbedder(layout, exact.native_weights, native_backend(exact).weights)
-    expected = Graph(exact.graphs["embed"], 1)(inputs._asdict())
-    for own, theirs in zip(embedder(inputs), expected, strict=True):
-        assert own == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+    for columns, array in zip(layout.page_columns.values(), inputs, strict=True):
+        array[:60, columns] = array[1, columns]  # one long page
+    changed = inputs.take(np.arange(len(inputs.ids)))
+    changed.dense[:, layout.declared["vec"].start] += 1
+    for rows in (inputs, inputs, changed, inputs.take(np.s_[:1])):
+        for own, theirs in zip(exact.scorer.backend.encode(rows), trained.scorer.backend.encode(rows), strict=True):
+            assert own == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+
+
+def int8_with(ranker, weights):
+    record = ranker.record.model_copy(update={"int8": True})
+    return replace(ranker, record=record, export=replace(ranker.export, step_weights=weights))
+
+
+def test_a_missing_or_misshapen_weight_is_refused(exact):
+    weights = exact.export.step_weights
+    for name in weights:
+        with pytest.raises(sr.SlaterankError, match=f"`{name}` is missing"):
+            _ = int8_with(exact, {other: own for other, own in weights.items() if other != name}).scorer
+    with pytest.raises(sr.SlaterankError, match=r"`relations.out.weight` has the shape"):
+        _ = int8_with(exact, weights | {"relations.out.weight": weights["relations.out.weight"][:, 1:]}).scorer
+
+
+def test_a_network_that_c_does_not_know_or_gets_wrong_is_served_by_its_graphs(exact, caplog):
+    weights = exact.export.step_weights
+    assert int8_with(exact, weights).scorer.backend.name.startswith("native")
+    for change in ({"decoder.extra.weight": np.ones(3)}, {"head.bias": weights["head.bias"] + 1}):
+        caplog.clear()
+        scorer = int8_with(exact, weights | change).scorer
+        assert scorer.backend.name == "onnx-int8" and scorer.compiled_search is None
+        assert "The compiled module is not used" in caplog.text
+
+
+def test_a_rule_form_that_c_does_not_know_is_kept_by_the_numpy_search(exact, monkeypatch):
+    class NeverOnTop(forms.Slots):
+        def violations(self, partial):
+            return self._members[partial.page] & (partial.placed.shape[1] == 0)
+
+    monkeypatch.setitem(forms.FORMS, "slots", NeverOnTop)
+    _, compiled = scorers(exact, np.random.default_rng(0))
+    marks = Ids.of_lists([["ad"]] * 9 + [[]])
+    constraints = Constraints.of([Rule(column="mark", values=["ad"], slots=[1])], lambda _: marks, 10)
+    candidates = Candidates(exact.sample.take(np.s_[:10]), np.array([10]), np.ones((10, 2)), constraints)
+    placed = build_pages(compiled, candidates, Search(5))
+    assert placed.row[0] == 9 and not placed.breaks_rule.any()
 
 
 def random_page(ranker, rng):
@@ -109,14 +144,11 @@ def scorers(ranker, rng):
     return plain, replace(plain, compiled_search=page.CompiledSearch(plain, backend))
 
 
-def test_the_compiled_search_builds_the_pages_of_the_numpy_search(exact, monkeypatch):
-    monkeypatch.setattr(page, "HEADROOM", 1e30)
+def test_the_compiled_search_builds_the_pages_of_the_numpy_search(exact):
     plain, compiled = scorers(exact, rng := np.random.default_rng(0))
     for _ in range(150):
         candidates = random_page(exact, rng)
-        # NumPy fills a long shortlist up with candidates that a rule bars, and the compiled search does not.
-        is_free = not candidates.constraints.rules and (candidates.constraints.pinned_slots < 0).all()
-        shortlist = int(rng.choice([0, 1, 3, 9 if is_free else 4]))
+        shortlist = int(rng.choice([0, 1, 3, 9, 12, 12]))
         search = Search(int(rng.integers(1, 14)), 1, shortlist, int(rng.choice([3, 100])))
         expected, found = (build_pages(scorer, candidates, search) for scorer in (plain, compiled))
         assert found.row.tolist() == expected.row.tolist()
@@ -125,13 +157,16 @@ def test_the_compiled_search_builds_the_pages_of_the_numpy_search(exact, monkeyp
         assert found.logits == pytest.approx(expected.logits, abs=1e-4)
 
 
-def test_scoring_only_those_that_could_win_keeps_the_value_and_the_true_logits(exact):
+def test_scoring_only_those_that_could_win_keeps_the_value_and_the_true_logits(exact, monkeypatch):
     plain, compiled = scorers(exact, rng := np.random.default_rng(1))
+    monkeypatch.setattr("slaterank.decoding.shortlist.HEADROOM", 1e30)  # the compiled search has its constants already
     values = np.zeros(2)
     for _ in range(60):
         candidates = random_page(exact, rng)
         pages = [build_pages(scorer, candidates, Search(10, shortlist=12)) for scorer in (plain, compiled)]
         values += [own.value.sum() for own in pages]
-        shown = plain.shown_logits(candidates.inputs.take(pages[1].row), np.array([len(pages[1].row)]))
-        assert pages[1].logits == pytest.approx(shown, abs=0.03)
+        states = plain.backend.encode(candidates.inputs)
+        categories = plain.pair_effects.categories(candidates.inputs.take(pages[1].row), plain.layout)
+        shown = plain.backend.shown(states, pages[1].row[None])[0] + plain.pair_effects.shown(categories, pages[1].slot)
+        assert pages[1].logits == pytest.approx(shown, abs=1e-4)
     assert values[1] > 0.98 * values[0]

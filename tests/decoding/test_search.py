@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
+from slaterank.decoding.pair_effects import PairEffects
 from slaterank.decoding.search import value_weights
 from tests import tiny
 
@@ -75,9 +76,11 @@ def test_slots_beyond_the_depth_go_by_the_scores_of_the_last_decoded_one(model, 
     whole = model.rank(page)
     limited = sr.load(tiny.with_rank(served, depth=4))
     backend = limited.internal.scorer.backend
+    assert limited.rank(page)["item"][:4].equals(whole["item"][:4])
+    limited.internal.scorer.pair_effects = PairEffects()  # these go on applying below the depth
     with patch.object(backend, "step", side_effect=backend.step) as steps:
         shallow = limited.rank(page)
-    assert shallow["item"][:4].equals(whole["item"][:4]) and sorted(shallow["item"]) == sorted(page["item"])
+    assert sorted(shallow["item"]) == sorted(page["item"])
     assert shallow["value"][8:].is_sorted(descending=True) and steps.call_count == 4
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -28,10 +29,21 @@ def users(seed, count=4_000, buckets=2, lift=0.0):
     )
 
 
+def trials(seeds, lift):
+    """Each trial is one slice, with users of its own."""
+    rows = []
+    for part in np.array_split(seeds, 4):
+        frames = [
+            users(seed, lift=lift).with_columns(pl.col("user") + seed * 10**4, trial=seed) for seed in part.tolist()
+        ]
+        rows += abtest(pl.concat(frames), replace(TWO_ARMS, by="trial")).rows[1:]
+    assert len(rows) == len(seeds)
+    return rows
+
+
 def test_500_trials_with_heavy_tails_hold_their_error_rates():
-    alarms = np.mean([abtest(users(seed), TWO_ARMS).rows[0]["p"] < 0.05 for seed in range(500)])
-    planted = [abtest(users(500 + seed, lift=0.1), TWO_ARMS).rows[0] for seed in range(500)]
-    covered = np.mean([row["low"] <= 0.1 <= row["high"] for row in planted])
+    alarms = np.mean([row["p"] < 0.05 for row in trials(range(500), 0)])
+    covered = np.mean([row["low"] <= 0.1 <= row["high"] for row in trials(range(500, 1_000), 0.1)])
     print(f"significant {alarms:.1%}, covered {covered:.1%}")
     assert 0.03 <= alarms <= 0.07 and 0.93 <= covered <= 0.97
 

@@ -8,10 +8,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
-from slaterank.model.folder import FORMAT
 from tests import tiny
 
-VERSIONS = [Path(__file__).parent / f"v{version}" for version in range(1, FORMAT + 1)]
+VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]"))
 
 
 @pytest.mark.parametrize("kind", ["trained", "exported"])
@@ -69,3 +68,12 @@ def test_a_stored_int8_model_prepared_folder_and_served_log_open_whole(tmp_path,
     counts = sr.join(folder / "served", events, tmp_path, config=config)
     assert counts["written_rows"] == len(pl.read_parquet(folder / "served/*/*.parquet")) and counts["click_joined"]
     assert len(sr.evaluate(folder / "exported", tmp_path / "log.parquet"))
+
+
+@pytest.mark.parametrize("kind", ["trained", "exported", "int8"])
+@pytest.mark.parametrize("folder", VERSIONS[1:])
+def test_a_role_that_changes_the_inputs_is_refused_in_every_format(tmp_path, folder, kind):
+    config = shutil.copytree(folder / kind, tmp_path / kind) / "config.yaml"
+    config.write_text(config.read_text().replace("upstream_rank: null", "upstream_rank: quality"))
+    with pytest.raises(sr.SlaterankError, match=r"do not fit its config|has been changed in its columns"):
+        sr.load(config.parent)

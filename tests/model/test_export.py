@@ -1,3 +1,4 @@
+import onnx
 import polars as pl
 import pytest
 import torch
@@ -26,8 +27,15 @@ main()
 """
 
 
-def test_an_exported_folder_equals_the_trained_one(model, exported):
-    loaded = sr.load(exported)
+def test_an_exported_folder_equals_the_trained_one_and_holds_each_id_table_once(model, real_tracing, tmp_path):
+    tiny.exported(model).save(tmp_path)
+    loaded = sr.load(tmp_path)
+    for table in loaded.internal.export.tables.values():
+        holders = [file.name for file in tmp_path.iterdir() if table[-1].tobytes() in file.read_bytes()]
+        assert holders == ["tables.safetensors"]
+    graph = onnx.load_from_string(bytes(loaded.internal.export.graphs["states"])).graph
+    weights = {tensor.name for tensor in graph.initializer}
+    assert all(node.input[1] in weights for node in graph.node if node.op_type == "Gemm")  # so all can be quantised
     assert_frame_equal(loaded.predict(LOG), model.predict(LOG), abs_tol=1e-5)
     for search in ({}, {"beam": 2, "page_size": 4}, {"shortlist": 3}):
         assert_frame_equal(loaded.rank(LOG, **search), model.rank(LOG, **search), abs_tol=1e-5)
@@ -45,7 +53,7 @@ def test_int8_is_close_and_ignores_batch_company(model, exported, monkeypatch, n
     monkeypatch.setenv("SLATERANK_NATIVE", native)
     monkeypatch.setattr(export, "SMALLEST_INT8", 256)
     small = tiny.exported(sr.load(exported), int8=True)
-    assert b"MatMulInteger" in small.internal.graphs["step"]
+    assert b"MatMulInteger" in small.internal.export.graphs["step"]
     assert small.internal.scorer.backend.name.startswith("native") == (native == "1" and native_library.is_available())
     assert_allclose(tiny.scores(small.predict(LOG)), tiny.scores(model.predict(LOG)), atol=0.05)
     alone = pl.concat(map(small.rank, LOG.partition_by("page")))

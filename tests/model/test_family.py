@@ -27,7 +27,7 @@ OPTIONS = {
     "layers=1": r"decoder\.layers\.1",
     "residual=false": "pointwise",
 }
-EXPORTS = [  # tracing is slow, so the options share a few models
+EXPORTS = [
     ["tokenizer=field", "mixer=attention", "layers=0", "derived=[]"],
     ["tokenizer=flat", "energy_norm=false", "layers=1", "gates=[]", "funnel=false", "derived=[matches]"],
     ["mixer=group_attention", "tokens={item: 2}", "layers=1", "gates=[q, out]", "derived=[rates]"],
@@ -76,7 +76,9 @@ def test_only_in_a_funnel_is_an_order_a_share_of_the_clicks(funnel):
 
 
 @pytest.mark.parametrize("options", EXPORTS, ids=" ".join)
-def test_an_export_gives_the_same_pages(options):
+def test_an_export_gives_the_same_pages(options, request):
+    if "layers=0" in options:  # the attention mixer has tripped the exporter before
+        request.getfixturevalue("real_tracing")
     model = train(*options)
     assert_frame_equal((exported := tiny.exported(model)).rank(LOG), model.rank(LOG), abs_tol=1e-5)
     with patch("slaterank.model.export.SMALLEST_INT8", 256):

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -6,13 +8,14 @@ from torch.testing import assert_close
 import slaterank as sr
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.kinds.protocol import SavedState
-from slaterank.features.layout import Layout
+from slaterank.features.layout import Inputs, Layout
 from slaterank.features.statistics import Statistics
 from slaterank.nn import GroupEnergyNorm, GroupTokenizer, PageDecoder, SelfGatedAttention
 from slaterank.nn.attention import page_distances
 from slaterank.nn.embedder import VECTOR_COMPONENTS, Embedder
 from slaterank.nn.network import ItemStates, Network
 from slaterank.nn.relations import DECAYS
+from tests import tiny
 from tests.nn.test_formulas import scrambled
 
 
@@ -97,10 +100,31 @@ def test_training_hides_part_of_a_wide_vector_and_keeps_its_mean(width, share):
     config = sr.Config(columns={"page": "page", "item": "item"}, labels=["click"], groups={"g": {"vec": "vector"}})
     config.model.derived = []
     (features := FeatureSet(config)).declared["vec"].load(SavedState({"centre": [0] * width, "scale": 1}))
-    layout = Layout(config, Statistics(), features)
-    numbers, ids, dense, _ = map(torch.from_numpy, layout.blank(500))
+    layout = Layout(config, Statistics(varying=["vec"]), features)
+    numbers, ids, dense, keys = map(torch.from_numpy, layout.blank(500))
     embedder = Embedder(layout)
-    seen = embedder(numbers, ids, dense + 1)
+    gathered = embedder.gather(numbers, ids, dense + 1, keys)
+    seen = embedder(gathered, "row")
     assert (seen[:, :-1] > 0).float().mean().item() == pytest.approx(share, abs=0.01)
     assert seen.mean().item() == pytest.approx(1, abs=0.03) and (seen[:, -1] == 1).all()
-    assert (embedder.eval()(numbers, ids, dense + 1) == 1).all()
+    assert (embedder.eval()(gathered, "row") == 1).all()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_groups_computed_once_for_a_page_give_the_states_and_energy_of_the_plain_network(model, training, monkeypatch):
+    monkeypatch.setattr("slaterank.nn.embedder.ID_DROPOUT", 0)
+    monkeypatch.setattr("slaterank.nn.embedder.EMBEDDING_DROPOUT", 0)
+    encoder = model.internal.encoder
+    everything_varies = encoder.statistics.model_copy(update={"varying": list(encoder.features.all)})
+    plain_layout = copy.copy(encoder.layout)
+    plain_layout.scopes = dict.fromkeys(encoder.layout.scopes, "row")
+    plain_layout.lookups = encoder.changed(encoder.config, everything_varies).layout.lookups
+    assert set(encoder.layout.scopes.values()) == {"page", "catalogue", "row"}
+
+    pages = tiny.log(3).partition_by("page")
+    inputs = Inputs.concatenate(tiny.encode(model, page.drop("time").to_dicts()).inputs for page in pages)
+    shared, plain = (Network(layout).train(training) for layout in (encoder.layout, plain_layout))
+    plain.load_state_dict(shared.state_dict())
+    assert len(shared.embedder.gather(*map(torch.from_numpy, inputs)).first_rows) == 3
+    assert_close(*(network.encode(*map(torch.from_numpy, inputs)) for network in (shared, plain)))
+    assert_close(shared.tokenizer.norm.rms, plain.tokenizer.norm.rms)

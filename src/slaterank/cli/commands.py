@@ -274,6 +274,7 @@ def export(
     """Write a model as ONNX graphs, which run without PyTorch."""
     check_target(place := output(out, model, is_folder=True))
     ranker = open_ranker(locate(model), items)
+
     from slaterank.model.export import export
 
     save_ranker(export(ranker, int8), place, keeps_edits=True)

@@ -12,14 +12,6 @@ STACK_ROWS = 2_048  # of one call; it bounds the memory of activations
 _PAIRS_PER_ROW = 100  # and this, that of attention and relations
 
 
-class Embedded(NamedTuple):
-    """Items between the embedder and the tokens, [rows, ·]."""
-
-    row: np.ndarray
-    pair_features: np.ndarray
-    rank_logits: np.ndarray
-
-
 class ItemStates(NamedTuple):
     """What is known of items before they have a slot, [rows, ·]."""
 

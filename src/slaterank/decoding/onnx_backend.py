@@ -1,11 +1,12 @@
 """Exported graphs as a backend, on ONNX Runtime."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from slaterank.decoding.backend import Embedded, ItemStates, KVCache, cache_widths
+from slaterank.decoding.backend import ItemStates, KVCache, cache_widths, shown_by_steps
+from slaterank.errors import ModelError
 from slaterank.features.layout import Inputs, Layout
 from slaterank.io.arrays import Buffer
 
@@ -14,6 +15,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read when ONNX Runt
 import onnxruntime as ort
 
 CACHE_PORTS = [f"cached_{name}" for name in KVCache._fields]
+_ERRORS_ONLY = 3
 
 
 class Graph:
@@ -23,31 +25,44 @@ class Graph:
         ort.disable_telemetry_events()
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads or 0
-        options.log_severity_level = 3
+        options.log_severity_level = _ERRORS_ONLY
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen, and shapes vary
         options.add_session_config_entry("session.force_spinning_stop", "1")  # several sessions share the cores
         self.session = ort.InferenceSession(bytes(graph), options, providers=["CPUExecutionProvider"])
-        self._ports = [port.name for port in self.session.get_inputs()]
+        self.ports: dict[str, list[int | str]] = {port.name: port.shape for port in self.session.get_inputs()}
+
+    def check_widths(self, widths: Mapping[str, int]) -> None:
+        """Refuse a graph that was traced for inputs of other widths."""
+        for name, width in widths.items():
+            if name in self.ports and self.ports[name][-1] != width:
+                raise ModelError(
+                    f"its graphs do not fit its config: they take {self.ports[name][-1]} columns of `{name}`,"
+                    f" and the config gives {width}. Only `rank` may be edited."
+                )
 
     def __call__(self, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        return self.session.run(None, {name: np.ascontiguousarray(arrays[name]) for name in self._ports})
+        return self.session.run(None, {name: np.ascontiguousarray(arrays[name]) for name in self.ports})
 
 
 class OnnxBackend:
-    def __init__(self, layout: Layout, graphs: Mapping[str, Buffer], int8: bool, threads: int | None = None) -> None:
+    def __init__(self, layout: Layout, item_tower: Callable[[Inputs], ItemStates], step: Graph, int8: bool) -> None:
         self.name = "onnx-int8" if int8 else "onnx"
         self.one_page_per_call = int8  # activations are scaled per call
         self.cache_widths = cache_widths(layout)
-        sessions = (Graph(graphs[name], threads) for name in ("embed", "states", "shown", "step"))
-        self._embed, self._item_states, self._shown, self._step = sessions
+        self.item_tower = item_tower
+        self._step = step
+        step.check_widths(dict(zip(CACHE_PORTS, self.cache_widths, strict=True)))
 
     def encode(self, inputs: Inputs) -> ItemStates:
-        embedded = Embedded(*self._embed(inputs._asdict()))
-        return ItemStates(*self._item_states(embedded._asdict()))
+        return self.item_tower(inputs)
 
     def shown(self, states: ItemStates, rows: np.ndarray) -> np.ndarray:
-        return self._shown(states.take(rows)._asdict())[0]
+        return shown_by_steps(self, states, rows)
 
     def step(self, states: ItemStates, rows: np.ndarray, cache: KVCache) -> tuple[np.ndarray, KVCache]:
         logits, *entries = self._step(states.take(rows)._asdict() | dict(zip(CACHE_PORTS, cache, strict=True)))
         return logits, KVCache(*entries)
+
+
+def input_widths(layout: Layout) -> dict[str, int]:
+    return {name: array.shape[1] for name, array in layout.blank(0)._asdict().items()}

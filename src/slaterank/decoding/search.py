@@ -1,12 +1,14 @@
 """Building pages from candidates, under their rules."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from slaterank.decoding.backend import Stack, stacks
-from slaterank.decoding.decode import Decoder, Filled, Search, StackCandidates
+from slaterank.decoding.backend import ItemStates, Stack, stacks
+from slaterank.decoding.beam import BeamSearch
+from slaterank.decoding.decode import Filled, GreedySearch, Search, StackCandidates
+from slaterank.decoding.guided import GuidedSearch
 from slaterank.decoding.rules.constraints import Constraints, StackRules
 from slaterank.decoding.rules.look_ahead import LookAhead
 from slaterank.decoding.scorer import Scorer, check_finite
@@ -78,10 +80,7 @@ def _build_stack(
     own = StackCandidates(stack.packed_rows, stack.real, candidates.value_weights[stack.rows], categories)
     sizes = np.minimum(stack.real.sum(axis=1), search.page_size or stack.real.shape[1])
     rules = StackRules(candidates.constraints, stack.rows, stack.real, sizes)
-    if scorer.compiled_search and search.beam == 1:
-        filled: Filled = scorer.compiled_search(states, own, rules, search)
-    else:
-        filled = Decoder(scorer, states, own, rules, search).run()
+    filled = _fill(scorer, states, own, rules, search)
     is_filled = np.arange(filled.placed.shape[1]) < sizes[:, None]
 
     # Masking alone can run into a dead end. Those few pages are built again, with a look-ahead.
@@ -89,13 +88,20 @@ def _build_stack(
         page = own.page(at)
         page_rules = StackRules(candidates.constraints, stack.rows[[at], : page.real.size], page.real, sizes[[at]])
         if (guide := LookAhead(page_rules)).kept and _breaks_any(guide, page_rules, filled.take(np.array([at]))):
-            again = Decoder(scorer, states, page, page_rules, replace(search, beam=1), guide).run()
+            again = GuidedSearch(scorer, states, page, guide, search).run()
             for array, rebuilt in zip(filled, again, strict=True):
                 array[at, : sizes[at]] = rebuilt[0]
     names, breaks = rules.names(filled.placed, filled.severity)
     page_at, slots = is_filled.nonzero()
     rows = stack.rows[page_at, filled.placed[is_filled]]
     return rows, slots, filled.logits[is_filled], names[is_filled], breaks[is_filled]
+
+
+def _fill(scorer: Scorer, states: ItemStates, candidates: StackCandidates, rules: StackRules, search: Search) -> Filled:
+    if search.beam > 1:
+        return BeamSearch(scorer, states, candidates, rules, search).run()
+    compiled = scorer.compiled_search(states, candidates, rules, search) if scorer.compiled_search else None
+    return compiled or GreedySearch(scorer, states, candidates, rules, search).run()
 
 
 def _breaks_any(guide: LookAhead, rules: StackRules, page: Filled) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slaterank.config import Rule
+from slaterank.config.rules import Rule
 from slaterank.decoding.search import Candidates, Placed, build_pages, value_weights
 from slaterank.features.block import block_of_frame
 from slaterank.logs.pages import Pages, page_of_rows

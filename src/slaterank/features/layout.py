@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from slaterank.features.statistics import Statistics
 from slaterank.logs.labels import Targets
 
 MISSING_NUMBER = -1
+
+# How often a group's token must be computed: once for a page, once for a catalogue item, or for every row.
+Scope = Literal["page", "catalogue", "row"]
+SCOPES: tuple[Scope, ...] = get_args(Scope)
 
 
 class Inputs(NamedTuple):
@@ -58,6 +62,14 @@ class Field:
         return self.form == "derived"
 
 
+class Lookup(NamedTuple):
+    """Columns of `Inputs.ids` whose rows are gathered from an id table."""
+
+    table: str
+    columns: slice
+    per_page: bool
+
+
 class Layout:
     def __init__(
         self, config: Config, statistics: Statistics, features: FeatureSet, derived: Iterable[DerivedField] = ()
@@ -93,6 +105,13 @@ class Layout:
         self.paired = [field for field in self.above_keys if field.name in statistics.paired]
         self.sizes["keys"] = len(self.above_keys)
 
+        self.scopes = {group: self._scope_of(group, statistics) for group in self.groups}
+        self.lookups = {field.name: self._lookup_of(field) for field in self.declared.values() if field.table}
+        if self.item in self.tables:  # histories need the item's embedding, even if it is no feature
+            self.lookups[self.item] = Lookup(self.item, slice(0, 1), per_page=False)
+        histories = [field for field in self.fields if field.form == "history"]
+        self.page_columns = self.columns_of([*self.fields_of("page"), *histories])
+
     @property
     def groups(self) -> dict[str, int]:
         """Each group's width, after embedding."""
@@ -104,6 +123,9 @@ class Layout:
     @property
     def has_relations(self) -> bool:
         return bool(self.above_keys or self.above_numbers or self.above_vectors)
+
+    def fields_of(self, scope: Scope) -> list[Field]:
+        return [field for field in self.fields if self.scopes[field.group] == scope]
 
     def blank(self, rows: int) -> Inputs:
         """Zeros to fill in. No array is narrower than 1, which spares ONNX the empty ones."""
@@ -120,6 +142,23 @@ class Layout:
             if field.form == "category" and field.name == self.item:
                 columns["ids"].append(0)
         return columns
+
+    def _scope_of(self, group: str, statistics: Statistics) -> Scope:
+        """Only under the linear mixer does each group add a term of its own to the item's vector."""
+        model = self.config.model
+        fields = [field for field in self.fields if field.group == group]
+        depends_on_both = any(field.is_derived or field.form == "history" for field in fields)
+        if (model.tokenizer, model.mixer) != ("group", "linear") or depends_on_both:
+            return "row"
+        names = {field.name for field in fields}
+        of_catalogue = {*statistics.listed, self.item}
+        if names <= of_catalogue and names != {self.item}:
+            return "catalogue"
+        return "page" if names.isdisjoint({*of_catalogue, *statistics.varying}) else "row"
+
+    def _lookup_of(self, field: Field) -> Lookup:
+        assert field.table
+        return Lookup(field.table, field.columns, field.form == "history" or self.scopes[field.group] == "page")
 
     def _add(self, group: str, name: str, shape: InputShape) -> None:
         start = self.sizes[shape.array]

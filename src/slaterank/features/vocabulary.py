@@ -1,15 +1,17 @@
 """The ids of one column: on how many pages training saw each, and its embedding row."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from slaterank.config import Feature
 from slaterank.features.hashing import hash_ids
 from slaterank.features.kernels import find
+from slaterank.io.arrays import Arrays, Buffer, arrays_of, arrays_to_bytes, table_of, table_to_bytes
 
 MISSING = 0  # the embedding row of no id, and of padding
 UNKNOWN = 1  # the row that rare and unseen ids share
@@ -18,9 +20,28 @@ UNSEEN = -1  # from `rows_of`, for an id that training never saw. The network re
 _EVICTION_MARGIN = 2.0  # a newcomer must be so much more frequent to take a row, or rows would change hands daily
 
 
-@dataclass
 class Vocabulary:
-    table: pa.Table  # id, pages, row
+    """Scoring needs only the index, which can be mapped from disk. The ids themselves are read when asked for."""
+
+    def __init__(self, table: pa.Table | Buffer, index: Arrays | None = None) -> None:
+        self._table = table
+        self._stored_index = index
+
+    @cached_property
+    def table(self) -> pa.Table:
+        """With the columns id, pages and row."""
+        return self._table if isinstance(self._table, pa.Table) else table_of(self._table)
+
+    def to_files(self) -> dict[str, Buffer]:
+        hashes, rows = self._index
+        table = table_to_bytes(self._table) if isinstance(self._table, pa.Table) else self._table
+        return {"ids.parquet": table, "index.safetensors": arrays_to_bytes({"hashes": hashes, "rows": rows})}
+
+    @classmethod
+    def of_files(cls, files: Mapping[str, Buffer]) -> "Vocabulary":
+        pq.read_schema(pa.BufferReader(files["ids.parquet"]))  # a file of another kind is refused now, and not later
+        index = files.get("index.safetensors")
+        return cls(files["ids.parquet"], None if index is None else arrays_of(index))
 
     @classmethod
     def empty(cls) -> "Vocabulary":
@@ -28,11 +49,13 @@ class Vocabulary:
 
     @cached_property
     def table_size(self) -> int:
-        return int(self.table["row"].to_numpy().max(initial=UNKNOWN)) + 1
+        return int(self._index[1].max(initial=UNKNOWN)) + 1
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray]:
         """Sorted hashes, and their rows. The hash 0 is the first, and the index -1 finds UNSEEN."""
+        if self._stored_index:
+            return self._stored_index["hashes"], self._stored_index["rows"]
         hashes = np.append(0, hash_ids(self.table["id"].to_pylist()))
         rows = np.append(MISSING, self.table["row"].to_numpy())
         order = hashes.argsort()

@@ -6,7 +6,6 @@ from slaterank.decoding.backend import STACK_ROWS, KVCache
 from slaterank.decoding.scorer import Scorer
 from slaterank.features.layout import Inputs
 from slaterank.model.ranker import Ranker
-from slaterank.model.sample import sample_rows
 
 _PATHS = 12  # orders of the groups that are averaged. Each starts from another training row, and has its reverse
 
@@ -28,7 +27,7 @@ def explain(
         return (scorer.probabilities(_logits_alone(scorer, rows), 0) * value_weights).sum(axis=1)
 
     own_value = value_alone(inputs)
-    background = sample_rows(ranker)
+    background = ranker.sample_rows()
     parts = {name: np.zeros(len(values)) for name in ("base", *groups)}
     for start, order in zip(np.linspace(0, len(background.ids) - 1, _PATHS), _orders(groups), strict=True):
         mixed = background.take(np.full(len(values), int(start)))

@@ -14,7 +14,6 @@ from slaterank.decoding.scorer import Scorer
 from slaterank.decoding.search import Candidates, build_pages
 from slaterank.errors import ModelError
 from slaterank.model.ranker import Ranker
-from slaterank.model.sample import sample_rows
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +26,13 @@ _KEPT_VALUE = 0.99
 
 def check_export(original: Ranker, exported: Ranker) -> None:
     """Both backends of an int8 export are checked, since the machine that serves it may have either."""
-    sample = sample_rows(original)
+    sample = original.sample_rows()
     targets = original.encoder.layout.targets
     rows = np.arange(_LENGTHS.sum()) % len(sample.ids)
     weights = np.broadcast_to(targets.gains[:, -1], (len(rows), len(targets)))
     candidates = Candidates(sample.take(rows), _LENGTHS, weights, Constraints.none(len(rows)))
-    scorers = {own.backend.name: own for own in (replace(exported, native_weights={}).scorer, exported.scorer)}
+    graphs_alone = replace(exported, export=exported.export and replace(exported.export, step_weights={}))
+    scorers = {own.backend.name: own for own in (graphs_alone.scorer, exported.scorer)}
     for name, scorer in scorers.items():
         errors, kept = _compare(original.scorer, scorer, candidates)
         is_int8 = exported.record.int8

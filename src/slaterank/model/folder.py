@@ -25,7 +25,7 @@ from slaterank.io.atomic import check_writable, locked_folder, write_bytes
 from slaterank.io.storage import Place, S3Path, remove_tree, size_and_time
 from slaterank.model.migrations.v1 import stranded_folder
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "slaterank.json"
 CONFIG = "config.yaml"
 STAGING = ".slaterank-new"

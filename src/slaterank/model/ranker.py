@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
 from pydantic import BaseModel
 
-from slaterank.config import Config, Rule
+from slaterank.config import Config
+from slaterank.config.rules import Rule
 from slaterank.decoding.decode import Search
 from slaterank.decoding.pair_effects import PairEffects
 from slaterank.decoding.rules.constraints import Constraints
@@ -18,6 +19,7 @@ from slaterank.features.columns import RuleColumn
 from slaterank.features.encoder import Encoded, Encoder
 from slaterank.features.layout import Inputs
 from slaterank.io.arrays import Arrays, Buffer
+from slaterank.model.migrations.v1 import made_up_rows
 from slaterank.model.seen import SeenPages
 
 
@@ -47,6 +49,15 @@ class TrainingState:
 
 
 @dataclass
+class Export:
+    """What an exported folder holds in place of the PyTorch weights."""
+
+    graphs: dict[str, Buffer]
+    tables: Arrays  # each feature's id embeddings
+    step_weights: Arrays  # the decoder's, for the compiled module
+
+
+@dataclass
 class Ranker:
     encoder: Encoder
     record: Record
@@ -54,8 +65,7 @@ class Ranker:
     pair_effects: PairEffects
     sample: Inputs | None = None  # some encoded training rows, for the export's check and for explanations
     training: TrainingState | None = None
-    graphs: dict[str, Buffer] = field(default_factory=dict)
-    native_weights: Arrays = field(default_factory=dict)  # for the compiled module
+    export: Export | None = None
     version: str = "unsaved"
     threads: int | None = None
     _scorers: dict[int, Scorer] = field(default_factory=dict, init=False, repr=False)
@@ -91,27 +101,20 @@ class Ranker:
         targets = self.encoder.layout.targets
         return {f"p_{label}": probabilities[:, at] for label, at in zip(targets.labels, targets.first, strict=True)}
 
+    def sample_rows(self) -> Inputs:
+        """Encoded rows that are typical of its training."""
+        return self.sample or made_up_rows(self.encoder.layout)
+
     def _open_scorer(self, threads: int | None) -> Scorer:
         """Each backend is imported only when it is used, since PyTorch may be absent."""
         layout = self.encoder.layout
-        if self.record.graph_format == 1:
-            from slaterank.model.migrations.v1_graphs import PackedGraphs
-
-            packed = PackedGraphs(layout, self.graphs, self.record.int8, threads)
-            return Scorer(packed, layout, packed.position_bias, self.pair_effects)
-        assert self.position_bias
-        parts = layout, self.position_bias, self.pair_effects
         if self.training:
             from slaterank.decoding.torch_backend import TorchBackend
 
-            return Scorer(TorchBackend.from_weights(layout, self.training.weights, threads), *parts)
-        from slaterank.decoding.native.backend import NativeBackend
-        from slaterank.decoding.native.library import is_available
-        from slaterank.decoding.native.page import CompiledSearch
-        from slaterank.decoding.onnx_backend import OnnxBackend
+            assert self.position_bias
+            backend = TorchBackend.from_weights(layout, self.training.weights, threads)
+            return Scorer(backend, layout, self.position_bias, self.pair_effects)
 
-        if not (self.record.int8 and self.native_weights and is_available()):
-            return Scorer(OnnxBackend(layout, self.graphs, self.record.int8, threads), *parts)
-        backend = NativeBackend(layout, self.graphs, self.native_weights, threads)
-        scorer = Scorer(backend, *parts)
-        return replace(scorer, compiled_search=CompiledSearch(scorer, backend))
+        from slaterank.model.exported import open_exported
+
+        return open_exported(self, threads)

@@ -8,7 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, 
 from pydantic_core import from_json
 
 from slaterank import limits
-from slaterank.config import Config, Rule, check_rules, check_value
+from slaterank.config import Config, check_rules, check_value
+from slaterank.config.rules import Rule
 from slaterank.errors import ConfigError, DataError, shown
 from slaterank.features.block import Fields, parse_field
 from slaterank.io.cells import to_id

@@ -24,7 +24,7 @@ from slaterank.io.storage import Place
 from slaterank.model.edits import with_edits_of
 from slaterank.model.folder import CONFIG, Files, ReadFile, read_folder, version_of, write_folder
 from slaterank.model.migrations import upgrade_files
-from slaterank.model.ranker import Ranker, Record, TrainingState
+from slaterank.model.ranker import Export, Ranker, Record, TrainingState
 from slaterank.model.seen import SeenPages
 
 STATE = "state.json"
@@ -88,8 +88,11 @@ def to_files(ranker: Ranker) -> dict[str, Buffer]:
         "position-bias": vars(ranker.position_bias) if ranker.position_bias else {},
         "pair-effects": ranker.pair_effects.tables,
         "sample": ranker.sample._asdict() if ranker.sample else {},
-        "native": ranker.native_weights,
     }
+    graphs = {}
+    if export := ranker.export:
+        arrays |= {"tables": export.tables, "native": export.step_weights}
+        graphs = export.graphs
     if training := ranker.training:
         arrays |= {"weights": training.weights, "optimiser": training.optimiser}
         arrays |= {"running-sums": training.running_sums, "seen": vars(training.seen)}
@@ -98,7 +101,7 @@ def to_files(ranker: Ranker) -> dict[str, Buffer]:
         STATE: State(network_digest=network_digest(ranker.config), record=ranker.record).model_dump_json().encode(),
         **encoder_to_files(ranker.encoder),
         **{f"{name}.safetensors": arrays_to_bytes(own) for name, own in arrays.items() if own},
-        **{f"{name}.onnx": graph for name, graph in ranker.graphs.items()},
+        **{f"{name}.onnx": graph for name, graph in graphs.items()},
     }
 
 
@@ -108,7 +111,9 @@ def of_files(files: Files) -> Ranker:
     if "train" not in config.model_fields_set or "rank" not in config.model_fields_set:
         raise ModelError(f"{CONFIG} lacks its `rank` or `train` section, so it seems to be half written.")
     if state.network_digest not in (network_digest(config), ""):
-        raise ModelError(f"{CONFIG} has been changed in its labels, groups or model. Only `rank` may be edited.")
+        raise ModelError(
+            f"{CONFIG} has been changed in its columns, labels, groups or model. Only `rank` may be edited."
+        )
 
     def arrays(name: str) -> Arrays:
         return arrays_of(files[f"{name}.safetensors"]) if f"{name}.safetensors" in files else {}
@@ -118,6 +123,7 @@ def of_files(files: Files) -> Ranker:
         training = TrainingState(weights, arrays("optimiser"), arrays("running-sums"), SeenPages(**arrays("seen")))
     bias = arrays("position-bias")
     sample = arrays("sample")
+    graphs = {name.removesuffix(".onnx"): data for name, data in files.items() if name.endswith(".onnx")}
     return Ranker(
         encoder_of_files(config, files),
         state.record,
@@ -125,8 +131,7 @@ def of_files(files: Files) -> Ranker:
         PairEffects(dict(sorted(arrays("pair-effects").items()))),
         Inputs(**{name: array.copy() for name, array in sample.items()}) if sample else None,
         training,
-        {name.removesuffix(".onnx"): data for name, data in files.items() if name.endswith(".onnx")},
-        arrays("native"),
+        Export(graphs, arrays("tables"), arrays("native")) if graphs else None,
     )
 
 
@@ -136,18 +141,17 @@ def config_to_yaml(config: Config) -> bytes:
 
 
 def network_digest(config: Config) -> str:
-    """Of what the weights depend on. It lists its keys, so that a key added in a later release does not change it."""
-    model = config.model
+    """Of what the weights depend on. Unset keys are left out, so that one from a later release does not change it."""
+    sections = config.model_dump(mode="json", include={"columns", "labels", "gains", "model"}, exclude_none=True)
+    sections["model"].pop("position_bias", None)  # it may be given afterwards, for the lift
+    for unordered in ("gates", "derived"):
+        sections["model"][unordered].sort()
     features = [
         (group, name, spec.kind, spec.encoding, spec.bins, spec.dim, spec.max_length)
         for group, members in config.groups.items()
         for name, spec in members.items()
     ]
-    sizes = (model.width, model.layers, model.heads, model.hidden, model.tokenizer, model.mixer, model.energy_norm)
-    options = (model.funnel, sorted(model.gates), sorted(model.tokens.items()), sorted(model.derived), model.residual)
-    gains = sorted((label, sorted(own.items())) for label, own in config.gains.items())
-    described = (config.columns.item, config.labels, gains, features, sizes, options)
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([sections, features], sort_keys=True).encode()).hexdigest()
 
 
 class PortableRanker:

@@ -1,4 +1,4 @@
-"""From encoded arrays to one wide row per item, group after group. Each `Field.form` has its embedding here."""
+"""From encoded arrays to one wide row, group after group. Each `Field.form` has its embedding here."""
 
 import math
 from typing import NamedTuple
@@ -6,17 +6,35 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slaterank.features.layout import Field, Layout
+from slaterank.features.layout import SCOPES, Field, Layout, Scope
 from slaterank.features.vocabulary import MISSING, UNKNOWN
+from slaterank.nn.tables import IdTable
 
 ID_DROPOUT = 0.2  # of single ids, which teaches the network what to make of unknown ones
 EMBEDDING_DROPOUT = 0.5  # of all a row's embeddings at once, since any one of them is enough to memorise an item
 RATES_DROPOUT = 0.25  # of a search log's pages, which then learn to rank by the text alone
 VECTOR_COMPONENTS = 64  # that a training row keeps of a wider vector. Given whole, it lets the network memorise items
 DENSE_CLIP = 5.0  # standard deviations
-TABLE_SPREAD = 0.05  # of a new embedding; small, so that a rarely seen id adds little noise
 _RAMPED_FORMS = ("piecewise", "linear")
 _DENSE_FORMS = ("vector", "derived")
+_LIST_FORMS = ("tags", "history")
+_DISTINCT_MASKS = 97  # drawing one for every row would take longer than the vectors' projection
+
+
+class Gathered(NamedTuple):
+    """A batch's inputs, with its rows of the id tables. All that follows needs no table, and is served as a graph.
+
+    A page here is a run of rows that agree in the page's groups and in their histories.
+    """
+
+    numbers: Tensor  # these four are `Inputs`, [R, ·]
+    ids: Tensor
+    dense: Tensor
+    keys: Tensor
+    first_rows: Tensor  # [P]
+    page_of_row: Tensor  # [R]
+    embeddings: dict[str, Tensor]  # per `Layout.lookups`: [R or P, ids, dim]
+    kept: Tensor | None = None  # [R, 1]: in training, the dropout of all of a row's embeddings
 
 
 class HistoryAttention(nn.Module):
@@ -72,99 +90,125 @@ class Embedder(nn.Module):
     centre: Tensor
     gain: Tensor
     keep_rates: Tensor
+    hidden_ids: Tensor
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self.item = layout.item
-        specs = layout.config.features
-        self.table_at = {name: at for at, name in enumerate(layout.tables)}
-        self.tables = nn.ModuleList(_table(*shape) for shape in layout.tables.values())
+        self.layout = layout
+        self.tables = nn.ModuleList(IdTable(name, *shape) for name, shape in layout.tables.items())
         own = [field for field in layout.fields if field.form in ("bucket", "history")]
         self.own_at = {field.name: at for at, field in enumerate(own)}
-        self.bins = {field.name: specs[field.name].bins for field in own}
+        self.bins = {field.name: layout.config.features[field.name].bins for field in own}
         self.own = nn.ModuleList(
             nn.Embedding(self.bins[field.name] + 1, field.width)
             if field.form == "bucket"
             else HistoryAttention(field.width // 2, field.size)
             for field in own
         )
+
         # Derived inputs are standardised by what training saw. Vectors are only clipped.
         self.register_buffer("centre", torch.zeros(max(1, layout.sizes["dense"])))
         self.register_buffer("gain", torch.ones_like(self.centre))
         self.register_buffer("keep_rates", torch.ones_like(self.centre), persistent=False)
-        for field in layout.fields:
-            if field.form == "vector" and (width := field.size - 1) > VECTOR_COMPONENTS:
-                self.keep_rates[field.start : field.start + width] = VECTOR_COMPONENTS / width
-        self._drops_components = bool((self.keep_rates < 1).any())
-        self.optional_rates = layout.optional_rates
-        ramped = [field for field in layout.fields if field.form in _RAMPED_FORMS]
-        self.ramps = Ramps(ramped) if ramped else None
-        self._pieces = _pieces(layout.fields)
+        self._wide_vectors = [f for f in layout.fields if f.form == "vector" and f.size - 1 > VECTOR_COMPONENTS]
+        for field in self._wide_vectors:
+            self.keep_rates[field.start : field.columns.stop - 1] = VECTOR_COMPONENTS / (field.size - 1)
 
-    def forward(self, numbers: Tensor, ids: Tensor, dense: Tensor) -> Tensor:
-        """Arrays [R, ·] -> [R, sum of the groups' widths]"""
-        dense = ((dense - self.centre) * self.gain).clamp(-DENSE_CLIP, DENSE_CLIP)
-        if self.training and self._drops_components:
-            dense = dense * self._component_mask(len(dense))
-        if self.training and self.optional_rates:
-            dense[: int(len(dense) * RATES_DROPOUT), self.optional_rates] = 0
-        ramps = self.ramps(numbers) if self.ramps else numbers
-        item = self._lookup(self.item, self._hidden(ids[:, 0], UNKNOWN)) if self.item in self.table_at else dense
-        kept = nn.functional.dropout(torch.ones_like(dense[:, :1]), EMBEDDING_DROPOUT, self.training)
+        # What a hidden id becomes. A list loses it, since an unknown id in its place would give the length away.
+        self.register_buffer("hidden_ids", torch.full((layout.sizes["ids"],), UNKNOWN), persistent=False)
+        for field in layout.fields:
+            if field.form in _LIST_FORMS:
+                self.hidden_ids[field.columns] = MISSING
+
+        self._pieces = {scope: _pieces(layout.fields_of(scope)) for scope in SCOPES}
+        ramped = {scope: [f for f in layout.fields_of(scope) if f.form in _RAMPED_FORMS] for scope in SCOPES}
+        self.ramps = nn.ModuleDict({scope: Ramps(fields) for scope, fields in ramped.items() if fields})
+
+    def gather(self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor) -> Gathered:
+        """Look up the ids. An exported model does this in `decoding/item_graphs.py`."""
+        opens_page = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+        opens_page[0] = True
+        for array, name in ((numbers, "numbers"), (ids, "ids"), (dense, "dense")):
+            if shared := self.layout.page_columns[name]:
+                opens_page[1:] |= array[:, shared].diff(dim=0).any(1)
+        first_rows = opens_page.nonzero()[:, 0]
+
+        is_used = ids.any(0).tolist()  # lists are padded at the end, and most of that need not be looked up
+        kept = None
+        if self.training:
+            is_hidden = (torch.rand(ids.shape, device=ids.device) < ID_DROPOUT) & (ids != MISSING)
+            ids = torch.where(is_hidden, self.hidden_ids, ids)
+            kept = nn.functional.dropout(torch.ones_like(dense[:, :1]), EMBEDDING_DROPOUT)
+
+        tables = dict(zip(self.layout.tables, self.tables, strict=True))
+        page_ids = ids[first_rows]
+        embeddings = {}
+        for name, (table, columns, per_page) in self.layout.lookups.items():
+            length = max(1, sum(is_used[columns]))
+            embeddings[name] = tables[table]((page_ids if per_page else ids)[:, columns][:, :length])
+        return Gathered(numbers, ids, dense, keys, first_rows, opens_page.cumsum(0) - 1, embeddings, kept)
+
+    def forward(self, gathered: Gathered, scope: Scope) -> Tensor:
+        """-> [R or P, sum of the widths of that scope's groups]"""
+        if scope == "page":
+            gathered = _first_rows_only(gathered)
+        ramps = self.ramps[scope](gathered.numbers) if scope in self.ramps else gathered.numbers
         parts = []
-        for piece in self._pieces:
+        for piece in self._pieces[scope]:
             if isinstance(piece, _Span):
-                parts.append((ramps if piece.of_ramps else dense)[:, piece.start : piece.stop])
+                columns = slice(piece.start, piece.stop)
+                parts.append(ramps[:, columns] if piece.of_ramps else self._standardised(gathered.dense, columns))
+            elif piece.table and gathered.kept is not None:
+                parts.append(self._embed(piece, gathered) * gathered.kept)
             else:
-                embedded = self._embed(piece, numbers, ids, item)
-                parts.append(embedded * kept if piece.table and self.training else embedded)
+                parts.append(self._embed(piece, gathered))
         return torch.cat(parts, 1)
 
-    def _embed(self, field: Field, numbers: Tensor, ids: Tensor, item: Tensor) -> Tensor:
+    def _embed(self, field: Field, gathered: Gathered) -> Tensor:
         match field.form:
             case "bucket":
-                values = numbers[:, field.start]
+                values = gathered.numbers[:, field.start]
                 bins = self.bins[field.name]
                 buckets = torch.where(values < 0, bins, (values * bins).long().clamp(max=bins - 1))
                 return self.own[self.own_at[field.name]](buckets)
-            case "category" if field.name == self.item:
-                return item
             case "category":
-                return self._lookup(field.name, self._hidden(ids[:, field.start], UNKNOWN))
+                return gathered.embeddings[field.name].flatten(1)
             case "tags":
-                listed = self._list(field, ids)
-                count = (listed != MISSING).float().sum(1, keepdim=True)
-                return self._lookup(field.name, listed).sum(1) / count.clamp(min=1).sqrt()
+                count = (gathered.ids[:, field.columns] != MISSING).float().sum(1, keepdim=True)
+                return gathered.embeddings[field.name].sum(1) / count.clamp(min=1).sqrt()
             case "history":
-                listed = self._list(field, ids)
-                return self.own[self.own_at[field.name]](item, self._lookup(self.item, listed), listed != MISSING)
+                history = gathered.embeddings[field.name]
+                page_ids = gathered.ids[:, field.start : field.start + history.shape[1]][gathered.first_rows]
+                item = gathered.embeddings[self.layout.item].flatten(1)
+                own_history = history.index_select(0, gathered.page_of_row)
+                real = page_ids.index_select(0, gathered.page_of_row) != MISSING
+                return self.own[self.own_at[field.name]](item, own_history, real)
         raise ValueError(f"The form '{field.form}' has no embedding.")
 
-    def _component_mask(self, rows: int) -> Tensor:
-        """Inverted dropout of wide vectors. Drawing a mask per row would take longer than their projection."""
-        masks = (torch.rand(min(rows, 97), len(self.gain), device=self.gain.device) < self.keep_rates) / self.keep_rates
-        return masks[torch.randint(len(masks), (rows,), device=masks.device)]
-
-    def _list(self, field: Field, ids: Tensor) -> Tensor:
-        """A list loses its hidden ids. Unknown ones in their place would tell the network its length."""
-        listed = ids[:, field.columns]
-        if not torch.compiler.is_exporting() and listed.is_cpu:
-            listed = listed[:, : max(1, int(listed.any(0).sum()))]  # lists are padded at the end
-        return self._hidden(listed, MISSING)
-
-    def _hidden(self, ids: Tensor, replacement: int) -> Tensor:
+    def _standardised(self, dense: Tensor, columns: slice) -> Tensor:
+        values = ((dense[:, columns] - self.centre[columns]) * self.gain[columns]).clamp(-DENSE_CLIP, DENSE_CLIP)
         if not self.training:
-            return ids
-        return ids.masked_fill((torch.rand(ids.shape, device=ids.device) < ID_DROPOUT) & (ids != MISSING), replacement)
+            return values
+        if any(columns.start <= field.start < columns.stop for field in self._wide_vectors):
+            values = values * _component_mask(len(values), self.keep_rates[columns])
+        rates = self.layout.optional_rates
+        if rates and columns.start <= rates.start < columns.stop:
+            values[: int(len(values) * RATES_DROPOUT), rates.start - columns.start : rates.stop - columns.start] = 0
+        return values
 
-    def _lookup(self, table: str, ids: Tensor) -> Tensor:
-        return self.tables[self.table_at[table]](ids)
+
+def _first_rows_only(gathered: Gathered) -> Gathered:
+    rows = gathered.first_rows
+    kept = None if gathered.kept is None else gathered.kept[rows]
+    numbers, ids, dense = (array.index_select(0, rows) for array in (gathered.numbers, gathered.ids, gathered.dense))
+    return gathered._replace(numbers=numbers, ids=ids, dense=dense, kept=kept)
 
 
-def _table(rows: int, dim: int) -> nn.Embedding:
-    weight = torch.empty(rows, dim).normal_(std=TABLE_SPREAD)
-    weight[MISSING] = 0
-    return nn.Embedding.from_pretrained(weight, freeze=False, padding_idx=MISSING, sparse=True)
+def _component_mask(rows: int, keep_rates: Tensor) -> Tensor:
+    """Inverted dropout of the components of wide vectors."""
+    draws = torch.rand(min(rows, _DISTINCT_MASKS), len(keep_rates), device=keep_rates.device)
+    masks = (draws < keep_rates) / keep_rates
+    return masks[torch.randint(len(masks), (rows,), device=masks.device)]
 
 
 def _pieces(fields: list[Field]) -> list[Field | _Span]:
@@ -173,9 +217,10 @@ def _pieces(fields: list[Field]) -> list[Field | _Span]:
     ramps_used = 0
     for field in fields:
         if field.form in _RAMPED_FORMS:
-            span = _Span(True, ramps_used, ramps_used := ramps_used + field.width)
+            span = _Span(of_ramps=True, start=ramps_used, stop=ramps_used + field.width)
+            ramps_used += field.width
         elif field.form in _DENSE_FORMS:
-            span = _Span(False, field.start, field.columns.stop)
+            span = _Span(of_ramps=False, start=field.start, stop=field.columns.stop)
         else:
             pieces.append(field)
             continue

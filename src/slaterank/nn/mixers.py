@@ -50,6 +50,12 @@ class LinearMixer(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         return self.linear(tokens.flatten(1))
 
+    def term(self, tokens: Tensor, chosen: list[int]) -> Tensor:
+        """[R, chosen, D] -> [R, D]: what these tokens add. The mixer's result is the sum of all terms, and its bias."""
+        by_token = self.linear.weight.unflatten(1, (-1, tokens.shape[2]))
+        weight = by_token.index_select(1, torch.tensor(chosen, device=tokens.device))
+        return F.linear(tokens.flatten(1), weight.flatten(1))
+
 
 class AttentionMixer(nn.Module):
     """One pre-norm Transformer block over the tokens, then their mean. `own_weights` tokens share none."""

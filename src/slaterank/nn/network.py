@@ -9,23 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slaterank.features.layout import Field, Layout
-from slaterank.nn.attention import page_distances, step_distances
+from slaterank.features.layout import SCOPES, Field, Layout, Scope
+from slaterank.nn.attention import Projections, page_distances, step_distances
 from slaterank.nn.decoder import PageDecoder
-from slaterank.nn.embedder import Embedder
-from slaterank.nn.mixers import make_mixer
+from slaterank.nn.embedder import Embedder, Gathered
+from slaterank.nn.mixers import LinearMixer, make_mixer
 from slaterank.nn.relations import Relations
 from slaterank.nn.tokenizer import GroupTokenizer, PartTokenizer
 
 _TREND_SCALE = 3  # the trend moves so much faster than one slot's own term, since all slots share it
-
-
-class Embedded(NamedTuple):
-    """Items between the embedder and the tokens."""
-
-    row: Tensor  # every group's inputs, after the energy norm
-    pair_features: Tensor
-    rank_logits: Tensor  # what `RankExtrapolation` adds to the pointwise logits
 
 
 class ItemStates(NamedTuple):
@@ -112,6 +104,8 @@ class Network(nn.Module):
             self.parts[part_of(field, model.tokenizer)] += field.width
         groups = list(layout.groups.values())
         parts = list(self.parts.values())
+        scopes = list(layout.scopes.values())
+        self.groups_of = {scope: [at for at, own in enumerate(scopes) if own == scope] for scope in SCOPES}
         self.embedder = Embedder(layout)
         self.tokenizer = (
             GroupTokenizer(groups, model.width, [model.tokens.get(name, 1) for name in self.parts], model.energy_norm)
@@ -142,23 +136,32 @@ class Network(nn.Module):
     def encode(
         self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None
     ) -> ItemStates:
-        """Arrays [R, ·] -> states [R, ·]"""
-        return self.item_states(self.embed(numbers, ids, dense, keys, real))
+        """Arrays [R, ·] -> states [R, ·]. `real` [R] is false for rows that are only padding."""
+        gathered = self.embedder.gather(numbers, ids, dense, keys)
+        catalogue_term = self.term(gathered, "catalogue", real) if self.groups_of["catalogue"] else None
+        return self.item_states(gathered, catalogue_term, real)
 
-    def embed(self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None) -> Embedded:
-        row = self.embedder(numbers, ids, dense)
-        norm = self.tokenizer.norm
-        unused = torch.zeros_like(numbers[:, :1])
-        pair_features = self.relations.pair_features(numbers, dense, keys) if self.relations else unused
-        rank_logits = self.extrapolation(numbers) if self.extrapolation else unused.repeat(1, len(self.layout.targets))
-        return Embedded(norm(row, real) if norm else row, pair_features, rank_logits)
+    def term(self, gathered: Gathered, scope: Scope, counts: Tensor | None = None) -> Tensor:
+        """[R or P, D]: what one scope's groups add to the item's vector, under the linear mixer."""
+        assert isinstance(self.mixer, LinearMixer)
+        groups = self.groups_of[scope]
+        tokens = self.tokenizer.project(self._normed(gathered, scope, counts), self.tokenizer.activation, groups)
+        return self.mixer.term(tokens, self.tokenizer.project.tokens_of(groups))
 
-    def item_states(self, embedded: Embedded) -> ItemStates:
-        x = self.mixer(self.tokenizer.project(embedded.row, self.tokenizer.activation))
+    def item_states(self, gathered: Gathered, catalogue_term: Tensor | None, real: Tensor | None = None) -> ItemStates:
+        """The item tower. The catalogue's term is given, since a server keeps it from one request to the next."""
+        x = self._item_vectors(gathered, catalogue_term, real)
         unused = torch.zeros_like(x[:, :1])
-        query, key, value, out_gate = (*self.decoder.project(x), unused, unused, unused, unused)[:4]
-        pointwise = self.pointwise(x) + embedded.rank_logits if self.pointwise else embedded.rank_logits
-        return ItemStates(x, query, key, value, out_gate, embedded.pair_features, pointwise)
+        first = self.decoder.blocks[0].project(x) if self.decoder.layers else Projections(unused, unused, unused)
+        out_gate = unused if first.out_gate is None else first.out_gate
+
+        pair_features = unused
+        if self.relations:
+            pair_features = self.relations.pair_features(gathered.numbers, gathered.dense, gathered.keys)
+        pointwise = self.pointwise(x) if self.pointwise else unused.repeat(1, len(self.layout.targets))
+        if self.extrapolation:
+            pointwise = pointwise + self.extrapolation(gathered.numbers)
+        return ItemStates(x, first.query, first.key, first.value, out_gate, pair_features, pointwise)
 
     def shown(self, states: ItemStates) -> Tensor:
         """Pages [P, S, ·] -> logits [P, S, L], each item given those above it"""
@@ -182,6 +185,22 @@ class Network(nn.Module):
         new_values = torch.cat([projected.value for projected in projections] or [states.value], -1)
         return self._logits(x, states), KVCache(new_keys, new_values, states.pair_features)
 
+    def _item_vectors(self, gathered: Gathered, catalogue_term: Tensor | None, real: Tensor | None) -> Tensor:
+        if not self.groups_of["page"] and catalogue_term is None:
+            return self.mixer(self.tokenizer.project(self._normed(gathered, "row", real), self.tokenizer.activation))
+        assert isinstance(self.mixer, LinearMixer)
+        x: Tensor = self.mixer.linear.bias
+        if self.groups_of["page"]:
+            counts = _real_rows_per_page(gathered, real) if self.training else None
+            x = (x + self.term(gathered, "page", counts)).index_select(0, gathered.page_of_row)
+        if self.groups_of["row"]:
+            x = x + self.term(gathered, "row", real)
+        return x if catalogue_term is None else x + catalogue_term
+
+    def _normed(self, gathered: Gathered, scope: Scope, counts: Tensor | None) -> Tensor:
+        row = self.embedder(gathered, scope)
+        return self.tokenizer.norm.of_groups(row, self.groups_of[scope], counts) if self.tokenizer.norm else row
+
     def _logits(self, decoded: Tensor, states: ItemStates) -> Tensor:
         """Ours: with `residual` the decoder only corrects the pointwise logit, which gets no gradient from here.
 
@@ -194,3 +213,8 @@ class Network(nn.Module):
     def _first_projections(self, states: ItemStates) -> list[Tensor]:
         has_out_gate = "out" in self.layout.config.model.gates
         return [states.query, states.key, states.value, *([states.out_gate] if has_out_gate else [])]
+
+
+def _real_rows_per_page(gathered: Gathered, real: Tensor | None) -> Tensor:
+    rows = torch.ones_like(gathered.page_of_row) if real is None else real.long()
+    return torch.zeros_like(gathered.first_rows).index_add_(0, gathered.page_of_row, rows)

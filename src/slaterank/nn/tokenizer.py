@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -14,7 +15,6 @@ class GroupEnergyNorm(nn.Module):
     """
 
     rms: Tensor
-    group_of: Tensor
 
     def __init__(self, dims: Sequence[int], momentum: float = 0.01, eps: float = 1e-6) -> None:
         super().__init__()
@@ -23,25 +23,28 @@ class GroupEnergyNorm(nn.Module):
         self.eps = eps
         self.scale = nn.Parameter(torch.ones(len(self.dims)))
         self.register_buffer("rms", torch.zeros(len(self.dims)))  # 0 until the group is seen to be other than zero
-        group_of = torch.repeat_interleave(torch.tensor(self.dims))
-        self.register_buffer("group_of", group_of, persistent=False)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """[..., sum(dims)] -> the same. `mask` [...] is true for real rows, and false for padding."""
-        if self.training:
-            self._observe(x.detach() if mask is None else x.detach()[mask.bool()])
-        return x * self.factors()
+        return self.of_groups(x, range(len(self.dims)), None if mask is None else mask.bool())
 
-    def factors(self) -> Tensor:
-        """[sum(dims)]: what each column is multiplied by."""
+    def of_groups(self, x: Tensor, groups: Sequence[int], counts: Tensor | None = None) -> Tensor:
+        """For `x` that holds only these groups. `counts` [...] says how many real rows each of its rows stands for."""
+        group_of = torch.tensor(np.repeat(groups, [self.dims[group] for group in groups]).tolist(), device=x.device)
+        if self.training:
+            self._observe(x.detach(), group_of, counts)
         rms = torch.where(self.rms > 0, self.rms, 1.0)  # a group that was always zero passes unscaled
-        return (self.scale / (rms + self.eps)).index_select(0, self.group_of)
+        return x * (self.scale / (rms + self.eps)).index_select(0, group_of)
 
     @torch.no_grad()
-    def _observe(self, x: Tensor) -> None:
-        rows = x.reshape(-1, x.shape[-1]).float()
-        totals = rows.new_zeros(len(self.dims) + 1).index_add_(0, self.group_of, rows.square().sum(0))
-        totals[-1] = len(rows)
+    def _observe(self, x: Tensor, group_of: Tensor, counts: Tensor | None) -> None:
+        """A group that is absent from `x`, or all zero in it, keeps its running RMS."""
+        squares = x.reshape(-1, x.shape[-1]).float().square()
+        if counts is not None:
+            counts = counts.reshape(-1, 1)
+            squares = torch.where(counts > 0, squares * counts, 0)
+        totals = squares.new_zeros(len(self.dims) + 1).index_add_(0, group_of, squares.sum(0))
+        totals[-1] = len(squares) if counts is None else counts.sum()
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(totals)
         rms = (totals[:-1] / (totals[-1].clamp(min=1) * totals.new_tensor(self.dims))).sqrt().to(self.rms.dtype)
@@ -59,10 +62,20 @@ class TokenProjections(nn.Module):
         self.tokens = list(tokens or [1] * len(dims))
         self.layers = nn.ModuleList(nn.Linear(dim, n * width) for dim, n in zip(self.dims, self.tokens, strict=True))
 
-    def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor] = lambda tokens: tokens) -> Tensor:
-        """[..., sum(dims)] -> [..., G, D]. Each part is activated while it is still in the processor's cache."""
-        parts = [activation(layer(part)) for layer, part in zip(self.layers, x.split(self.dims, -1), strict=True)]
-        return torch.cat(parts, -1).unflatten(-1, (sum(self.tokens), self.width))
+    def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor], parts: Sequence[int] | None = None) -> Tensor:
+        """[..., sum(dims)] -> [..., G, D], or the same for some `parts` alone.
+
+        Each part is activated while it is still in the processor's cache.
+        """
+        parts = range(len(self.dims)) if parts is None else parts
+        pieces = x.split([self.dims[part] for part in parts], -1)
+        tokens = [activation(self.layers[part](piece)) for part, piece in zip(parts, pieces, strict=True)]
+        return torch.cat(tokens, -1).unflatten(-1, (sum(self.tokens[part] for part in parts), self.width))
+
+    def tokens_of(self, parts: Sequence[int]) -> list[int]:
+        """Which of all the tokens these parts give."""
+        part_of_token = np.repeat(np.arange(len(self.tokens)), self.tokens)
+        return np.flatnonzero(np.isin(part_of_token, parts)).tolist()
 
 
 class GroupTokenizer(nn.Module):

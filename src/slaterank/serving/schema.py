@@ -3,7 +3,7 @@
 from typing import Any
 
 from slaterank import limits
-from slaterank.config import Rule
+from slaterank.config.rules import Rule
 from slaterank.features.kinds.category import ID_SCHEMA
 from slaterank.model.ranker import Ranker
 from slaterank.serving.service import Service

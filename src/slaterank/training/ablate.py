@@ -27,6 +27,7 @@ from slaterank.logs.pages import Pages
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker
 from slaterank.nn.network import Network
+from slaterank.nn.tables import dense_weights
 from slaterank.preparation.prepared import Prepared
 from slaterank.training.processes import process_group
 from slaterank.training.run import Options, fit, prepared_data, run_name
@@ -139,7 +140,7 @@ def without_each_group(config: Config, layout: Layout) -> Plan:
 def _parameters(config: Config, encoder: Encoder) -> int:
     with torch.random.fork_rng(devices=[]):
         network = Network(encoder.changed(config).layout)
-    return sum(weight.numel() for name, weight in network.named_parameters() if ".tables." not in name)
+    return sum(weight.numel() for weight in dense_weights(network).values())
 
 
 def _widened(flat: Config, target: int, encoder: Encoder) -> Config:

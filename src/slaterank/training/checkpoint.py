@@ -18,7 +18,7 @@ from slaterank.errors import TrainingError
 from slaterank.io.atomic import replacing
 from slaterank.io.storage import Place
 from slaterank.model.folder import FORMAT, OWN_PREFIX
-from slaterank.model.migrations import v1
+from slaterank.model.migrations import upgrade_checkpoint
 from slaterank.model.ranker import Record
 
 
@@ -67,9 +67,7 @@ def load_checkpoint(place: Place) -> Checkpoint:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         progress = json.loads(header["__metadata__"]["progress"])
         tensors = safetensors.torch.load(data)
-        if progress["format"] == 1:
-            progress = v1.upgrade_progress(progress)
-            tensors = v1.renamed(tensors)
+        progress, tensors = upgrade_checkpoint(progress, tensors)
         checkpoint = Checkpoint(Progress.model_validate(progress), tensors) if progress["format"] <= FORMAT else None
     except (OSError, ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
         raise TrainingError(f"{place} is damaged: {error}. Train without --resume to start again.") from None

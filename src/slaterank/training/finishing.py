@@ -16,7 +16,6 @@ from slaterank.features.statistics import ShownOrder
 from slaterank.io.arrays import Arrays
 from slaterank.logs.pages import page_starts, slots_of_rows
 from slaterank.model.ranker import Ranker, TrainingState
-from slaterank.model.sample import SAMPLE_ROWS
 from slaterank.nn.network import Network
 from slaterank.preparation.shards import Chunk, Examples
 from slaterank.training.loop import Trainer
@@ -27,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _PAIR_CHUNKS = 1_000  # about a million rows, that the pair effects are estimated on
 _SAMPLE_CHUNKS = 12
+_KEPT_ROWS = 240  # encoded, for the export's check and for explanations
 _SLOPE_SPAN = 3  # the slope is measured from a third of the last rank to the last
 _STEEPENING = 2.5  # relevance falls faster in the tail, and the unshown items that look best are the most overrated
 _RIDGE = 1e-3  # per row
@@ -62,7 +62,7 @@ def finish(trainer: Trainer, start: Ranker | None, running_sums: Arrays) -> Rank
     record.gates = _gate_values(network, scorer, sample)
     if norm := network.tokenizer.norm:
         record.energy = dict(zip(network.layout.groups, norm.rms.tolist(), strict=True))
-    kept_rows = np.random.default_rng(0).permutation(len(sample.weights))[:SAMPLE_ROWS]
+    kept_rows = np.random.default_rng(0).permutation(len(sample.weights))[:_KEPT_ROWS]
     training = TrainingState(
         _arrays(network.state_dict()), _arrays(trainer.optimiser.state), running_sums, data.seen_after_training()
     )

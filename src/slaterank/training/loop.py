@@ -17,6 +17,7 @@ from slaterank.io.progress import track
 from slaterank.io.storage import Place
 from slaterank.model.ranker import Record
 from slaterank.nn.network import Network
+from slaterank.nn.tables import id_tables
 from slaterank.preparation.prepared import Prepared
 from slaterank.training.batches import Batches, Step
 from slaterank.training.checkpoint import Checkpoint, Progress, save_checkpoint, stop_requests
@@ -43,9 +44,7 @@ class Trainer:
         self.processes = processes
         self.config = data.encoder.config
         self.batches = Batches(data, processes)
-        self.optimiser = Optimiser(
-            network, self.config.train.learning_rate, min(_LONGEST_AVERAGE, self.batches.per_pass)
-        )
+        self.optimiser = Optimiser(network, min(_LONGEST_AVERAGE, self.batches.per_pass))
         self.progress = Progress(record=Record(run=run), residual=self.config.model.residual)
         self.position_plan = plan_position_bias(self.config, data.encoder.statistics)
         self.checkpoint_place: Place | None = None
@@ -160,7 +159,7 @@ class Trainer:
 
     def _averaged_scorer(self) -> Scorer:
         """A second network over the averaged weights. It shares the tables and the layout."""
-        shared = (*self.network.embedder.tables, self.network.layout)
+        shared = (*id_tables(self.network).values(), self.network.layout)
         twin = copy.deepcopy(self.network, {id(part): part for part in shared})
         twin.load_state_dict(self.optimiser.average, strict=False)
         return self.scorer(twin)

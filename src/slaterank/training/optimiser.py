@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from slaterank.nn.network import Network
+from slaterank.nn.tables import dense_weights, id_tables
 
-_WEIGHT_DECAY = 0.4  # strong: it costs a little AUC on shown items, but builds better pages
 _WARM_UP_STEPS = 20  # until Adam's second moments mean something
 _LARGEST_NORM = 1.0
 _TABLE_RATE = 1 / 3  # of the learning rate. It is slow on purpose: only an id that comes often moves far
@@ -16,19 +16,19 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class Optimiser:
     """A step touches only the table rows that the batch used, so its cost does not grow with the tables."""
 
-    def __init__(self, network: Network, learning_rate: float, horizon: float) -> None:
+    def __init__(self, network: Network, horizon: float) -> None:
         """The average reaches back about `horizon` steps."""
         self.network = network
-        self._rate = learning_rate
+        options = network.layout.config.train
+        self._rate = options.learning_rate
         self._horizon = horizon
-        named = dict(network.named_parameters())
-        self.tables = {name: weight for name, weight in named.items() if name.startswith("embedder.tables.")}
-        self.dense = {name: weight for name, weight in named.items() if name not in self.tables}
+        self.tables = {name: table.weight for name, table in id_tables(network).items()}
+        self.dense = dense_weights(network)
         decayed = {name for name, weight in self.dense.items() if name.endswith("weight") and weight.ndim > 1}
         groups = [
             {
                 "params": [w for name, w in self.dense.items() if (name in decayed) == decays],
-                "weight_decay": _WEIGHT_DECAY * decays,
+                "weight_decay": options.weight_decay if decays else 0.0,
             }
             for decays in (True, False)
         ]

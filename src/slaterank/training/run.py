@@ -18,7 +18,7 @@ from slaterank.io.arrays import Arrays
 from slaterank.io.atomic import locked_folder
 from slaterank.io.storage import Place
 from slaterank.model.folder import check_target, is_model, restore_stranded
-from slaterank.model.migrations import v1
+from slaterank.model.migrations import encoder_to_resume
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker, with_config
 from slaterank.nn.network import Network
@@ -102,9 +102,8 @@ def fit(
     checkpoint: Checkpoint | None = None,
     tracker: Tracker | None = None,
 ) -> Ranker:
-    if checkpoint and checkpoint.progress.first_format == 1:
-        statistics = v1.checkpoint_statistics(data.encoder.statistics, checkpoint.tensors)
-        data = data.with_encoder(data.encoder.changed(data.encoder.config, statistics))
+    if checkpoint:
+        data = data.with_encoder(encoder_to_resume(checkpoint.progress.first_format, data.encoder, checkpoint.tensors))
     with torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []):
         trainer, running_sums = new_trainer(data, processes, name, start)
         trainer.checkpoint_place = checkpoint_place

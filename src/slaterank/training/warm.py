@@ -13,9 +13,9 @@ from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.features.encoder import Encoder
 from slaterank.features.kinds.category import Category
 from slaterank.model.ranker import Ranker
-from slaterank.nn.embedder import TABLE_SPREAD
 from slaterank.nn.network import Network, part_of
 from slaterank.nn.relations import DECAYS, PAIR_UNITS
+from slaterank.nn.tables import id_tables
 from slaterank.training.optimiser import Optimiser
 
 log = logging.getLogger(__name__)
@@ -71,15 +71,15 @@ def _copy_optimiser_state(sources: dict[str, Tensor], before: Piece, targets: di
 
 def _reset_reassigned_rows(old: Encoder, new: Encoder, optimiser: Optimiser) -> None:
     """A row that an evicted id gave to a newcomer starts afresh."""
-    for name, at in optimiser.network.embedder.table_at.items():
-        before, after = old.features.all.get(name), new.features.all[name]
+    for weight_name, table in id_tables(optimiser.network).items():
+        before, after = old.features.all.get(table.feature), new.features.all[table.feature]
         if isinstance(before, Category) and isinstance(after, Category):
-            owners = before.vocabulary.hash_of_rows(), after.vocabulary.hash_of_rows()
-            shared = min(map(len, owners))
-            rows = torch.from_numpy(np.flatnonzero(owners[0][:shared] != owners[1][:shared]))
-            table = optimiser.tables[f"embedder.tables.{at}.weight"].detach()
-            table[rows] = TABLE_SPREAD * torch.randn_like(table[rows])
-            optimiser.state[f"squares/embedder.tables.{at}.weight"][rows] = 0
+            old_owners = before.vocabulary.hash_of_rows()
+            new_owners = after.vocabulary.hash_of_rows()
+            shared = min(len(old_owners), len(new_owners))
+            rows = torch.from_numpy(np.flatnonzero(old_owners[:shared] != new_owners[:shared]))
+            table.reset_rows(rows)
+            optimiser.state[f"squares/{weight_name}"][rows] = 0
 
 
 def _report(fresh: list[str], left_over: list[str]) -> None:
@@ -123,12 +123,13 @@ def _pieces(network: Network) -> list[Piece]:
 def _spans(sizes: dict[Any, int]) -> Iterator[tuple[Any, slice]]:
     start = 0
     for key, size in sizes.items():
-        yield key, slice(start, start := start + size)
+        yield key, slice(start, start + size)
+        start += size
 
 
 def _embedder(network: Network) -> Iterator[Piece]:
-    for name, at in network.embedder.table_at.items():
-        yield Piece(f"the embeddings of '{name}'", None, f"embedder.tables.{at}.weight", grows=True)
+    for weight_name, table in id_tables(network).items():
+        yield Piece(f"the embeddings of '{table.feature}'", None, weight_name, grows=True)
     for name, at in network.embedder.own_at.items():
         for own in network.embedder.own[at].state_dict():
             yield Piece(f"the input '{name}'", own, f"embedder.own.{at}.{own}", grows=own == "recency")

@@ -11,7 +11,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import slaterank as sr
-from slaterank.config import Rule
+from slaterank.config.rules import Rule
 from slaterank.model.answer import Exploration, answer_request
 from slaterank.model.request import RankRequest
 from slaterank.serving.app import create_app

@@ -1,1 +1,1 @@
-"""The int8 network and the greedy search in C. ONNX Runtime and `decode.py` are their reference in the tests."""
+"""The loop over slots in C, for int8. The `step` graph and `decode.py` are its reference, and do whatever it cannot."""

@@ -1,62 +1,80 @@
-"""An int8 export that runs in C. ONNX Runtime still runs any mixer but the linear one."""
+"""An int8 export whose steps run in C. Its item tower stays a traced graph."""
 
-from collections.abc import Callable, Mapping
+import logging
 
 import numpy as np
 
-from slaterank.decoding.backend import Embedded, ItemStates, KVCache, cache_widths, shown_by_steps
-from slaterank.decoding.native import library as native
-from slaterank.decoding.native.embedder import NativeEmbedder, can_embed
-from slaterank.decoding.native.library import pointers
-from slaterank.decoding.native.weights import Weights
-from slaterank.decoding.onnx_backend import Graph
+from slaterank.decoding.backend import ItemStates, KVCache, shown_by_steps
+from slaterank.decoding.native import quantising
+from slaterank.decoding.native.library import Memory, call, library
+from slaterank.decoding.native.weights import DecoderWeights
+from slaterank.decoding.onnx_backend import OnnxBackend
+from slaterank.errors import ModelError
 from slaterank.features.layout import Inputs, Layout
-from slaterank.io.arrays import Arrays, Buffer
+from slaterank.io.arrays import Arrays
 
-_FLOAT_BYTES = 4
+log = logging.getLogger(__name__)
+
+_CHECKED_SLOTS = 12
+_MEAN_ERROR = 0.1  # in logits, between the two int8 forms of one network
 
 
 class NativeBackend:
-    one_page_per_call = True  # the compiled search takes one page
+    one_page_per_call = True  # the item tower's activations are scaled per call
 
-    def __init__(
-        self, layout: Layout, graphs: Mapping[str, Buffer], weights: Arrays, threads: int | None = None
-    ) -> None:
-        self.weights = Weights(layout, weights)
-        self.cache_widths = cache_widths(layout)
-        self.name = f"native-int8-{native.KERNELS[self.weights.kernel]}"
-        self._embed: Callable[[Inputs], Embedded]
-        if can_embed(layout):
-            self._embed = NativeEmbedder(layout, weights, self.weights)
-        else:
-            graph = Graph(graphs["embed"], threads)
-            self._embed = lambda inputs: Embedded(*graph(inputs._asdict()))
-        self._item_states = None if self.weights.tokenizer else Graph(graphs["states"], threads)
+    def __init__(self, layout: Layout, graphs: OnnxBackend, weights: Arrays) -> None:
+        kernel = quantising.best_kernel()
+        self.name = "native-int8-vnni" if kernel == library().VNNI else "native-int8-avx2"
+        self.weights = DecoderWeights(layout, weights, kernel)
+        self.cache_widths = graphs.cache_widths
+        self._item_tower = graphs.item_tower
+
+        model = layout.config.model
+        gate_width = model.width if "out" in model.gates else 1
+        self._state_widths = [*[model.width] * 4, gate_width, self.cache_widths[2], len(layout.targets)]
 
     def encode(self, inputs: Inputs) -> ItemStates:
-        embedded = self._embed(inputs)
-        if self._item_states:
-            return ItemStates(*self._item_states(embedded._asdict()))
-        decoder = self.weights.decoder
-        count = len(embedded.row)
-        vector, query, key, value = np.empty((4, count, decoder.width), np.float32)
-        out_gate = np.zeros((count, decoder.width if decoder.gate_out >= 0 else 1), np.float32)
-        states = ItemStates(vector, query, key, value, out_gate, embedded.pair_features, embedded.rank_logits)
-        native.call("item_states", self.weights.tokenizer, decoder, embedded.row.ctypes.data, count, pointers(states))
+        states = self._item_tower(inputs)
+        if [array.shape[1] for array in states] != self._state_widths:  # C would read past their ends
+            raise ModelError("its graphs do not fit its config: their item states have other widths.")
         return states
 
     def shown(self, states: ItemStates, rows: np.ndarray) -> np.ndarray:
         return shown_by_steps(self, states, rows)
 
     def step(self, states: ItemStates, rows: np.ndarray, cache: KVCache) -> tuple[np.ndarray, KVCache]:
-        """The cache's arrays are those of `KVCache.allocate`, or their first slots."""
-        decoder = self.weights.decoder
-        rows = np.ascontiguousarray(rows, np.int64)
-        logits = np.empty((*rows.shape, decoder.targets), np.float32)
-        keys, values = np.empty((2, *rows.shape, self.cache_widths[0]), np.float32)
-        entries = KVCache(keys, values, states.pair_features[rows])
-        slots = cache.keys.strides[0] // (_FLOAT_BYTES * self.cache_widths[0])
+        paths, count = rows.shape
         placed = cache.keys.shape[1]
-        inputs = (decoder, pointers(states), rows.ctypes.data, *rows.shape, pointers(cache), slots, placed)
-        native.call("score_paths", *inputs, logits.ctypes.data, pointers(entries))
+        logits = np.empty((paths, count, self.weights.decoder.targets), np.float32)
+        keys, values = np.empty((2, paths, count, self.cache_widths[0]), np.float32)
+        entries = KVCache(keys, values, states.pair_features[rows])
+        memory = Memory()
+        call(
+            "score_paths",
+            self.weights.decoder,
+            memory.of_arrays("States", states),
+            memory.pointer("int64_t", rows),
+            paths,
+            count,
+            memory.of_arrays("Cache", cache),
+            placed,
+            memory.pointer("float", logits),
+            memory.of_arrays("Cache", entries),
+        )
         return logits, entries
+
+
+def checked_backend(layout: Layout, graphs: OnnxBackend, weights: Arrays, sample: Inputs) -> NativeBackend | None:
+    """None, with a warning, unless C knows every weight and gives the graph's logits on this machine."""
+    backend = NativeBackend(layout, graphs, weights)
+    if backend.weights.unknown:
+        reason = f"it does not know the weight `{min(backend.weights.unknown)}`"
+    else:
+        states = backend.encode(sample)
+        pages = np.arange(4 * _CHECKED_SLOTS).reshape(-1, _CHECKED_SLOTS) % len(sample.ids)
+        error = np.abs(backend.shown(states, pages) - graphs.shown(states, pages)).mean()
+        if error <= _MEAN_ERROR:
+            return backend
+        reason = f"its logits differ from the graph's by {error:.2g}"
+    log.warning(f"The compiled module is not used for this model, since {reason}. Pages are right, but slower.")
+    return None

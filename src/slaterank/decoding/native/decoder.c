@@ -1,64 +1,70 @@
 /* One step of the page decoder. It mirrors `Network.step`. */
 #include "native.h"
 
-#define FARTHEST 8 /* as in nn/attention.py */
-#define DECAYS 3   /* these two as in nn/relations.py */
-#define PAIR_UNITS 16
-
 /* Multiplies x by gate number `at`, if that is in use. */
 FAST static void gate(float *restrict x, const float *restrict gates, int64_t at, int64_t width) {
     for (int64_t k = 0; at >= 0 && k < width; k++) x[k] *= gates[at * width + k];
 }
 
 /* The pair units' linear map of one item's numbers. */
-FAST static void number_units(const Decoder *d, const float *pair_features, float *units) {
-    const float *weight = d->pair_weight + (d->keys + d->vector_count) * PAIR_UNITS;
-    float sums[PAIR_UNITS] = {0};
-    for (int64_t n = 0; n < d->numbers; n++)
-        add_scaled(sums, weight + n * PAIR_UNITS, pair_features[d->keys + n], PAIR_UNITS);
-    memcpy(units, sums, sizeof sums);
+FAST static void number_units(const Relations *r, const float *pair_features, float *restrict units) {
+    const float *weight = r->pair_weight + (r->keys + r->vector_count) * r->unit_count;
+    memset(units, 0, r->unit_count * sizeof *units);
+    for (int64_t n = 0; n < r->numbers; n++)
+        add_scaled(units, weight + n * r->unit_count, pair_features[r->keys + n], r->unit_count);
 }
 
 /* What all candidates share: each placed item's weight at each decay, its units, and the means of the numbers above. */
-FAST static void summarise_above(const Decoder *d, const float *above, int64_t placed, float *weights, float *units,
-                                 float *means) {
-    memset(means, 0, DECAYS * d->numbers * sizeof *means);
-    for (int64_t j = 0; j < placed; j++) number_units(d, above + j * d->pair_width, units + j * PAIR_UNITS);
-    for (int decay = 0; decay < DECAYS; decay++) {
+typedef struct {
+    const float *pair_features;
+    int64_t placed, pair_width;
+    float *weights, *units, *means;
+} Above;
+
+FAST static void summarise_above(const Relations *r, const Above *above) {
+    const int64_t decays = r->decay_count;
+    memset(above->means, 0, decays * r->numbers * sizeof(float));
+    for (int64_t j = 0; j < above->placed; j++)
+        number_units(r, above->pair_features + j * above->pair_width, above->units + j * r->unit_count);
+    for (int64_t decay = 0; decay < decays; decay++) {
         float weight = 1, total = 0;
-        for (int64_t j = placed; j--; weight = weight > 1e-12f ? weight * d->decays[decay] : 0)
-            total += weights[j * DECAYS + decay] = weight;
-        for (int64_t j = 0; j < placed; j++)
-            add_scaled(means + decay * d->numbers, above + j * d->pair_width + d->keys,
-                       weights[j * DECAYS + decay] / total, d->numbers);
+        for (int64_t j = above->placed - 1; j >= 0; j--) {
+            above->weights[j * decays + decay] = weight;
+            total += weight;
+            weight = weight > 1e-12f ? weight * r->decays[decay] : 0; /* denormal numbers are very slow */
+        }
+        for (int64_t j = 0; j < above->placed; j++)
+            add_scaled(above->means + decay * r->numbers, above->pair_features + j * above->pair_width + r->keys,
+                       above->weights[j * decays + decay] / total, r->numbers);
     }
 }
 
-/* One candidate's inputs [features][DECAYS] of the relations' output layer. */
-FAST static void relations(const Decoder *d, const float *own, const float *above, int64_t placed, const float *weights,
-                           const float *their_units, const float *means, float *inputs) {
-    const int64_t likenesses = d->keys + d->vector_count, summed = likenesses + PAIR_UNITS;
-    float own_units[PAIR_UNITS], pair[summed], sums[DECAYS][summed];
+/* One candidate's inputs [features][decays] of the relations' output layer. */
+FAST static void relations(const Relations *r, const float *own, const Above *above, float *inputs) {
+    const int64_t decays = r->decay_count, unit_count = r->unit_count;
+    const int64_t likenesses = r->keys + r->vector_count, summed = likenesses + unit_count;
+    float own_units[unit_count], units[unit_count], pair[summed], sums[decays][summed];
     memset(sums, 0, sizeof sums);
-    number_units(d, own, own_units);
-    for (int64_t j = 0; j < placed; j++) {
-        const float *other = above + j * d->pair_width;
-        for (int64_t k = 0; k < d->keys; k++) pair[k] = own[k] == other[k] && own[k] > 0;
-        for (int64_t v = 0, start = d->keys + d->numbers; v < d->vector_count; start += d->vector_sizes[v++]) {
-            const float cosine = fmaxf(dot(own + start, other + start, d->vector_sizes[v]), 0);
-            pair[d->keys + v] = cosine * cosine;
+    number_units(r, own, own_units);
+    for (int64_t j = 0; j < above->placed; j++) {
+        const float *other = above->pair_features + j * above->pair_width;
+        for (int64_t k = 0; k < r->keys; k++) pair[k] = own[k] == other[k] && own[k] > 0;
+        for (int64_t v = 0, start = r->keys + r->numbers; v < r->vector_count; start += r->vector_sizes[v++]) {
+            const float cosine = fmaxf(dot(own + start, other + start, r->vector_sizes[v]), 0);
+            pair[r->keys + v] = cosine * cosine;
         }
-        float units[PAIR_UNITS];
-        for (int u = 0; u < PAIR_UNITS; u++)
-            units[u] = d->pair_bias[u] + own_units[u] - their_units[j * PAIR_UNITS + u];
+        for (int64_t u = 0; u < unit_count; u++)
+            units[u] = r->pair_bias[u] + own_units[u] - above->units[j * unit_count + u];
         for (int64_t k = 0; k < likenesses; k++)
-            add_scaled(units, d->pair_weight + k * PAIR_UNITS, pair[k], PAIR_UNITS);
-        for (int u = 0; u < PAIR_UNITS; u++) pair[likenesses + u] = fmaxf(units[u], 0);
-        for (int decay = 0; decay < DECAYS; decay++) add_scaled(sums[decay], pair, weights[j * DECAYS + decay], summed);
+            if (pair[k] != 0) add_scaled(units, r->pair_weight + k * unit_count, pair[k], unit_count);
+        for (int64_t u = 0; u < unit_count; u++) pair[likenesses + u] = fmaxf(units[u], 0);
+        for (int64_t decay = 0; decay < decays; decay++)
+            add_scaled(sums[decay], pair, above->weights[j * decays + decay], summed);
     }
-    for (int decay = 0; decay < DECAYS; decay++) {
-        for (int64_t f = 0; f < summed; f++) inputs[f * DECAYS + decay] = logf(1 + sums[decay][f]);
-        for (int64_t n = 0; n < d->numbers; n++) inputs[(summed + n) * DECAYS + decay] = means[decay * d->numbers + n];
+    for (int64_t decay = 0; decay < decays; decay++) {
+        for (int64_t f = 0; f < summed; f++) inputs[f * decays + decay] = logf(1 + sums[decay][f]);
+        for (int64_t n = 0; n < r->numbers; n++)
+            inputs[(summed + n) * decays + decay] = above->means[decay * r->numbers + n];
     }
 }
 
@@ -86,7 +92,7 @@ FAST static void attend(const Decoder *d, const Layer *layer, const float *query
     for (int64_t head = 0, start = 0; head < d->heads; head++, start += size) {
         float highest = -1e30f, total = 0;
         for (int64_t j = 0; j <= placed; j++) {
-            const int64_t distance = placed - j < FARTHEST ? placed - j : FARTHEST;
+            const int64_t distance = smaller(placed - j, layer->farthest);
             scores[j] = scale * dot(query + start, (j < placed ? keys + j * stride : key) + start, size) +
                         layer->distance_bias[distance * d->heads + head];
             highest = fmaxf(highest, scores[j]);
@@ -98,11 +104,13 @@ FAST static void attend(const Decoder *d, const Layer *layer, const float *query
 }
 
 typedef struct {
-    float *x, *normed, *gates, *qkv, *wide, *weights, *units, *means;
+    float *x, *normed, *gates, *qkv, *wide;
+    Above above;
     uint8_t *bytes;
 } Scratch;
 
-FAST void project(const Decoder *d, const Layer *layer, const float *x, int64_t count, float *normed,
+/* The gated Q, K and V [count][3 width] of x, and all the layer's gates. `normed` is scratch. */
+FAST static void project(const Decoder *d, const Layer *layer, const float *x, int64_t count, float *normed,
                   float *restrict gates, float *qkv, uint8_t *bytes) {
     const int64_t width = d->width, size = layer->gate.outputs;
     layer_norm(&layer->attention_norm, x, count, width, normed);
@@ -121,11 +129,12 @@ FAST static void decode_chunk(const Decoder *d, const States *states, const int6
                               float *new_values) {
     const int64_t width = d->width, bytes = width * sizeof(float);
     for (int64_t c = 0; c < count; c++) memcpy(s->x + c * width, states->vector + rows[c] * width, bytes);
-    if (d->relations_out.outputs) {
+    if (d->relations) {
+        const Linear *out = &d->relations->out;
         for (int64_t c = 0; c < count; c++)
-            relations(d, states->pair_features + rows[c] * d->pair_width, cache->pair_features, placed, s->weights,
-                      s->units, s->means, s->wide + c * d->relations_out.inputs);
-        linear(&d->relations_out, s->wide, d->relations_out.inputs, count, s->x, 1, s->bytes);
+            relations(d->relations, states->pair_features + rows[c] * d->pair_width, &s->above,
+                      s->wide + c * out->inputs);
+        linear(out, s->wide, out->inputs, count, s->x, 1, s->bytes);
     }
     for (int64_t at = 0; at < d->layer_count; at++) {
         const Layer *layer = d->layers + at;
@@ -161,19 +170,23 @@ FAST static void decode_chunk(const Decoder *d, const States *states, const int6
 FAST int score(const Decoder *d, const States *states, const int64_t *rows, int64_t count, const Cache *cache,
                int64_t placed, float *logits, float *new_keys, float *new_values) {
     const int64_t width = d->width, stride = d->layer_count * width;
-    const int64_t widest = padded(d->hidden + d->relations_out.inputs + width, 8);
-    const int64_t floats = CHUNK * (9 * width + widest) + placed * (DECAYS + PAIR_UNITS) + DECAYS * d->numbers;
+    const Relations *r = d->relations;
+    const int64_t widest = padded(d->hidden + (r ? r->out.inputs : 0) + width, DEPTH);
+    const int64_t of_above = r ? placed * (r->decay_count + r->unit_count) + r->decay_count * r->numbers : 0;
+    const int64_t floats = CHUNK * (9 * width + widest) + of_above;
     Scratch s = {.x = malloc(floats * sizeof(float) + CHUNK * widest)};
     if (!s.x) return 0;
     s.normed = s.x + CHUNK * width;
     s.gates = s.normed + CHUNK * width;
     s.qkv = s.gates + CHUNK * 4 * width;
     s.wide = s.qkv + CHUNK * 3 * width;
-    s.weights = s.wide + CHUNK * widest;
-    s.units = s.weights + placed * DECAYS;
-    s.means = s.units + placed * PAIR_UNITS;
     s.bytes = (uint8_t *)(s.x + floats);
-    if (d->relations_out.outputs) summarise_above(d, cache->pair_features, placed, s.weights, s.units, s.means);
+    if (r) {
+        s.above = (Above){cache->pair_features, placed, d->pair_width, .weights = s.wide + CHUNK * widest};
+        s.above.units = s.above.weights + placed * r->decay_count;
+        s.above.means = s.above.units + placed * r->unit_count;
+        summarise_above(r, &s.above);
+    }
     for (int64_t at = 0; at < count; at += CHUNK)
         decode_chunk(d, states, rows + at, smaller(count - at, CHUNK), cache, placed, &s, logits + at * d->targets,
                      new_keys + at * stride, new_values + at * stride);
@@ -181,17 +194,16 @@ FAST int score(const Decoder *d, const States *states, const int64_t *rows, int6
     return 1;
 }
 
-/* `score` for `rows` [paths][count]. Each path's part of the cache has room for `slots`. */
 EXPORTED int score_paths(const Decoder *d, const States *states, const int64_t *rows, int64_t paths, int64_t count,
-                         const Cache *cache, int64_t slots, int64_t placed, float *logits, const Cache *entries) {
+                         const Cache *cache, int64_t placed, float *logits, const Cache *entries) {
     const int64_t stride = d->layer_count * d->width;
     for (int64_t path = 0; path < paths; path++) {
-        const int64_t slot = path * slots, at = path * count;
+        const int64_t slot = path * placed, at = path * count;
         const Cache own = {cache->keys + slot * stride, cache->values + slot * stride,
                            cache->pair_features + slot * d->pair_width};
         if (!score(d, states, rows + at, count, &own, placed, logits + at * d->targets, entries->keys + at * stride,
                    entries->values + at * stride))
-            return 0;
+            return NO_MEMORY;
     }
-    return 1;
+    return DONE;
 }

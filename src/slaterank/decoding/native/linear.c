@@ -2,12 +2,13 @@
  *
  * Weights have 7 bits with a scale per output, and activations 7 bits with a scale per row. With 7 bits, four products
  * fit in an int16, so AVX2 never saturates. The sums are exact integers, so both kernels give the same result.
+ *
+ * The weights of PANEL outputs are stored together, as [outputs / PANEL][inputs / 4][PANEL][4]. One pass computes SPAN
+ * outputs. Outputs are padded to a multiple of SPAN, and inputs to one of DEPTH.
  */
 #include "native.h"
 
-#define PANEL 16   /* outputs whose weights are stored together: [outputs / PANEL][inputs / 4][PANEL][4] */
 #define TILE 4     /* rows that share one pass over the weights */
-#define SPAN 32    /* outputs of one pass: two panels. The weights are padded to a multiple of it */
 #define LEVELS 127 /* of an activation */
 #define WIDE __attribute__((target("avx512f,avx512vnni")))
 
@@ -142,7 +143,7 @@ FAST static inline void dequantise(const Linear *layer, int64_t first, const int
 FAST void linear(const Linear *given, const float *x, int64_t stride, int64_t count, float *y, int adds,
                  uint8_t *bytes) {
     const Linear layer = *given; /* a copy, which no store to y can change */
-    const int64_t depth = padded(layer.inputs, 8);
+    const int64_t depth = padded(layer.inputs, DEPTH);
     float lows[CHUNK], steps[CHUNK];
     for (int64_t row = 0; row < count; row++)
         quantise(x + row * stride, layer.inputs, bytes + row * depth, lows + row, steps + row);
@@ -158,13 +159,12 @@ FAST void linear(const Linear *given, const float *x, int64_t stride, int64_t co
     }
 }
 
-/* One linear layer alone, for any number of rows. 0 if memory ran out. */
 EXPORTED int apply_linear(const Linear *layer, const float *x, int64_t count, float *y) {
-    uint8_t *bytes = malloc(CHUNK * padded(layer->inputs, 8));
-    if (!bytes) return 0;
+    uint8_t *bytes = calloc(CHUNK, padded(layer->inputs, DEPTH));
+    if (!bytes) return NO_MEMORY;
     for (int64_t at = 0; at < count; at += CHUNK)
         linear(layer, x + at * layer->inputs, layer->inputs, smaller(count - at, CHUNK), y + at * layer->outputs, 0,
                bytes);
     free(bytes);
-    return 1;
+    return DONE;
 }

@@ -1,61 +1,19 @@
-/* What the parts of the compiled module share. It needs x86 with AVX2, and does not build elsewhere.
- * library.py declares the same structures. */
+/* What the parts of the compiled module share. It needs x86 with AVX2, and does not build elsewhere. */
 #include <immintrin.h>
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "contract.h"
+
 #define FAST __attribute__((target("avx2,fma")))
 #define EXPORTED __attribute__((visibility("default")))
 #define CHUNK 48 /* rows at a time; it keeps the activations in the cache */
 
-enum { UNSUPPORTED, AVX2, VNNI };
-
-typedef struct {
-    int64_t kernel, inputs, outputs;
-    const int8_t *weights;             /* padded, and in panels: see linear.c */
-    const float *scales, *sums, *bias; /* per output; `sums` is of the dequantised weights */
-} Linear;
-
-typedef struct {
-    const float *weight, *bias;
-} Norm;
-
-typedef struct {
-    Norm attention_norm, feed_norm;
-    Linear gate, qkv, out, feed_in, feed_out;
-    const float *distance_bias; /* [FARTHEST + 1][heads] */
-} Layer;
-
-typedef struct {
-    int64_t width, heads, hidden, layer_count, targets, residual;
-    int64_t gate_x, gate_q, gate_k, gate_out; /* each gate's place among the gate layer's outputs, or -1 */
-    int64_t keys, numbers, vector_count, pair_width;
-    const int64_t *vector_sizes;
-    const float *decays, *pair_weight, *pair_bias; /* the weight is [likenesses + numbers][PAIR_UNITS] */
-    Linear relations_out;
-    const Layer *layers;
-    Norm norm;
-    const float *head_weight, *head_bias;
-} Decoder;
-
-/* These two are `ItemStates` and one path's `KVCache`. */
-typedef struct {
-    float *vector, *query, *key, *value, *out_gate, *pair_features, *pointwise;
-} States;
-
-typedef struct {
-    float *keys, *values, *pair_features;
-} Cache;
-
 /* linear.c. y[count][outputs] = x W + b for up to CHUNK rows of x, which are `stride` apart. With `adds`, y += that.
  * `bytes` has room for CHUNK rows of padded(inputs, 8). */
 void linear(const Linear *layer, const float *x, int64_t stride, int64_t count, float *y, int adds, uint8_t *bytes);
-
-/* decoder.c. The gated Q, K and V [count][3 width] of x, and all the layer's gates. `normed` is scratch. */
-void project(const Decoder *d, const Layer *layer, const float *x, int64_t count, float *normed, float *gates,
-             float *qkv, uint8_t *bytes);
 
 /* decoder.c. Candidates `rows` below `placed` items -> their logits and cache entries. 0 if memory ran out. */
 int score(const Decoder *d, const States *states, const int64_t *rows, int64_t count, const Cache *cache,
@@ -108,7 +66,7 @@ FAST static inline void layer_norm(const Norm *norm, const float *restrict x, in
         for (int64_t k = 0; k < width; k++) mean += x[k];
         mean /= width;
         for (int64_t k = 0; k < width; k++) y[k] = x[k] - mean;
-        const float factor = 1 / sqrtf(dot(y, y, width) / width + 1e-5f);
+        const float factor = 1 / sqrtf(dot(y, y, width) / width + norm->epsilon);
         for (int64_t k = 0; k < width; k++) y[k] = y[k] * factor * norm->weight[k] + norm->bias[k];
     }
 }

@@ -1,49 +1,12 @@
-/* The greedy search for one page. It mirrors `Decoder.run` in decode.py, with shortlist.py and rules/forms.py.
+/* The greedy search for one page. It mirrors `GreedySearch.run` in decode.py, with shortlist.py and rules/forms.py.
  *
  * Between two steps of the network, NumPy's calls on 100 candidates take nearly as long as the steps themselves.
- * It departs from decode.py in one way: of a shortlist, it scores only those that could win.
  */
 #include <float.h>
 
 #include "native.h"
 
-#define UNPINNED -1
-#define NO_PARENT -1
-#define FAVOURITES 4         /* of a shortlist, that are always scored: one tile of linear.c */
 #define NOT_ALLOWED -DBL_MAX /* the module is compiled without infinities */
-
-enum { SLOTS, AT_LEAST, AT_MOST };
-
-typedef struct {
-    int64_t form, amount, span; /* `at_least` and `top`, or `at_most` and `within` */
-    int64_t key_width, key_count;
-    const int64_t *keys;     /* [candidates][key_width]; 0 is none */
-    const int64_t *per_slot; /* whether the slot is reserved, or how many later ones may still take a member */
-} Rule;
-
-typedef struct {
-    int64_t size;
-    const float *logits; /* [reach][size][size][targets] */
-} PairTable;
-
-/* What is the same for all of a model's pages. */
-typedef struct {
-    double tie, logit_clip, lasting_share, decay, headroom;
-    int64_t bias_slots, examined_slots, reach, table_count;
-    const double *position_logits, *examination;
-    const int64_t *parents;
-    const PairTable *tables;
-} Scorer;
-
-typedef struct {
-    int64_t candidates, size, shortlist, depth, rule_count, has_pins;
-    const double *value_weights;
-    const int64_t *categories, *pins, *is_pinned;
-    const Rule *rules;
-    int64_t *placed; /* these three are the result, per slot */
-    float *logits;
-    double *severity;
-} Page;
 
 typedef struct {
     const Scorer *scorer;
@@ -103,7 +66,7 @@ static int64_t mask(Search *s) {
     }
     double least = DBL_MAX;
     for (int64_t c = 0; c < page->candidates; c++) {
-        s->is_allowed[c] = pinned == UNPINNED ? s->is_free[c] && !page->is_pinned[c] : c == pinned;
+        s->is_allowed[c] = pinned < 0 ? s->is_free[c] && !page->is_pinned[c] : c == pinned;
         if (s->is_allowed[c]) least = fmin(least, s->severity[c]);
     }
     int64_t count = 0;
@@ -136,7 +99,7 @@ static double value_of(const Search *s, int64_t c, const float *logits) {
     double probabilities[s->targets], value = 0;
     for (int64_t t = 0; t < s->targets; t++) {
         const float logit = logits[t] + s->pair_logits[c * s->targets + t];
-        const double given = scorer->parents[t] == NO_PARENT ? examined : probabilities[scorer->parents[t]];
+        const double given = scorer->parents[t] < 0 ? examined : probabilities[scorer->parents[t]];
         probabilities[t] = given / (1 + exp(fmin(-bias[t] - logit, scorer->logit_clip)));
         value += probabilities[t] * s->page->value_weights[c * s->targets + t];
     }
@@ -184,21 +147,21 @@ static void choose_whom_to_score(Search *s, int64_t allowed_count) {
  * estimate by the largest factor that a favourite did, and by the headroom. */
 static int64_t count_contenders(const Search *s) {
     double best = 0, rise = 1;
-    for (int64_t at = 0; at < FAVOURITES; at++) {
+    for (int64_t at = 0; at < s->scorer->favourites; at++) {
         const double estimated = s->values[s->tried[at]],
                      value = value_of(s, s->tried[at], s->logits + at * s->targets);
         if (estimated <= 0 || value <= 0) return s->tried_count; /* factors mean nothing here */
         best = fmax(best, value);
         rise = fmax(rise, value / estimated);
     }
-    int64_t count = FAVOURITES;
+    int64_t count = s->scorer->favourites;
     while (count < s->tried_count && s->values[s->tried[count]] >= best / rise / s->scorer->headroom) count++;
-    return smaller(padded(count, FAVOURITES), s->tried_count);
+    return smaller(padded(count, s->scorer->favourites), s->tried_count);
 }
 
 /* 0 if memory ran out. */
 static int score_tried(Search *s, const Decoder *d, const States *states, const Cache *cache, const Cache *entries) {
-    const int64_t first = s->is_shortlist ? smaller(FAVOURITES, s->tried_count) : s->tried_count;
+    const int64_t first = s->is_shortlist ? smaller(s->scorer->favourites, s->tried_count) : s->tried_count;
     const int64_t offset = first * d->layer_count * d->width;
     if (!score(d, states, s->tried, first, cache, s->slot, s->logits, entries->keys, entries->values)) return 0;
     if (first < s->tried_count) s->tried_count = count_contenders(s);
@@ -273,12 +236,15 @@ static int fill_slots(Search *s, const Decoder *d, const States *states, const C
     return 1;
 }
 
-/* The candidates are the rows of `states`, in order. 0 if memory ran out. */
 EXPORTED int fill_page(const Decoder *d, const Scorer *scorer, const States *states, const Page *page) {
     const int64_t count = page->candidates, cells = count * d->targets, stride = d->layer_count * d->width;
     const int64_t decoded = smaller(page->size, page->depth);
     int64_t keys = 0;
-    for (int64_t at = 0; at < page->rule_count; at++) keys += page->rules[at].key_count;
+    for (int64_t at = 0; at < page->rule_count; at++) {
+        const int64_t form = page->rules[at].form;
+        if (form != SLOTS && form != AT_LEAST && form != AT_MOST) return UNKNOWN_FORM;
+        keys += page->rules[at].key_count;
+    }
     int64_t *indexes = malloc((count + keys) * sizeof *indexes);
     double *doubles = malloc(2 * count * sizeof *doubles);
     float *floats = calloc(5 * cells, sizeof *floats);
@@ -312,5 +278,5 @@ EXPORTED int fill_page(const Decoder *d, const Scorer *scorer, const States *sta
     free(floats);
     free(cached);
     free(flags);
-    return is_done;
+    return is_done ? DONE : NO_MEMORY;
 }

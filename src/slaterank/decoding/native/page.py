@@ -1,65 +1,92 @@
-"""Handing one page's greedy search to `page.c`."""
+"""Handing one page's greedy search to page.c."""
 
 from typing import Any
 
-import numpy as np
-
-from slaterank.decoding import greedy, shortlist
+from slaterank.decoding import decode, shortlist
 from slaterank.decoding.backend import ItemStates
 from slaterank.decoding.decode import Filled, Search, StackCandidates
-from slaterank.decoding.native import library as native
 from slaterank.decoding.native.backend import NativeBackend
+from slaterank.decoding.native.library import Memory, call, library
 from slaterank.decoding.pair_effects import REACH
 from slaterank.decoding.rules.constraints import StackRules
-from slaterank.decoding.rules.forms import FORMS, Form
+from slaterank.decoding.rules.forms import AtLeast, AtMost, Form, Slots
 from slaterank.decoding.scorer import LOGIT_CLIP, Scorer
-
-HEADROOM = 1.1  # by which a shortlisted candidate is thought able to exceed its estimate; see `count_contenders`
 
 
 class CompiledSearch:
-    """With an endless `HEADROOM` it gives the page that `Decoder` gives, if that has no beam and no look-ahead."""
+    """It gives the page that `GreedySearch` gives."""
 
     def __init__(self, scorer: Scorer, backend: NativeBackend) -> None:
         self._weights = backend.weights
-        self._memory = native.Memory()
+        self._memory = Memory()
         bias = scorer.position_bias
-        address = self._memory.address
-        tables = [native.PairTable(table.shape[1], address(table)) for table in scorer.pair_effects.tables.values()]
-        self._scorer = native.Scorer(
-            *(greedy.TIE, LOGIT_CLIP, shortlist.LASTING_SHARE, shortlist.DECAY, HEADROOM),
-            *(len(bias.logits), len(bias.examination), REACH, len(tables)),
-            *(address(bias.logits, np.float64), address(bias.examination, np.float64)),
-            address(scorer.layout.targets.parents, np.int64),
-            self._memory.structures(native.PairTable, tables),
+        tables = scorer.pair_effects.tables.values()
+        self._scorer = self._memory.new(
+            "Scorer",
+            tie=decode.TIE,
+            logit_clip=LOGIT_CLIP,
+            lasting_share=shortlist.LASTING_SHARE,
+            decay=shortlist.DECAY,
+            headroom=shortlist.HEADROOM,
+            favourites=shortlist.FAVOURITES,
+            bias_slots=len(bias.logits),
+            examined_slots=len(bias.examination),
+            reach=REACH,
+            table_count=len(tables),
+            position_logits=bias.logits,
+            examination=bias.examination,
+            parents=scorer.layout.targets.parents,
+            tables=[self._memory.new("PairTable", size=table.shape[1], logits=table) for table in tables],
         )
 
-    def __call__(self, states: ItemStates, candidates: StackCandidates, rules: StackRules, search: Search) -> Filled:
-        """For a stack of one page, whose candidates are the rows of `states`."""
-        memory = native.Memory()
+    def __call__(
+        self, states: ItemStates, candidates: StackCandidates, rules: StackRules, search: Search
+    ) -> Filled | None:
+        """For a stack of one page, whose candidates are the rows of `states`. None if C does not know a rule's form."""
+        memory = Memory()
         grid = rules.grid
         count = len(states.vector)
         size = int(grid.sizes[0])
-        targets = self._weights.decoder.targets
-        filled = Filled(np.zeros((1, size), np.int64), np.zeros((1, size, targets), np.float32), np.zeros((1, size)))
-        page = native.Page(
-            *(count, size, min(search.shortlist, count), search.depth, len(rules.forms), rules.has_pins),
-            memory.address(candidates.value_weights, np.float64),
-            *(memory.address(array, np.int64) for array in (candidates.categories, grid.pins, grid.is_pinned)),
-            memory.structures(native.Rule, [_rule(form, size, memory) for form in rules.forms]),
-            *(array.ctypes.data for array in filled),
+        compiled_rules = [_rule(form, memory) for form in rules.forms]
+        if None in compiled_rules:
+            return None
+
+        filled = Filled.blank(1, size, self._weights.decoder.targets)
+        page = memory.new(
+            "Page",
+            candidates=count,
+            size=size,
+            shortlist=min(search.shortlist, count),
+            depth=search.depth,
+            rule_count=len(compiled_rules),
+            has_pins=rules.has_pins,
+            value_weights=candidates.value_weights,
+            categories=candidates.categories,
+            pins=grid.pins,
+            is_pinned=grid.is_pinned,
+            rules=compiled_rules,
+            **filled._asdict(),
         )
-        native.call("fill_page", self._weights.decoder, self._scorer, native.pointers(states), page)
+        call("fill_page", self._weights.decoder, self._scorer, memory.of_arrays("States", states), page)
         return filled
 
 
-def _rule(form: Form, size: int, memory: native.Memory) -> Any:
-    """A number beyond the page's size means the same as one just past it, and might not fit in an int64."""
+def _rule(form: Form, memory: Memory) -> Any:
+    """None for a form that C does not know. A subclass of a known one may behave otherwise, so it is unknown too."""
     rule = form.rule
-    amount = rule.at_least or rule.at_most or 0
-    span = rule.top or rule.within or 0
-    return native.Rule(
-        *(list(FORMS).index(rule.form), min(amount, size + 1), min(span, size + 1)),
-        *(form.keys.shape[2], int(form.keys.max()) + 1),
-        *(memory.address(array, np.int64) for array in (form.keys, form.per_slot)),
-    )
+    fields: dict[str, Any]
+    if type(form) is Slots:
+        fields = {"form": library().SLOTS, "amount": 0, "span": 0, "per_slot": form.is_reserved}
+    elif type(form) is AtLeast:
+        fields = {
+            "form": library().AT_LEAST,
+            "amount": rule.at_least,
+            "span": rule.top,
+            "per_slot": form.openings_after,
+        }
+    elif type(form) is AtMost:
+        fields = {"form": library().AT_MOST, "amount": rule.at_most, "span": rule.within, "per_slot": []}
+    else:
+        return None
+    key_count = int(form.keys.max()) + 1
+    return memory.new("Rule", key_width=form.keys.shape[2], key_count=key_count, keys=form.keys, **fields)

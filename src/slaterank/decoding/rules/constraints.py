@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slaterank.config import Rule
+from slaterank.config.rules import Rule
 from slaterank.decoding.rules.forms import FORMS, UNPINNED, Form, Grid, Partial
 from slaterank.features.block import Ids
 from slaterank.logs.roles import rule_value
@@ -70,7 +70,12 @@ class StackRules:
 
     def broken_forms(self, severity: np.ndarray) -> list[Form]:
         """The rules that any of these severities breaks. The n-th rule is a severity's n-th binary digit."""
-        return [form for at, form in enumerate(self.forms) if (severity // 0.5**at % 2).any()]
+        broken = []
+        for at, form in enumerate(self.forms):
+            is_broken = np.floor(severity * 2.0**at) % 2 == 1
+            if is_broken.any():
+                broken.append(form)
+        return broken
 
     def names(self, pages: np.ndarray, severity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For finished pages [pages, slots]: the rule that gave way or placed each item, and whether one gave way."""

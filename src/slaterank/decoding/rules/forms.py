@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from slaterank.config import Rule
+from slaterank.config.rules import Rule
 
 UNPINNED = -1
 
@@ -34,7 +34,6 @@ class Grid:
 class Form(Protocol):
     rule: Rule
     keys: np.ndarray  # [pages, candidates, n]. Candidates with equal keys are alike to this rule; 0 is none
-    per_slot: np.ndarray  # what the compiled search needs to know of each slot
 
     def violations(self, partial: Partial) -> np.ndarray:
         """[paths, candidates]: who would break the rule in the next slot."""
@@ -61,7 +60,6 @@ class AtMost:
         values, codes = np.unique(np.append(0, keys), return_inverse=True)
         self.keys = codes[1:].reshape(keys.shape)
         self._values = len(values)
-        self.per_slot = np.zeros(0)
 
     def violations(self, partial: Partial) -> np.ndarray:
         page, placed, _ = partial
@@ -118,9 +116,8 @@ class AtLeast:
         self._tops = np.minimum(grid.sizes, rule.top)
         in_top = np.arange(grid.pins.shape[1]) < self._tops[:, None]
         may_be_member = in_top & ((grid.pins == UNPINNED) | np.take_along_axis(self._members, grid.pins, 1))
-        self._openings_after = may_be_member.sum(axis=1, keepdims=True) - may_be_member.cumsum(axis=1)
+        self.openings_after = may_be_member.sum(axis=1, keepdims=True) - may_be_member.cumsum(axis=1)
         self._in_top = in_top
-        self.per_slot = self._openings_after
 
     def violations(self, partial: Partial) -> np.ndarray:
         page, placed, _ = partial
@@ -128,7 +125,7 @@ class AtLeast:
         if slot >= (self.rule.top or 0):
             return np.zeros(partial.free.shape, bool)
         lacking = self._wanted - self._members[page[:, None], placed].sum(axis=1)
-        is_due = (lacking > self._openings_after[page, slot]) & self._in_top[page, slot]
+        is_due = (lacking > self.openings_after[page, slot]) & self._in_top[page, slot]
         ends_short = (slot == self._tops[page] - 1) & (self._wanted > self._tops[page])  # the page is too short
         return (is_due[:, None] & ~self._members[page]) | ends_short[:, None]
 
@@ -142,7 +139,7 @@ class AtLeast:
     def places(self, pages: np.ndarray) -> np.ndarray:
         is_member = np.take_along_axis(self._members, pages, 1)
         lacking = self._wanted - (is_member.cumsum(axis=1) - is_member)
-        return is_member & self._in_top & (lacking > self._openings_after)
+        return is_member & self._in_top & (lacking > self.openings_after)
 
     def allows_any_order(self, page: np.ndarray, slots: list[int]) -> bool:
         is_member = self._members[0, page]
@@ -161,21 +158,21 @@ class Slots:
         self.keys = keys
         self._grid = grid
         self._members = keys[..., 0] > 0
-        self._is_reserved = self.per_slot = np.isin(np.arange(grid.pins.shape[1]) + 1, rule.slots or [])
+        self.is_reserved = np.isin(np.arange(grid.pins.shape[1]) + 1, rule.slots or [])
 
     def violations(self, partial: Partial) -> np.ndarray:
         members = self._members[partial.page]
-        if not self._is_reserved[partial.placed.shape[1]]:
+        if not self.is_reserved[partial.placed.shape[1]]:
             return members
         available = members & partial.free & ~self._grid.is_pinned[partial.page]
         return ~members & available.any(axis=1, keepdims=True)
 
     def urgency(self, partial: Partial) -> np.ndarray | None:
-        ordinary_slots = (~self._is_reserved[partial.placed.shape[1] : self._grid.sizes[0]]).sum()
+        ordinary_slots = (~self.is_reserved[partial.placed.shape[1] : self._grid.sizes[0]]).sum()
         return None if (partial.free[0] & ~self._members[0]).sum() < ordinary_slots else np.zeros(partial.free.shape[1])
 
     def places(self, pages: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(self._members, pages, 1) & self._is_reserved
+        return np.take_along_axis(self._members, pages, 1) & self.is_reserved
 
     def allows_any_order(self, page: np.ndarray, slots: list[int]) -> bool:
         return len(set(self._members[0, page[slots]].tolist())) == 1

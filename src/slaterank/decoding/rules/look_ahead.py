@@ -23,7 +23,7 @@ class LookAhead:
     """For a stack of one page. Candidates that are alike to every rule are one kind, and a plan is a list of kinds."""
 
     def __init__(self, rules: StackRules) -> None:
-        self._rules = rules
+        self.rules = rules
         self._size = int(rules.grid.sizes[0])
         is_pinned = rules.grid.is_pinned[0]
         signatures = np.column_stack([*(form.keys[0] for form in rules.forms), is_pinned.cumsum() * is_pinned])
@@ -57,7 +57,7 @@ class LookAhead:
 
     def _plan_for_subset(self) -> list[int]:
         """Each rule in turn is kept if it can be met together with those kept before it."""
-        forms = self._rules.forms
+        forms = self.rules.forms
         kept = list[Form]()
         plan = []
         for form in forms if len(forms) > 1 else ():
@@ -96,7 +96,7 @@ class LookAhead:
     def _options(self, page: "_PartialPage") -> list[int]:
         """The kinds that may come next, with the most urgent last."""
         partial = page.partial()
-        allowed = self._rules.open_to(partial)[0].copy()
+        allowed = self.rules.open_to(partial)[0].copy()
         urgency = np.zeros(len(self._kind_of))
         for form in self.kept:
             self._budget -= 1 + form.keys.size // _KEYS_PER_CHECK

@@ -12,7 +12,6 @@ from slaterank.features.block import Ids, Values
 from slaterank.features.hashing import hash_ids
 from slaterank.features.kinds.protocol import FeatureKind, InputShape, Nature, RowContext, SavedState, WarmStart
 from slaterank.features.vocabulary import Vocabulary
-from slaterank.io.arrays import table_of, table_to_bytes
 from slaterank.io.cast import id_column
 from slaterank.io.cells import to_id
 from slaterank.io.notation import Notation
@@ -79,10 +78,10 @@ class Category:
         return InputShape("category", "ids", 1, self.spec.dim, self.name, self.table_shape)
 
     def save(self) -> SavedState:
-        return SavedState(files={"ids.parquet": table_to_bytes(self.vocabulary.table)})
+        return SavedState(files=self.vocabulary.to_files())
 
     def load(self, state: SavedState) -> None:
-        self.vocabulary = Vocabulary(table_of(state.files["ids.parquet"]))
+        self.vocabulary = Vocabulary.of_files(state.files)
 
     def json_schema(self) -> dict[str, Any]:
         return {"type": ["string", "number", "boolean", "null"], "description": "A category."}

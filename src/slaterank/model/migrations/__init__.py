@@ -1,11 +1,33 @@
 """All that is particular to earlier formats. The rest of the package knows only the current one."""
 
 from collections.abc import Mapping
+from typing import Any, TypeVar
 
+from slaterank.features.encoder import Encoder
 from slaterank.io.arrays import Buffer
-from slaterank.model.migrations import v1
+from slaterank.model.migrations import v1, v2
+
+T = TypeVar("T")
 
 
 def upgrade_files(version: int, files: Mapping[str, Buffer]) -> Mapping[str, Buffer]:
     """A model folder's files, as the current format would hold them."""
-    return v1.upgrade_files(files) if version == 1 else files
+    if version <= 1:
+        files = v1.upgrade_files(files)
+    if version <= 2:
+        files = v2.upgrade_files(files)
+    return files
+
+
+def upgrade_checkpoint(progress: dict[str, Any], tensors: dict[str, T]) -> tuple[dict[str, Any], dict[str, T]]:
+    if progress["format"] == 1:
+        progress = v1.upgrade_progress(progress)
+        tensors = v1.renamed(tensors)
+    return progress, tensors
+
+
+def encoder_to_resume(first_format: int, encoder: Encoder, tensors: Mapping[str, Any]) -> Encoder:
+    """The encoder with the inputs that a run had, which began in that format."""
+    if first_format == 1:
+        return encoder.changed(encoder.config, v1.checkpoint_statistics(encoder.statistics, tensors))
+    return encoder

@@ -16,6 +16,7 @@ from slaterank.errors import ModelError
 from slaterank.features.derived.counts import CountTable, tables_to_arrays
 from slaterank.features.hashing import hash_ids
 from slaterank.features.kinds import FeatureSet
+from slaterank.features.layout import MISSING_NUMBER, Inputs, Layout
 from slaterank.features.saving import COUNTS, FEATURES, ITEMS
 from slaterank.features.statistics import Statistics
 from slaterank.io.arrays import Arrays, Buffer, arrays_of, arrays_to_bytes, table_of, table_to_bytes
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _RENAMED = {"head.merit.": "head.", "head.slot": "position.slot", "head.trend": "position.trend"}
 _RESERVED_ENTRIES = 2  # the first rows of an ids file stood for "missing" and "unknown"
 _ASSUMED_ROWS = 1_000  # behind the knots, where the folder's counts do not say
+_SAMPLE_ROWS = 240
 
 
 def upgrade_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
@@ -122,3 +124,21 @@ def _training_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
         "position-bias": {"logits": logits, "examination": np.ones(1)},
     }
     return {f"{name}.safetensors": arrays_to_bytes(own) for name, own in arrays.items()}
+
+
+def made_up_rows(layout: Layout) -> Inputs:
+    """Plausible encoded rows, since a folder of this format keeps none from its training."""
+    rng = np.random.default_rng(0)
+    inputs = layout.blank(_SAMPLE_ROWS)
+    inputs.numbers[:] = np.where(
+        rng.random(inputs.numbers.shape) < 0.05, MISSING_NUMBER, rng.random(inputs.numbers.shape)
+    )
+    inputs.dense[:, : layout.first_derived] = rng.normal(size=(_SAMPLE_ROWS, layout.first_derived))
+    inputs.keys[:] = rng.integers(8, size=inputs.keys.shape)
+    for field in layout.fields:
+        if field.table:
+            ids = rng.integers(layout.tables[field.table][0], size=(_SAMPLE_ROWS, field.size))
+            inputs.ids[:, field.columns] = -np.sort(-ids)  # lists are padded at the end
+        elif field.form == "vector":
+            inputs.dense[:, field.columns.stop - 1] = 0
+    return inputs

@@ -11,7 +11,7 @@ from slaterank.errors import ConfigError
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for Pydantic to type, so that a column named `no` or `2026` stays a name."""
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    yaml_implicit_resolvers = {
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }

@@ -1,11 +1,11 @@
-"""The graphs of a format 1 export as a backend. They pack all states in one array, and hold the position bias."""
+"""The graphs of an earlier format's export, as a backend."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from slaterank.decoding.backend import ItemStates, KVCache
-from slaterank.decoding.onnx_backend import Graph
+from slaterank.decoding.backend import Backend, ItemStates, KVCache
+from slaterank.decoding.onnx_backend import Graph, OnnxBackend, input_widths
 from slaterank.decoding.scorer import PositionBias
 from slaterank.features.layout import Inputs, Layout
 from slaterank.io.arrays import Buffer
@@ -13,11 +13,39 @@ from slaterank.io.arrays import Buffer
 _DOMINANT = 1e8
 
 
+def earlier_backend(
+    version: int,
+    layout: Layout,
+    graphs: Mapping[str, Buffer],
+    int8: bool,
+    bias: PositionBias | None,
+    threads: int | None,
+) -> tuple[Backend, PositionBias | None]:
+    """And the position bias that goes with it."""
+    if version == 1:
+        packed = PackedGraphs(layout, graphs, int8, threads)
+        return packed, packed.position_bias
+
+    # Format 2 has the id tables inside `embed`, whose results go to `states`.
+    embed = Graph(graphs["embed"], threads)
+    embed.check_widths(input_widths(layout))
+    states = Graph(graphs["states"], threads)
+
+    def item_tower(inputs: Inputs) -> ItemStates:
+        embedded = dict(zip(("row", "pair_features", "rank_logits"), embed(inputs._asdict()), strict=True))
+        return ItemStates(*states(embedded))
+
+    return OnnxBackend(layout, item_tower, Graph(graphs["step"], threads), int8), bias
+
+
 class PackedGraphs:
+    """Format 1 packs all states in one array, and its graphs hold the position bias."""
+
     def __init__(self, layout: Layout, graphs: Mapping[str, Buffer], int8: bool, threads: int | None) -> None:
         self.name = "onnx-int8" if int8 else "onnx"
         self.one_page_per_call = int8
         self._encode, self._shown, self._step = (Graph(graphs[name], threads) for name in ("encode", "shown", "step"))
+        self._encode.check_widths(input_widths(layout))
         self.cache_widths: tuple[int, ...] = (self._step.session.get_outputs()[1].shape[2], 0, 0)
         self.position_bias = PositionBias(self._position_logits(layout), np.ones(1))
 

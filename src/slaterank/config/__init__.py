@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_serializer, model_validator
+from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from slaterank import limits
-from slaterank.config_yaml import apply_override, read_yaml
+from slaterank.config.rules import Rule
+from slaterank.config.section import Count, Section, describe_problems
+from slaterank.config.yaml_text import apply_override, read_yaml
 from slaterank.errors import ConfigError, nearest, shown
 
 S3_PREFIX = "s3://"
@@ -19,25 +20,7 @@ DERIVED_GROUPS = ("@matches", "@rates", "@relative")
 Kind = Literal["number", "category", "tags", "history", "vector", "text"]  # each names a module of features/kinds
 Gate = Literal["x", "q", "k", "out"]
 Derived = Literal["matches", "rates", "relative", "above"]
-Count = Annotated[int, Field(ge=1, lt=2**31)]
 PathOrUrl = Annotated[str | Path, AfterValidator(lambda text: text if str(text).startswith(S3_PREFIX) else Path(text))]
-RuleValues = Annotated[list[bool | int | float | str | None], Field(min_length=1, max_length=limits.RULE_VALUES)]
-
-
-class Section(BaseModel):
-    """A mapping that refuses unknown keys. A null value stands for the default."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, raw: Any) -> Any:
-        if not isinstance(raw, dict):
-            return raw
-        for key in raw:
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'. {nearest(str(key), cls.model_fields)}")
-        return {key: value for key, value in raw.items() if value is not None}
 
 
 class Csv(Section):
@@ -121,60 +104,8 @@ class Train(Section):
     checkpoint_steps: Count = 500
     batch_size: Count = 768
     learning_rate: Annotated[float, Field(gt=0)] = 0.003
+    weight_decay: Annotated[float, Field(ge=0, le=100)] = 0.4
     patience: Count = 2
-
-
-# Each form of rule, with the keys that it needs besides `column`. `at_most` may also have `values`.
-_RULE_KEYS = {
-    "exclude": {"exclude"},
-    "slots": {"slots", "values"},
-    "at_least": {"at_least", "top", "values"},
-    "at_most": {"at_most", "within"},
-}
-
-
-class Rule(Section):
-    column: Annotated[str, Field(min_length=1)]
-    at_most: Count | None = None
-    within: Count | None = None
-    exclude: RuleValues | None = None
-    values: RuleValues | None = None
-    at_least: Count | None = None
-    top: Count | None = None
-    slots: Annotated[list[Count], Field(min_length=1, max_length=limits.PAGE_ITEMS)] | None = None
-
-    @property
-    def form(self) -> str:
-        return next((form for form in _RULE_KEYS if getattr(self, form) is not None), "at_most")
-
-    @property
-    def name(self) -> str:
-        """How answers and reports refer to it, such as `brand: at_most 2 within 5`."""
-        details = {
-            "exclude": "exclude",
-            "slots": f"slots {shown(self.slots)[1:].rstrip(']')}",
-            "at_least": f"at_least {self.at_least} in top {self.top}",
-            "at_most": f"at_most {self.at_most} within {self.within}",
-        }
-        return f"{self.column}: {details[self.form]}"
-
-    @model_validator(mode="after")
-    def _one_form(self) -> Self:
-        given = {key for key, value in self if value is not None} - {"column"}
-        if self.form == "at_most":
-            given.discard("values")
-        if given != _RULE_KEYS[self.form]:
-            raise ValueError(
-                "a rule has `exclude`; or `at_most` and `within`; or `values`, `at_least` and `top`;"
-                f" or `values` and `slots`. This one has: {', '.join(sorted(given)) or 'none of them'}"
-            )
-        if self.at_least and self.top and self.at_least > self.top:
-            raise ValueError(f"at_least {self.at_least} items cannot stand in the top {self.top}. Raise `top`")
-        return self
-
-    @model_serializer
-    def _keys_in_use(self) -> dict[str, Any]:
-        return {key: value for key, value in self if value is not None}
 
 
 class Rank(Section):
@@ -276,10 +207,6 @@ def check_rules(config: Config, rules: Iterable[Rule], where: str) -> None:
             raise ConfigError(f"{where}: '{rule.column}' is a {feature.kind}. Name a category, a number or tags")
 
 
-def describe_problems(error: ValidationError) -> str:
-    return "\n".join(map(_describe, error.errors()[:10]))
-
-
 def _anchor_paths(config: Config, folder: Path) -> None:
     for key in ("train", "valid", "items"):
         source = getattr(config.data, key)
@@ -343,14 +270,3 @@ def _check_gains(config: Config) -> None:
             raise ValueError(f"gains.{label}: gains must not fall as the grade rises, and one must be above 0")
         if len(gains) > limits.GRADES:
             raise ValueError(f"gains.{label}: is over the limit of {limits.GRADES} grades. List fewer thresholds")
-
-
-def _describe(problem: Any) -> str:
-    where = ".".join(map(str, problem["loc"]))
-    text = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "literal_error":
-        choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
-        text = f"{shown(problem['input'])} is not a choice. {nearest(str(problem['input']), choices)}"
-    elif problem["type"] not in ("value_error", "missing"):
-        text += f", not {shown(problem['input'])}"
-    return f"{where}: {text}" if where else text

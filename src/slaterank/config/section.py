@@ -1,0 +1,41 @@
+"""What all sections of a config or a policy share."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from slaterank.errors import nearest, shown
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class Section(BaseModel):
+    """A mapping that refuses unknown keys. A null value stands for the default."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        for key in raw:
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key '{key}'. {nearest(str(key), cls.model_fields)}")
+        return {key: value for key, value in raw.items() if value is not None}
+
+
+def describe_problems(error: ValidationError) -> str:
+    return "\n".join(map(_describe, error.errors()[:10]))
+
+
+def _describe(problem: Any) -> str:
+    where = ".".join(map(str, problem["loc"]))
+    text = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "literal_error":
+        choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+        text = f"{shown(problem['input'])} is not a choice. {nearest(str(problem['input']), choices)}"
+    elif problem["type"] not in ("value_error", "missing"):
+        text += f", not {shown(problem['input'])}"
+    return f"{where}: {text}" if where else text

@@ -1,0 +1,48 @@
+"""Format 2, of release 0.2: model folders."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+import numpy as np
+
+from slaterank.config import Config, parse_config
+from slaterank.errors import ModelError
+from slaterank.io.arrays import Buffer, arrays_of, arrays_to_bytes
+
+_STEP_MODULES = ("decoder", "head", "relations")  # its compiled module ran the others too
+_NORM_EPSILON = 1e-5
+
+
+def upgrade_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
+    upgraded = dict(files)
+    state = json.loads(bytes(files["state.json"]))
+    config = parse_config(bytes(files["config.yaml"]).decode("utf-8-sig"), "config.yaml")
+    if state["network_digest"] not in (_digest(config), ""):
+        raise ModelError("config.yaml has been changed in its labels, groups or model. Only `rank` may be edited.")
+    state["network_digest"] = ""
+    if "embed.onnx" in files:
+        state["record"]["graph_format"] = 2
+        upgraded.pop("shown.onnx", None)
+    upgraded["state.json"] = json.dumps(state).encode()
+
+    if "native.safetensors" in files:
+        weights = arrays_of(files["native.safetensors"])
+        weights = {name: own for name, own in weights.items() if name.partition(".")[0] in _STEP_MODULES}
+        weights["decoder.norm.epsilon"] = np.array([_NORM_EPSILON], np.float32)
+        upgraded["native.safetensors"] = arrays_to_bytes(weights)
+    return upgraded
+
+
+def _digest(config: Config) -> str:
+    model = config.model
+    features = [
+        (group, name, spec.kind, spec.encoding, spec.bins, spec.dim, spec.max_length)
+        for group, members in config.groups.items()
+        for name, spec in members.items()
+    ]
+    sizes = (model.width, model.layers, model.heads, model.hidden, model.tokenizer, model.mixer, model.energy_norm)
+    options = (model.funnel, sorted(model.gates), sorted(model.tokens.items()), sorted(model.derived), model.residual)
+    gains = sorted((label, sorted(own.items())) for label, own in config.gains.items())
+    described = (config.columns.item, config.labels, gains, features, sizes, options)
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()

@@ -1,0 +1,162 @@
+"""The network's calls as ONNX graphs: the catalogue's term, the rest of the item tower, and one step of the decoder."""
+
+import contextlib
+import copy
+import gc
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from torch import Tensor, nn
+from torch._dynamo import config as dynamo_config
+
+from slaterank.decoding.backend import cache_widths
+from slaterank.decoding.item_graphs import CATALOGUE_TERM, embedding_ports
+from slaterank.decoding.onnx_backend import CACHE_PORTS
+from slaterank.features.layout import Inputs
+from slaterank.io.arrays import Buffer
+from slaterank.nn.embedder import Gathered
+from slaterank.nn.network import ItemStates, KVCache, Network
+
+log = logging.getLogger(__name__)
+
+Ports = dict[str, Tensor]
+_MANY_FIELDS = 300
+_NO_LIMIT = 2**62
+# Sizes to trace at. They differ from each other, and are above 1, or the exporter would freeze or equate them.
+_PAGES = 2
+_ROWS_PER_PAGE = 3
+_PLACED = 5
+
+
+class _Call(nn.Module):
+    """One of the network's calls, on a flat list of tensors."""
+
+    def __init__(self, network: Network, function: Callable[[Network, Ports], Sequence[Tensor]], ports: Ports) -> None:
+        super().__init__()
+        self.network = network
+        self.function = function
+        self.port_names = list(ports)
+
+    def forward(self, arrays: list[Tensor]) -> Any:
+        outputs = self.function(self.network, dict(zip(self.port_names, arrays, strict=True)))
+        return [output.clone() for output in outputs]  # an output may not be an input, or another output
+
+
+def trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
+    layout = network.layout
+    network = copy.deepcopy(network, {id(layout): layout, id(network.embedder.tables): nn.ModuleList()})
+    item_ports = _item_ports(network, sample)
+    calls: dict[str, tuple[Callable[[Network, Ports], Sequence[Tensor]], Ports, list[str]]] = {}
+    if network.groups_of["catalogue"]:
+        calls["catalogue"] = (_catalogue_term, dict(item_ports), ["term"])
+        item_ports[CATALOGUE_TERM] = torch.zeros(_PAGES * _ROWS_PER_PAGE, layout.config.model.width)
+    calls["states"] = (_item_states, item_ports, [f"item_{name}" for name in ItemStates._fields])
+
+    with torch.no_grad():
+        states = _item_states(network, item_ports)
+    step_ports = {name: part.unflatten(0, (_PAGES, -1)).clone() for name, part in states._asdict().items()}
+    for name, width in zip(CACHE_PORTS, cache_widths(layout), strict=True):
+        step_ports[name] = torch.zeros(_PAGES, _PLACED, width)
+    calls["step"] = (_step, step_ports, ["logits", *(f"new_{name}" for name in KVCache._fields)])
+
+    if len(layout.fields) > _MANY_FIELDS:
+        log.info("With so many inputs, tracing can take a minute.")
+    graphs: dict[str, Buffer] = {}
+    for at, (name, (function, ports, outputs)) in enumerate(calls.items(), 1):
+        log.info(f"Tracing graph {at} of {len(calls)}, `{name}`.")
+        with quiet_libraries(), _fast_tracing():
+            graphs[name] = _graph(_Call(network, function, ports).eval(), ports, outputs, 2 if name == "step" else 1)
+    return graphs
+
+
+def _item_ports(network: Network, sample: Inputs) -> Ports:
+    layout = network.layout
+    rows = sample.take(np.arange(_PAGES * _ROWS_PER_PAGE) % len(sample.ids))
+    ports = {name: torch.from_numpy(array) for name, array in rows._asdict().items()}
+    ports["first_rows"] = torch.arange(_PAGES) * _ROWS_PER_PAGE
+    ports["page_of_row"] = torch.arange(_PAGES).repeat_interleave(_ROWS_PER_PAGE)
+    for name, port in embedding_ports(layout).items():
+        table, columns, per_page = layout.lookups[name]
+        count = _PAGES if per_page else len(rows.ids)
+        ports[port] = torch.zeros(count, columns.stop - columns.start, layout.tables[table][1])
+    return ports
+
+
+def _gathered(network: Network, ports: Ports) -> Gathered:
+    embeddings = {name: ports[port] for name, port in embedding_ports(network.layout).items()}
+    arrays = {name: ports[name] for name in Gathered._fields if name in ports}
+    return Gathered(**arrays, embeddings=embeddings)
+
+
+def _catalogue_term(network: Network, ports: Ports) -> Sequence[Tensor]:
+    return [network.term(_gathered(network, ports), "catalogue")]
+
+
+def _item_states(network: Network, ports: Ports) -> ItemStates:
+    return network.item_states(_gathered(network, ports), ports.get(CATALOGUE_TERM))
+
+
+def _step(network: Network, ports: Ports) -> Sequence[Tensor]:
+    states = ItemStates(*(ports[name] for name in ItemStates._fields))
+    logits, entries = network.step(states, KVCache(*(ports[name] for name in CACHE_PORTS)))
+    return [logits, *entries]
+
+
+def _graph(call: _Call, ports: Ports, outputs: list[str], dynamic_axes: int) -> bytes:
+    shapes = [dict.fromkeys(range(dynamic_axes), torch.export.Dim.AUTO) for _ in ports]
+    program = torch.onnx.export(
+        call,
+        (list(ports.values()),),
+        input_names=list(ports),
+        output_names=outputs,
+        dynamic_shapes=(shapes,),
+        optimize=False,
+        verbose=False,
+    )
+    assert program
+    # By default, large weights are not folded. A scope's share of the mixer must be, or it could not be quantised.
+    model = onnxscript.optimizer.optimize(program.model, input_size_limit=_NO_LIMIT, output_size_limit=_NO_LIMIT)
+    for unused in [port for port in model.graph.inputs if not port.uses()]:
+        model.graph.inputs.remove(unused)
+    proto = ir.to_proto(model)
+    for part in (proto.graph, *proto.graph.node, *proto.graph.value_info, *proto.graph.input, *proto.graph.output):
+        del part.metadata_props[:]  # stack traces, with this machine's paths
+    return proto.SerializeToString()
+
+
+@contextlib.contextmanager
+def _fast_tracing() -> Iterator[None]:
+    """Garbage collection takes a fifth of a trace. With symbolic sizes, the fake tensors' cache loses as much."""
+    was_collecting = gc.isenabled()
+    has_cache = hasattr(dynamo_config, "fake_tensor_cache_enabled")  # it is not a public setting
+    gc.disable()
+    try:
+        with dynamo_config.patch({"fake_tensor_cache_enabled": False} if has_cache else {}):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """The exporter and the quantiser warn of things that no user can act on."""
+    loggers = [logging.getLogger(name) for name in ("", "torch.onnx", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
+    handlers = list(loggers[0].handlers)
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        loggers[0].handlers = handlers
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
