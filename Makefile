@@ -4,13 +4,28 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 ONE_THREAD := OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1
 PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-lowest lint bench-setup
+.PHONY: demo test test-quick test-sanitized test-lowest lint bench-setup
 
 demo: .venv/.base
 	$(BIN)/slaterank demo
 
 test: lint
 	$(ONE_THREAD) $(BIN)/$(PYTEST)
+
+# The formulas, the encoder, the search and the routes, in under a minute.
+test-quick: .venv/.dev
+	$(ONE_THREAD) $(BIN)/$(PYTEST) tests/nn tests/features/test_encoder.py tests/decoding/test_search.py \
+		tests/logs/test_pages.py tests/serving/test_routes.py tests/test_config.py tests/test_surface.py
+
+# Both C modules against their references, built apart with AddressSanitizer and UBSan. It needs GCC on x86 Linux.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g
+test-sanitized: .venv/.dev
+	rm -rf build
+	CFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" $(BIN)/pip install --quiet --no-deps --no-build-isolation --target build/sanitized .
+	$(ONE_THREAD) PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest -q --capture=sys tests/decoding tests/features/test_kernels.py
+	rm -rf build
 
 # In an environment of its own, with each lower bound in pyproject.toml made exact.
 test-lowest:

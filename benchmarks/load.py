@@ -9,6 +9,7 @@ import shutil
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
@@ -18,6 +19,9 @@ import polars as pl
 import slaterank as sr
 from benchmarks import speed
 from benchmarks.common import RUNS, as_request, post, seconds, server, shop, table
+from slaterank.features.vocabulary import Vocabulary
+from slaterank.model.export import export
+from slaterank.nn.tables import id_tables
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 
@@ -26,15 +30,17 @@ _CLIENTS = 8
 _OVERLOAD_SECONDS = 15
 _CATALOGUE_ITEMS = 2_000_000
 _SMALL = ("complements", 20_000)
+_TABLE_IDS = 12_000_000
+_TABLE_DIM = 64
 
 
-def _pss_mb(pid: int) -> float:
-    """Of a process and its children, with shared memory counted once."""
+def _pss_mb(pid: int, kind: str = "Pss") -> float:
+    """Of a process and its children, with shared memory counted once. `Pss_Anon` leaves out mapped files."""
     children = [
         int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
     ]
-    own = int(re.search(r"Pss:\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1]) / 1024
-    return own + sum(map(_pss_mb, children))
+    own = int(re.search(rf"{kind}:\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1]) / 1024
+    return own + sum(_pss_mb(child, kind) for child in children)
 
 
 def _small_bodies() -> list[bytes]:
@@ -147,6 +153,38 @@ def catalogue() -> None:
     table(f"What {_CATALOGUE_ITEMS:,} items add", ["workers", "summed PSS, MB", "seconds to the start"], rows)
 
 
+def tables() -> None:
+    """The small model, with its item ids and their table blown up to 3 GB. Requests ask for ids from all of it."""
+    folder = shop(_SMALL[1], 10, _SMALL[0])
+    keys = ["train.epochs=1", f"groups.item.item_id={{kind: category, dim: {_TABLE_DIM}}}"]
+    ranker = sr.train(sr.Config.load(folder / "config.yaml", keys)).internal
+    sr.Model(export(ranker, int8=True)).save(small := RUNS / "small-tables")
+
+    item = ranker.encoder.features.item
+    ids = pl.select(id=pl.int_range(_TABLE_IDS).cast(pl.String), pages=1.0, row=pl.int_range(2, _TABLE_IDS + 2))
+    item.vocabulary = Vocabulary(ids.to_arrow())
+    (name,) = (name for name, table in id_tables(ranker.scorer.backend.network).items() if table.feature == item.name)
+    weights = np.resize(ranker.training.weights[name][2:], (_TABLE_IDS + 2, _TABLE_DIM))
+    weights[0] = 0
+    ranker.training.weights[name] = weights
+    sr.Model(export(replace(ranker, encoder=ranker.encoder.changed(ranker.config)), int8=True)).save(
+        large := RUNS / "large-tables"
+    )
+
+    def measured(model: Path) -> np.ndarray:
+        with server(model, "--workers", "4") as (port, pid):
+            time.sleep(12)  # until every worker is up
+            for items in np.random.default_rng(0).integers(_TABLE_IDS, size=(400, 100)).tolist():
+                body = json.dumps({"items": [{"item_id": item} for item in items], "page_size": 10}).encode()
+                assert post(http.client.HTTPConnection("127.0.0.1", port), body)[0] == 200
+            return np.array([_pss_mb(pid, "Pss_Anon"), _pss_mb(pid)])
+
+    own, mapped_too = (measured(large) - measured(small)) / 4
+    print(f"\n{weights.nbytes / 1e9:.1f} GB of tables add {own:.0f} MB of its own to each of four workers,")
+    print(f"and {mapped_too:.0f} MB with its share of the mapped pages that were read.")
+    shutil.rmtree(large)
+
+
 def soak() -> None:
     """Twenty minutes at up to 20 requests a second, with the log on and a swap every 20 seconds."""
     paths = speed.models(*_SMALL)
@@ -168,7 +206,7 @@ def soak() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (swap, logging_cost, overload, catalogue, soak)}
+    parts = {part.__name__: part for part in (swap, logging_cost, overload, catalogue, tables, soak)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
     for name in parser.parse_args().parts or parts:

@@ -90,7 +90,8 @@ def check(items, rules, size, placed, pins=None):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_every_rule_holds_wherever_some_page_meets_them_all(cli, exported, tmp_path, seed):
+def test_every_rule_holds_wherever_some_page_meets_them_all(cli, exported, int8, tmp_path, seed):
+    exported = int8 if seed % 2 else exported
     rng = np.random.default_rng(seed)
     search = SEARCHES[seed % 3]
     rules = draw_rules(rng)
