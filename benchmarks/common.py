@@ -21,7 +21,8 @@ from slaterank.config import resolve
 from slaterank.preparation.prepare import Sources, prepare
 from slaterank.preparation.prepared import Prepared
 from slaterank.simulation import tables
-from slaterank.simulation.simulate import MARKER, Truth, simulate
+from slaterank.simulation.simulate import simulate
+from slaterank.simulation.truth import MARKER, Truth
 from slaterank.simulation.world import Preset, World
 from slaterank.workers import Workers
 

@@ -5,7 +5,7 @@ import polars as pl
 from benchmarks.common import prepared, shop, table
 from benchmarks.quality_shops import tree_peers
 from slaterank.cli import demo
-from slaterank.simulation.simulate import Truth
+from slaterank.simulation.truth import Truth
 
 if __name__ == "__main__":
     folder = shop(demo.PAGES, demo.DAYS, shuffled=demo.SHUFFLED)

@@ -14,7 +14,7 @@ from benchmarks.live_shop import visit
 from slaterank.evaluation.abtest import Design, abtest
 from slaterank.model.export import export
 from slaterank.simulation import tables
-from slaterank.simulation.simulate import MARKER, Truth
+from slaterank.simulation.truth import MARKER, Truth
 from slaterank.simulation.world import World
 
 _TRAINING_PAGES = 8_000

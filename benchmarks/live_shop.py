@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from slaterank.simulation import tables
-from slaterank.simulation.simulate import MARKER, Truth
+from slaterank.simulation.truth import MARKER, Truth
 from slaterank.simulation.world import World
 
 _OF_ITEMS = ["item_id", "price", "relevance", "upstream_rank"]

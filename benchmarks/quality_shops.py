@@ -16,7 +16,7 @@ from slaterank.features.layout import Inputs, Layout
 from slaterank.nn.relations import DECAYS
 from slaterank.preparation.prepared import Prepared
 from slaterank.simulation.scenarios import SCENARIOS
-from slaterank.simulation.simulate import Truth
+from slaterank.simulation.truth import Truth
 from slaterank.training.position_bias import plan_position_bias
 
 Values = Callable[[np.ndarray], np.ndarray]  # the candidates placed [pages, slot] -> values [pages, candidates]

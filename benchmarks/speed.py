@@ -23,7 +23,7 @@ from slaterank.model.ranker import Ranker
 from slaterank.nn.network import ItemStates
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
-from slaterank.simulation.simulate import Truth
+from slaterank.simulation.truth import Truth
 
 SHORTLIST = 12
 PAGE_SIZE = 20

@@ -5,7 +5,7 @@ import polars as pl
 
 import slaterank as sr
 from benchmarks.common import paired, shop, table, true_gmv
-from slaterank.simulation.simulate import Truth
+from slaterank.simulation.truth import Truth
 
 _DAYS = 60
 _PAGES_A_DAY = 200

@@ -75,6 +75,7 @@ def exported(model, tmp_path_factory):
     tiny.exported(model).save(path := tmp_path_factory.mktemp("exported") / "model")
     return path
 
+
 @pytest.fixture(scope="session")
 def int8(exported, tmp_path_factory):
     tiny.exported(sr.load(exported), int8=True).save(path := tmp_path_factory.mktemp("int8") / "model")

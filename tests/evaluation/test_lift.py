@@ -7,7 +7,8 @@ import pytest
 
 import slaterank as sr
 from slaterank.evaluation.lift import Examination
-from slaterank.simulation.simulate import Truth, simulate
+from slaterank.simulation.simulate import simulate
+from slaterank.simulation.truth import Truth
 from tests import tiny
 
 

@@ -9,7 +9,8 @@ import slaterank as sr
 from slaterank.features.statistics import Statistics
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
-from slaterank.simulation.simulate import Truth, simulate
+from slaterank.simulation.simulate import simulate
+from slaterank.simulation.truth import Truth
 from slaterank.training.position_bias import plan_position_bias
 from tests import tiny
 

@@ -14,7 +14,8 @@ from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
 from slaterank.model.model import Model
 from slaterank.model.storing import open_ranker
-from slaterank.simulation.simulate import Truth, simulate
+from slaterank.simulation.simulate import simulate
+from slaterank.simulation.truth import Truth
 from slaterank.training.run import Options, run
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""Simulated shops whose true rates are known. Their behaviour is frozen: figures are compared across releases."""
+"""Simulated shops whose true rates are known. A released preset is frozen: figures are compared across releases."""

@@ -4,12 +4,12 @@ In all of them the live ranker knows something that no column holds, and logs on
 thresholds and interactions, which suit trees.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from slaterank.simulation.shoppers import Shoppers, Visits, sigmoid
+from slaterank.simulation.shoppers import Actions, Shoppers, Visits, sigmoid
 from slaterank.simulation.world import CATEGORIES_PER_DEPARTMENT, World
 
 _BOREDOM = 0.55  # the factor on clicks, once two of the items just above share the offer's category
@@ -25,6 +25,15 @@ class Scenario:
     context: Literal["none", "boredom", "complements", "cascade"] = "boredom"
     click_logit: float = -2.6
     order_logit: float = -1.0
+    live_noise: float = 0.45
+    varies_by_seed: bool = False
+
+    def drawn(self, seed: int) -> "Scenario":
+        """So that nothing can be tuned to one setting of a shop."""
+        if not self.varies_by_seed:
+            return self
+        hidden, bias, noise = np.random.default_rng([seed, 3]).uniform(0.7, 1.4, 3)
+        return replace(self, hidden=self.hidden * hidden, bias=self.bias * bias, live_noise=self.live_noise * noise)
 
 
 SCENARIOS = {
@@ -35,13 +44,20 @@ SCENARIOS = {
     "cascade": Scenario(bias=0, context="cascade"),
     "complements": Scenario(context="complements"),
     "no-context": Scenario(context="none"),
+    "ragged": Scenario(varies_by_seed=True),
+    "top-of-100": Scenario(hidden=0.7, click_logit=-3.0, varies_by_seed=True),
+    "top-of-1000": Scenario(click_logit=-3.3, varies_by_seed=True),
+    "unequal-lists": Scenario(context="none", varies_by_seed=True),
+    "choosing": Scenario(context="none", click_logit=-1.3, varies_by_seed=True),
+    "forced-choice": Scenario(context="none", varies_by_seed=True),
+    "returns": Scenario(context="none", click_logit=-2.2, varies_by_seed=True),
 }
 
 
 class ScenarioShoppers(Shoppers):
     def __init__(self, world: World, visits: Visits) -> None:
         super().__init__(world, visits)
-        self._scenario = scenario = SCENARIOS[world.preset]
+        self._scenario = scenario = SCENARIOS[world.preset].drawn(world.seed)
         item = visits.item
         user = visits.user[:, None]
         discount = 1 - visits.price / world.list_price[item]
@@ -67,7 +83,7 @@ class ScenarioShoppers(Shoppers):
     def live_scores(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """A good ranker: it knows the true rates but for some noise. It underrates the price, and ignores context."""
         log_rate = np.log(sigmoid(self.interest) * sigmoid(self.intent))
-        return log_rate + 0.5 * self._log_price + rng.normal(0, 0.45, self.price.shape), {}
+        return log_rate + 0.5 * self._log_price + rng.normal(0, self._scenario.live_noise, self.price.shape), {}
 
     def rates(self, offers: np.ndarray, above: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         pages = np.arange(len(offers))[:, None]
@@ -88,7 +104,7 @@ class ScenarioShoppers(Shoppers):
         click = examined * sigmoid(interest)
         return click, click * sigmoid(self.intent[pages, offers])
 
-    def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> Actions:
         if self._scenario.context != "cascade":
             return super().outcomes(page, rng)
         attraction, intent = (sigmoid(np.take_along_axis(logits, page, 1)) for logits in (self.interest, self.intent))
@@ -97,11 +113,57 @@ class ScenarioShoppers(Shoppers):
         order = luck < attraction * intent
         stops = order | (rng.random(page.shape) > _CASCADE_PATIENCE)
         reaches = stops.cumsum(axis=1) - stops == 0
-        return click & reaches, order & reaches
+        return {"click": click & reaches, "order": order & reaches}
 
 
-def shoppers_of(world: World, visits: Visits) -> Shoppers:
-    return (ScenarioShoppers if world.preset in SCENARIOS else Shoppers)(world, visits)
+class ReturningShoppers(ScenarioShoppers):
+    """An order may hold several units, and may come back. Each item has a margin of its own."""
+
+    def __init__(self, world: World, visits: Visits) -> None:
+        super().__init__(world, visits)
+        self._extra_units = world.extra_units[visits.item]
+        self._return_rate = world.return_rate[visits.item]
+        self._margin = np.round(self.price * world.margin_rate[visits.item], 2)
+
+    def amounts(self) -> dict[str, np.ndarray]:
+        revenue = self.price * (1 + self._extra_units) * (1 - self._return_rate)
+        return {"gmv": self.price, "revenue": revenue, "margin": self._margin}
+
+    def live_scores(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        return super().live_scores(rng)[0], {"margin": self._margin}
+
+    def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> Actions:
+        outcomes = super().outcomes(page, rng)
+        price, extra_units, return_rate = (
+            np.take_along_axis(own, page, 1) for own in (self.price, self._extra_units, self._return_rate)
+        )
+        paid = np.round(outcomes["order"] * price * (1 + rng.poisson(extra_units)), 2)
+        return outcomes | {"paid": paid, "revenue": paid * (rng.random(page.shape) >= return_rate)}
+
+
+class TiringShoppers(Shoppers):
+    """They tire of a brand, and compare an offer's price with those above. The live ranker logs its score."""
+
+    def __init__(self, world: World, visits: Visits) -> None:
+        super().__init__(world, visits)
+        self._brand = world.brand[visits.item]
+        self._fatigue, self._comparison = np.random.default_rng([world.seed, 3]).uniform([0.6, 0.5], [1.0, 0.9])
+
+    def live_scores(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        scores = self.interest + 0.5 * self.intent + rng.normal(0, 0.4, self.price.shape)
+        return scores, {"upstream_score": np.round(scores, 4)}
+
+    def rates(self, offers: np.ndarray, above: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pages = np.arange(len(offers))[:, None]
+        slot = above.shape[1]
+        interest = self.interest[pages, offers]
+        if slot:
+            is_same_brand = self._brand[pages, above][:, None, :] == self._brand[pages, offers][:, :, None]
+            repeats = is_same_brand @ 0.6 ** np.arange(slot)[::-1]
+            dearer = self._log_price[pages, offers] - self._log_price[pages, above].mean(axis=1, keepdims=True)
+            interest = interest - self._fatigue * repeats - self._comparison * np.tanh(dearer)
+        click = (1.0 + slot) ** -0.35 * sigmoid(interest)
+        return click, click * sigmoid(self.intent[pages, offers])
 
 
 def _partner(category: np.ndarray) -> np.ndarray:

@@ -6,6 +6,8 @@ import numpy as np
 
 from slaterank.simulation.world import World
 
+Actions = dict[str, np.ndarray]  # per column of the log, [pages, slots]
+
 
 @dataclass
 class Visits:
@@ -16,6 +18,7 @@ class Visits:
     item: np.ndarray
     price: np.ndarray
     relevance: np.ndarray
+    is_offered: np.ndarray | None = None  # false for the padding of lists that are shorter than others
 
 
 class Shoppers:
@@ -32,6 +35,7 @@ class Shoppers:
         item = visits.item
         user = visits.user[:, None]
         self.price = visits.price
+        self.is_offered = np.ones(item.shape, bool) if visits.is_offered is None else visits.is_offered
         self._log_price = np.log(visits.price)
         self._category = w.category[item]
         self._shop = w.shop[item]
@@ -87,11 +91,15 @@ class Shoppers:
         slots = [self.rates(page[:, [slot]], page[:, :slot]) for slot in range(page.shape[1])]
         return np.hstack([click for click, _ in slots]), np.hstack([order for _, order in slots])
 
-    def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> Actions:
         """Clicks and orders, drawn for `page` [pages, slots]."""
         click, order = self.shown(page)
         luck = rng.random(page.shape)
-        return luck < click, luck < order
+        return {"click": luck < click, "order": luck < order}
+
+    def amounts(self) -> dict[str, np.ndarray]:
+        """What an order of each offer [pages, candidates] is expected to bring."""
+        return {"gmv": self.price}
 
     def live_scores(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """What the live ranker sorts by [pages, candidates], and the columns that it logs."""
@@ -104,11 +112,11 @@ class Shoppers:
         }
         return scores, logged
 
-    def expected(self, page: np.ndarray) -> dict[str, np.ndarray]:
-        """True expected clicks, orders and GMV per page."""
-        click, order = self.shown(page)
-        gmv = order * np.take_along_axis(self.price, page, 1)
-        return {"clicks": click.sum(1), "orders": order.sum(1), "gmv": gmv.sum(1)}
+    def expected(self, page: np.ndarray, is_shown: np.ndarray | bool = True) -> dict[str, np.ndarray]:
+        """True expected clicks, orders and money per page. `is_shown` is false below the end of a shorter page."""
+        click, order = (rates * is_shown for rates in self.shown(page))
+        money = {name: (order * np.take_along_axis(own, page, 1)).sum(1) for name, own in self.amounts().items()}
+        return {"clicks": click.sum(1), "orders": order.sum(1), **money}
 
     def sorted_page(self, size: int) -> np.ndarray:
         """The page by true stand-alone GMV: the best that a ranker blind to context can aim at."""
@@ -124,7 +132,8 @@ class Shoppers:
         return page
 
     def _gmv(self, above: np.ndarray) -> np.ndarray:
-        return self.price * self.rates(np.broadcast_to(np.arange(self.price.shape[1]), self.price.shape), above)[1]
+        offers = np.broadcast_to(np.arange(self.price.shape[1]), self.price.shape)
+        return self.price * self.rates(offers, above)[1] * self.is_offered
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:

@@ -1,23 +1,21 @@
-"""Writing the simulated shop's files, and grading pages built from them."""
+"""Writing a simulated shop's files."""
 
 import json
-from pathlib import Path
 
 import numpy as np
-import polars as pl
 import yaml
 
-from slaterank.errors import ConfigError, DataError
+from slaterank.errors import ConfigError
 from slaterank.io.atomic import write_bytes
 from slaterank.io.output import write_table
 from slaterank.io.storage import Place, remove_tree
 from slaterank.simulation import tables
-from slaterank.simulation.scenarios import SCENARIOS, shoppers_of
-from slaterank.simulation.shoppers import Visits
+from slaterank.simulation.scenarios import SCENARIOS
+from slaterank.simulation.truth import MARKER
 from slaterank.simulation.world import Preset, World
 
-MARKER = "shop.json"
 _PAGES_AT_ONCE = 5_000
+_CANDIDATE_ROWS = 400_000
 
 
 def simulate(
@@ -29,6 +27,7 @@ def simulate(
     if pages < days:
         raise ConfigError(f"--pages {pages} cannot fill --days {days}. Ask for more pages or fewer days.")
     world = World(preset, seed)
+    shuffled = 1 if preset == "forced-choice" else shuffled
     write_bytes(out / MARKER, json.dumps({"preset": preset, "seed": seed}).encode() + b"\n")
     remove_tree(out / "train")
 
@@ -46,7 +45,9 @@ def simulate(
     held_out = int(np.clip(pages // 10, 50, 5_000))
     write("valid.parquet", 0, days, held_out)
     write("test.parquet", 0, days + 1, held_out)
-    write("candidates.parquet", 1, days + 1, min(held_out, 2_000), logged=False)
+    write(
+        "candidates.parquet", 1, days + 1, min(held_out, 2_000, _CANDIDATE_ROWS // world.size.candidates), logged=False
+    )
     write_table([tables.catalogue(world)], out / "items.parquet")
     roles = {"page": "page_id", "item": "item_id", "position": "position", "user": "user_id"}
     roles |= {"time": "time", "price": "price"}
@@ -55,45 +56,8 @@ def simulate(
     config = {
         "data": {"train": "train", "valid": "valid.parquet", "items": "items.parquet"},
         "columns": roles,
-        "labels": ["click", "order"],
+        "labels": ["order"] if preset == "forced-choice" else ["click", "order"],
         "groups": tables.groups(world),
         "model": {"width": 256 if preset == "reference" else 64},
     }
     write_bytes(out / "config.yaml", yaml.safe_dump(config, sort_keys=False, default_flow_style=None).encode())
-
-
-class Truth:
-    """The true rates behind `offers`: rows of a simulated shop's log or candidates, the same number per page."""
-
-    def __init__(self, folder: Path, offers: pl.DataFrame) -> None:
-        world = World(**json.loads((folder / MARKER).read_text()))
-        self.page_size = world.size.page
-        self._pages = offers["page_id"].unique(maintain_order=True)
-        offers = self._in_page_order(offers)
-        self._items = self._grid(offers["item_id"])
-        day = self._grid((offers["time"] - tables.FIRST_DAY).dt.total_days())[:, 0]
-        user, price, relevance = (self._grid(offers[name]) for name in ("user_id", "price", "relevance"))
-        self.shoppers = shoppers_of(world, Visits(user[:, 0], day, self._items, price, relevance))
-
-    def expected(self, ranked: pl.DataFrame, rank: str = "rank") -> dict[str, np.ndarray]:
-        """True expected clicks, orders and GMV of each page in a table of `page_id`, `item_id` and `rank`."""
-        return self.shoppers.expected(self._offers(ranked, rank))
-
-    def outcomes(self, ranked: pl.DataFrame, rng: np.random.Generator) -> pl.DataFrame:
-        """`ranked`, with what the shoppers happen to click and order."""
-        click, order = self.shoppers.outcomes(self._offers(ranked, "rank"), rng)
-        return self._in_page_order(ranked.sort("rank")).with_columns(click=click.ravel(), order=order.ravel())
-
-    def _offers(self, ranked: pl.DataFrame, rank: str) -> np.ndarray:
-        """[pages, slots]: which of its page's offers stands in each slot."""
-        items = self._grid(self._in_page_order(ranked.sort(rank))["item_id"])
-        matches = items[:, :, None] == self._items[:, None, :]
-        if not matches.any(axis=2).all():
-            raise DataError("A ranked item is not among its page's offers, so the pages are of other requests.")
-        return matches.argmax(axis=2)
-
-    def _in_page_order(self, frame: pl.DataFrame) -> pl.DataFrame:
-        return frame.sort(pl.col("page_id").cast(pl.Enum(self._pages)), maintain_order=True)
-
-    def _grid(self, values: pl.Series) -> np.ndarray:
-        return values.to_numpy().reshape(len(self._pages), -1)

@@ -6,13 +6,36 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from slaterank.simulation.scenarios import SCENARIOS, shoppers_of
-from slaterank.simulation.shoppers import Visits
-from slaterank.simulation.world import CATEGORIES_PER_DEPARTMENT, COUNTRIES, DEPARTMENTS, ITEMS, QUERIES, USERS, World
+from slaterank.simulation.choice import ChoosingShoppers, ForcedChoice
+from slaterank.simulation.scenarios import SCENARIOS, ReturningShoppers, ScenarioShoppers, TiringShoppers
+from slaterank.simulation.shoppers import Shoppers, Visits
+from slaterank.simulation.world import (
+    CATEGORIES_PER_DEPARTMENT,
+    COUNTRIES,
+    DEPARTMENTS,
+    ITEMS,
+    LONGEST_SCROLL,
+    QUERIES,
+    USERS,
+    World,
+)
 
 FIRST_DAY = datetime(2026, 1, 1)
 _TAGS = np.array(["bold", "classic", "compact", "eco", "playful", "premium"])
 _STATISTICS = 35  # further item statistics in the reference preset, which like real ones mostly repeat each other
+
+
+_SHOPPERS: dict[str, type[Shoppers]] = dict.fromkeys(SCENARIOS, ScenarioShoppers) | {
+    "fatigue": TiringShoppers,
+    "choosing": ChoosingShoppers,
+    "forced-choice": ForcedChoice,
+    "returns": ReturningShoppers,
+}
+_LARGEST_DEPARTMENT_LIST = 200  # a longer list of candidates is filled from the other departments
+
+
+def shoppers_of(world: World, visits: Visits) -> Shoppers:
+    return _SHOPPERS.get(world.preset, Shoppers)(world, visits)
 
 
 def draw_visits(world: World, rng: np.random.Generator, day: int, pages: int) -> tuple[Visits, np.ndarray]:
@@ -23,7 +46,8 @@ def draw_visits(world: World, rng: np.random.Generator, day: int, pages: int) ->
     item = np.empty((pages, count), int)
     for department in range(len(DEPARTMENTS)):
         asking = np.flatnonzero(wanted // CATEGORIES_PER_DEPARTMENT == department)
-        stock = np.flatnonzero((world.department == department) & (world.launch <= day))
+        is_eligible = (world.department == department) | (count > _LARGEST_DEPARTMENT_LIST)
+        stock = np.flatnonzero(is_eligible & (world.launch <= day))
         pull = np.where(world.category[stock] == wanted[asking, None], 3.0, 1.0)
         item[asking] = stock[np.argpartition(rng.exponential(size=pull.shape) / pull, count)[:, :count]]
     item.sort(axis=1)
@@ -31,7 +55,28 @@ def draw_visits(world: World, rng: np.random.Generator, day: int, pages: int) ->
     relevance = 0.5 + 0.2 * (world.category[item] == wanted[:, None]) + rng.normal(0, 0.15, item.shape)
     price = np.round(world.list_price[item] * (1 - discount), 2)
     user = (USERS * rng.random(pages) ** 1.5).astype(int)
-    return Visits(user, np.full(pages, day), item, price, np.round(relevance.clip(0, 1), 3)), query
+    is_offered = None
+    if fewest := world.size.fewest_candidates:
+        counts = np.exp(rng.uniform(np.log(fewest), np.log(count), (pages, 1))).round()
+        is_offered = rng.permuted(np.arange(count) < counts, axis=1)
+    return Visits(user, np.full(pages, day), item, price, np.round(relevance.clip(0, 1), 3), is_offered), query
+
+
+def _lengths(world: World, visits: Visits, offered: np.ndarray, logged: bool, rng: np.random.Generator) -> np.ndarray:
+    """Each request's rows: all its candidates, or those that were shown."""
+    if not logged:
+        return offered
+    lengths = world.page_sizes(visits.user, visits.day)
+    if world.size.scrolled:
+        lengths[rng.random(len(lengths)) < world.size.scrolled] = LONGEST_SCROLL
+    return np.minimum(lengths, offered)
+
+
+def _shuffled_ranks(ranks: np.ndarray, is_row: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each page's rows in a random order, with its padding still at the end."""
+    permuted = rng.permuted(ranks, axis=1)
+    is_padding = ~np.take_along_axis(is_row, permuted - 1, 1)
+    return np.take_along_axis(permuted, is_padding.argsort(axis=1, kind="stable"), 1)
 
 
 def traffic(
@@ -44,19 +89,21 @@ def traffic(
     visits, query = draw_visits(world, rng, day, pages)
     shoppers = shoppers_of(world, visits)
     live_scores, live_columns = shoppers.live_scores(rng)
-    page = np.argsort(-live_scores, axis=1)[:, : world.size.page if logged else None]
+    lengths = _lengths(world, visits, shoppers.is_offered.sum(axis=1), logged, rng)
+    page = np.argsort(np.where(shoppers.is_offered, -live_scores, np.inf), axis=1)[:, : lengths.max()]
     slots = np.tile(np.arange(1, page.shape[1] + 1), (pages, 1))
+    is_row = slots <= lengths[:, None]
     ranks = slots.copy()
     is_shuffled = np.zeros(pages, bool)
     if shuffled and logged:
         is_shuffled = rng.random(pages) < shuffled
-        ranks[is_shuffled] = rng.permuted(ranks[is_shuffled], axis=1)
+        ranks[is_shuffled] = _shuffled_ranks(ranks[is_shuffled], is_row[is_shuffled], rng)
         page = np.take_along_axis(page, ranks - 1, 1)
-    of_page = np.repeat(np.arange(pages), page.shape[1])
+    of_page = np.repeat(np.arange(pages), lengths)
     rows = len(of_page)
 
     def offers(values: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(values, page, 1).ravel()
+        return np.take_along_axis(values, page, 1)[is_row]
 
     def per_page(values: Any) -> pl.Series:
         return pl.Series(values).gather(of_page)
@@ -90,13 +137,15 @@ def traffic(
         "user_vec": per_page((0.01 * world.taste[user] @ world.lens).astype(np.float32)),
     }
     if not logged or shuffled or world.preset in SCENARIOS:
-        columns["upstream_rank"] = ranks.ravel()
+        columns["upstream_rank"] = ranks[is_row]
     if not logged:
         return pl.DataFrame(columns)
     if shuffled:
         columns["shuffled"] = is_shuffled[of_page]
-    click, order = (outcome.ravel().astype(np.int8) for outcome in shoppers.outcomes(page, rng))
-    return pl.DataFrame({**columns, "position": slots.ravel(), "click": click, "order": order})
+    outcomes = {name: own[is_row] for name, own in shoppers.outcomes(page, rng).items() if name != "paid"}
+    return pl.DataFrame({**columns, "position": slots[is_row], **outcomes}).cast(
+        {name: pl.Int8 for name, own in outcomes.items() if own.dtype == bool}
+    )
 
 
 def catalogue(world: World) -> pl.DataFrame:
@@ -150,6 +199,8 @@ def groups(world: World) -> dict[str, dict[str, Any]]:
     }
     if world.preset in SCENARIOS:
         declared["upstream"] = {"upstream_rank": "number"}
+    if world.preset == "fatigue":
+        declared["upstream"] = {"upstream_score": "number"}
     if world.preset == "reference":
         declared["item_statistics"] |= {f"statistic_{at}": "number" for at in range(_STATISTICS)}
         declared["vectors"]["image_vec"] = "vector"

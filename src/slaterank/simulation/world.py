@@ -6,7 +6,23 @@ from typing import Literal
 import numpy as np
 
 Preset = Literal[
-    "shop", "reference", "hidden", "rare-orders", "weak-bias", "strong-bias", "cascade", "complements", "no-context"
+    "shop",
+    "reference",
+    "hidden",
+    "rare-orders",
+    "weak-bias",
+    "strong-bias",
+    "cascade",
+    "complements",
+    "no-context",
+    "ragged",
+    "top-of-100",
+    "top-of-1000",
+    "unequal-lists",
+    "fatigue",
+    "choosing",
+    "forced-choice",
+    "returns",
 ]
 
 COUNTRIES = np.array(["ID", "MY", "PH", "SG", "TH", "VN"])
@@ -23,12 +39,28 @@ LAUNCH_DAYS = 400  # four in ten items arrive during this time
 
 @dataclass(frozen=True)
 class Size:
+    """`page` and `candidates` are the most. Where a least is given, each request has a number between the two."""
+
     page: int
     candidates: int
-    vector: int
+    vector: int = 8
+    shortest_page: int | None = None
+    fewest_candidates: int | None = None
+    scrolled: float = 0  # the share of logged pages that go on to the end of the list, or to `LONGEST_SCROLL`
 
 
-SIZES: dict[Preset, Size] = {"shop": Size(12, 40, 8), "reference": Size(20, 100, 128)}
+LONGEST_SCROLL = 100
+SIZES: dict[Preset, Size] = {
+    "shop": Size(12, 40),
+    "reference": Size(20, 100, vector=128),
+    "ragged": Size(24, 80, shortest_page=8, scrolled=0.0005),
+    "top-of-100": Size(20, 100, scrolled=0.0005),
+    "top-of-1000": Size(20, 1_000, scrolled=0.0005),
+    "unequal-lists": Size(16, 150, fewest_candidates=10),
+    "fatigue": Size(10, 30),
+    "forced-choice": Size(10, 10),
+}
+_FEW_BRANDS = 5  # per department, in the shop whose shoppers tire of them
 
 
 class World:
@@ -73,6 +105,19 @@ class World:
         # What the shop's embedding models make of style and taste. Drawn last, since their size is the preset's.
         self.lens = np.linalg.qr(rng.normal(size=(self.size.vector, STYLE)))[0].T
         self.image_lens = rng.normal(size=(STYLE, self.size.vector))
+        if preset == "fatigue":
+            self.brand = self.department * _FEW_BRANDS + (_FEW_BRANDS * rng.random(ITEMS) ** 1.5).astype(int)
+
+        # Some categories sell in threes, and some mostly come back. A few items are sold at a loss.
+        self.extra_units = np.where(rng.random(categories) < 0.25, 2.0, 0.1)[self.category]
+        returns = rng.normal(-1.8, 1.1, categories)[self.category] + 0.5 * self.style[:, 0] + rng.normal(0, 0.4, ITEMS)
+        self.return_rate = 1 / (1 + np.exp(-returns))
+        self.margin_rate = rng.normal(0.2, 0.14, ITEMS)
+
+    def page_sizes(self, user: np.ndarray, day: np.ndarray) -> np.ndarray:
+        """The slots that each request shows."""
+        shortest = self.size.shortest_page or self.size.page
+        return shortest + (user * 7_919 + day * 104_729) % (self.size.page - shortest + 1)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
