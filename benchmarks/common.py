@@ -1,7 +1,7 @@
 """What the benchmarks share: their data, their timing and their tables."""
 
+import argparse
 import http.client
-import json
 import logging
 import socket
 import subprocess
@@ -22,27 +22,27 @@ from slaterank.preparation.prepare import Sources, prepare
 from slaterank.preparation.prepared import Prepared
 from slaterank.simulation import tables
 from slaterank.simulation.simulate import simulate
-from slaterank.simulation.truth import MARKER, Truth
-from slaterank.simulation.world import Preset, World
+from slaterank.simulation.truth import Truth, world_of
+from slaterank.simulation.world import Preset
 from slaterank.workers import Workers
 
 RUNS = Path("runs")
 COMMAND = [sys.executable, "-m", "slaterank"]
+HELD_OUT_SEEDS = (100, 101, 102)  # shops that nothing is ever tuned on. Tune on seeds below 100
 logging.getLogger("slaterank").setLevel(logging.ERROR)
 
 
-def shop(pages: int, days: int = 30, preset: Preset = "shop", shuffled: float = 0) -> Path:
+def shop(pages: int, days: int = 30, preset: Preset = "shop", shuffled: float = 0, seed: int = 0) -> Path:
     """A simulated shop, written once."""
-    folder = RUNS / f"{preset}-{pages}-{days}-{shuffled:g}"
+    folder = RUNS / f"{preset}-{pages}-{days}-{shuffled:g}-{seed}"
     if not (folder / "config.yaml").exists():
-        simulate(folder, pages, days, preset, shuffled=shuffled)
+        simulate(folder, pages, days, preset, seed, shuffled)
     return folder
 
 
 def tuning_candidates(folder: Path, day: int, pages: int) -> pl.DataFrame:
-    """Requests to choose settings on. The shop's own candidates.parquet is kept for the final figures."""
-    world = World(**json.loads((folder / MARKER).read_text()))
-    return tables.traffic(world, np.random.default_rng(77), day, pages, "tune", logged=False)
+    """Requests to choose a peer's settings on. The shop's own candidates.parquet is kept for the final figures."""
+    return tables.traffic(world_of(folder), np.random.default_rng(77), day, pages, "tune", logged=False)
 
 
 def guessed_config(folder: Path, name: str, *flags: str) -> Path:
@@ -70,7 +70,39 @@ def prepared(path: Path, *overrides: str) -> Prepared:
 
 
 def true_gmv(truth: Truth, model: sr.Model, candidates: pl.DataFrame, **search: int) -> np.ndarray:
-    return truth.expected(model.rank(candidates, truth.page_size, **search))["gmv"]
+    return truth.expected(truth.on_page(model.rank(candidates, truth.page_size, **search)))["gmv"]
+
+
+class Judge:
+    """A shop's fresh requests, and what pages built from them truly earn."""
+
+    def __init__(self, folder: Path) -> None:
+        self.candidates = pl.read_parquet(folder / "candidates.parquet")
+        self.truth = Truth(folder, self.candidates)
+        self.live = self.truth.expected(self.truth.on_page(self.candidates, "upstream_rank"), "upstream_rank")
+
+    def gains(self, pages: pl.DataFrame) -> dict[str, float]:
+        """Over the live order, per measure."""
+        earned = self.truth.expected(self.truth.on_page(pages))
+        return {name: own.mean() / self.live[name].mean() - 1 for name, own in earned.items()}
+
+    def gain_of(self, model: sr.Model, measure: str = "gmv", **search: int) -> float:
+        return self.gains(model.rank(self.candidates, self.truth.page_size, **search))[measure]
+
+
+def over_seeds(values: Sequence[float], form: str = "{:+.1%}") -> str:
+    """The mean, with the lowest and the highest seed."""
+    return f"{form} ({form} to {form})".format(np.mean(values), min(values), max(values))
+
+
+def run_parts(description: str | None, *parts: Callable[[], None]) -> None:
+    """Those that the command line names, or else all."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(by_name)}")
+    RUNS.mkdir(exist_ok=True)
+    for name in parser.parse_args().parts or by_name:
+        by_name[name]()
 
 
 def yardsticks(truth: Truth) -> tuple[np.ndarray, np.ndarray]:

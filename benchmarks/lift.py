@@ -1,6 +1,5 @@
 """The lift estimate against the truth of the simulated shops, and against an A/B test at a real server."""
 
-import argparse
 import json
 import shutil
 from pathlib import Path
@@ -9,7 +8,7 @@ import numpy as np
 import polars as pl
 
 import slaterank as sr
-from benchmarks.common import RUNS, server, shop, table
+from benchmarks.common import RUNS, run_parts, server, shop, table
 from benchmarks.live_shop import visit
 from slaterank.evaluation.abtest import Design, abtest
 from slaterank.model.export import export
@@ -98,8 +97,4 @@ def loop() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (coverage, loop)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
-    for name in parser.parse_args().parts or parts:
-        parts[name]()
+    run_parts(__doc__, coverage, loop)

@@ -1,6 +1,5 @@
 """The server under load on loopback: swaps, the log, overload and a large catalogue. Linux only."""
 
-import argparse
 import asyncio
 import http.client
 import json
@@ -18,7 +17,7 @@ import polars as pl
 
 import slaterank as sr
 from benchmarks import speed
-from benchmarks.common import RUNS, as_request, post, seconds, server, shop, table
+from benchmarks.common import RUNS, as_request, post, run_parts, seconds, server, shop, table
 from slaterank.features.vocabulary import Vocabulary
 from slaterank.model.export import export
 from slaterank.nn.tables import id_tables
@@ -206,8 +205,4 @@ def soak() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (swap, logging_cost, overload, catalogue, tables, soak)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
-    for name in parser.parse_args().parts or parts:
-        parts[name]()
+    run_parts(__doc__, swap, logging_cost, overload, catalogue, tables, soak)

@@ -1,6 +1,5 @@
 """At scale: time and memory against rows, the gain from workers, the training rate, crashes, and processes."""
 
-import argparse
 import os
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import slaterank as sr
-from benchmarks.common import COMMAND, RUNS, free_port, matmul_rate, prepared, seconds, shop, table
+from benchmarks.common import COMMAND, RUNS, free_port, matmul_rate, prepared, run_parts, seconds, shop, table
 from slaterank.training.batches import Step
 from slaterank.training.checkpoint import beside
 from slaterank.training.loop import Trainer
@@ -203,9 +202,4 @@ def processes() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rows, workers, joining, scoring, rate, crashes, processes)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
-    Path(RUNS).mkdir(exist_ok=True)
-    for name in parser.parse_args().parts or parts:
-        parts[name]()
+    run_parts(__doc__, rows, workers, joining, scoring, rate, crashes, processes)

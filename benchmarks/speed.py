@@ -1,6 +1,5 @@
 """The time to build one page, on one thread, beside LightGBM's time to score its candidates."""
 
-import argparse
 import http.client
 import json
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import polars as pl
 import torch
 
 import slaterank as sr
-from benchmarks.common import RUNS, as_request, paired, post, seconds, server, shop, table, true_gmv
+from benchmarks.common import RUNS, as_request, paired, post, run_parts, seconds, server, shop, table, true_gmv
 from slaterank.decoding.search import value_weights
 from slaterank.features.block import block_of_request
 from slaterank.features.encoder import Encoded
@@ -218,8 +217,4 @@ def text() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (latency, hard_rules, quality, text)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)}")
-    for name in parser.parse_args().parts or parts:
-        parts[name]()
+    run_parts(__doc__, latency, hard_rules, quality, text)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -10,12 +11,14 @@ import numpy as np
 import polars as pl
 import xgboost as xgb
 
+from slaterank.evaluation.metrics import log_loss
 from slaterank.features.columns import feature_columns, optional_where_listed
 from slaterank.features.encoder import Encoder
 from slaterank.features.layout import Inputs, Layout
 from slaterank.logs.pages import Log, page_of_rows, shown_order, slots_of_rows
 from slaterank.logs.roles import echo_columns
 from slaterank.preparation.prepared import Prepared
+from slaterank.preparation.shards import Examples
 
 Predict = Callable[[np.ndarray], np.ndarray]
 _COMPONENTS = 16
@@ -31,11 +34,12 @@ class Table:
     lengths: np.ndarray
     positives: np.ndarray | None = None
     ids: pl.DataFrame | None = None
+    examples: Examples | None = None
 
     @classmethod
     def train_and_valid(cls, data: Prepared) -> list["Table"]:
         parts = (data.reader.examples(chunks) for chunks in (data.train_chunks(), data.valid_chunks()))
-        return [cls(part.inputs, part.lengths, part.positives) for part in parts]
+        return [cls(part.inputs, part.lengths, part.positives, examples=part) for part in parts]
 
     @classmethod
     def of_source(cls, encoder: Encoder, source: Path | pl.DataFrame, shown: bool) -> "Table":
@@ -72,6 +76,11 @@ class Features:
         sizes = [self.layout.tables[field.table][0] for field in self._categories]
         return [at for at, size in enumerate(sizes) if size <= _FEW_CATEGORIES or not few]
 
+    @property
+    def rank_column(self) -> int | None:
+        rank = self.layout.upstream_rank
+        return rank and len(self._categories) + rank.start
+
     def raw(self, table: Table) -> np.ndarray:
         numbers, ids, dense, _ = table.inputs
         parts = [ids[:, [field.start for field in self._categories]], np.where(numbers < 0, np.nan, numbers)]
@@ -103,7 +112,7 @@ class Task:
     x: np.ndarray
     y: np.ndarray
     lengths: np.ndarray | None = None
-    offsets: np.ndarray | None = None  # logits that are known beforehand, such as the position bias
+    examination: np.ndarray | None = None  # θ of each row, which multiplies its probability
 
 
 @dataclass(frozen=True)
@@ -113,8 +122,10 @@ class Grid:
     rate: float = 0.05
 
 
-def lightgbm(train: Task, valid: Task, categorical: list[int], grid: Grid, seed: int = 0) -> Predict:
-    """The best of the grid on `valid`, each stopped early on it."""
+def lightgbm(
+    train: Task, valid: Task, categorical: list[int], grid: Grid, seed: int = 0, falling: int | None = None
+) -> Predict:
+    """The best of the grid on `valid`, each stopped early on it. Scores never rise with the column `falling`."""
     is_ranking = train.lengths is not None
     options = {"objective": "binary", "metric": "binary_logloss"}
     if is_ranking:
@@ -123,33 +134,47 @@ def lightgbm(train: Task, valid: Task, categorical: list[int], grid: Grid, seed:
     options |= {"learning_rate": grid.rate, "feature_fraction": 0.5, "bagging_fraction": 0.8, "bagging_freq": 1}
     options |= {"lambda_l2": 10, "max_bin": 127, "cat_smooth": 50, "seed": seed}
     options |= {"num_threads": 1, "verbose": -1, "feature_pre_filter": False}
+    if falling is not None:
+        options["monotone_constraints"] = [-int(at == falling) for at in range(train.x.shape[1])]
     own = lgb.Dataset(
-        train.x,
-        train.y,
-        group=train.lengths,
-        init_score=train.offsets,
-        categorical_feature=categorical,
-        params=options,
-        free_raw_data=False,
+        train.x, train.y, group=train.lengths, categorical_feature=categorical, params=options, free_raw_data=False
     )
-    held = own.create_valid(valid.x, valid.y, group=valid.lengths, init_score=valid.offsets)
+    held = own.create_valid(valid.x, valid.y, group=valid.lengths)
+
+    base = 0.0
+    judged = None
+    if train.examination is not None:
+        base = float(np.log(train.y.sum() / (train.examination.sum() - train.y.sum())))
+        options |= {"objective": lambda scores, _: _examined_gradients(train, scores + base), "metric": "None"}
+        judged = partial(_examined_loss, valid, base)
     stop = [lgb.early_stopping(_PATIENCE, verbose=False)]
-    boosters = [
-        lgb.train(
-            {**options, "num_leaves": 2**depth - 1, "min_data_in_leaf": rows}, own, _ROUNDS, [held], callbacks=stop
-        )
-        for depth, rows in product(grid.depths, grid.leaf_rows)
-    ]
+    boosters = []
+    for depth, rows in product(grid.depths, grid.leaf_rows):
+        setting = options | {"num_leaves": 2**depth - 1, "min_data_in_leaf": rows}
+        boosters.append(lgb.train(setting, own, _ROUNDS, [held], feval=judged, callbacks=stop))
     best = (max if is_ranking else min)(
         boosters, key=lambda booster: next(iter(booster.best_score["valid_0"].values()))
     )
-    return lambda x: best.predict(x, raw_score=True, num_threads=1)
+    return lambda x: base + best.predict(x, raw_score=True, num_threads=1)
 
 
-def xgboost(train: Task, valid: Task, grid: Grid) -> Predict:
+def _examined_gradients(task: Task, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the log loss where P(click) = θ × sigmoid(logit), as in the shops and in slaterank's own loss."""
+    relevance = 1 / (1 + np.exp(-logits))
+    probability = task.examination * relevance
+    factor = (1 - relevance) / (1 - probability)
+    return factor * (probability - task.y), factor * probability * (1 - relevance)
+
+
+def _examined_loss(task: Task, base: float, scores: np.ndarray, _: object) -> tuple[str, float, bool]:
+    return "logloss", float(log_loss(task.examination / (1 + np.exp(-scores - base)), task.y).mean()), False
+
+
+def xgboost(train: Task, valid: Task, grid: Grid, seed: int = 0) -> Predict:
     is_ranking = train.lengths is not None
     options = {"objective": "rank:ndcg", "eval_metric": "ndcg@10"} if is_ranking else {"objective": "binary:logistic"}
     options |= {"eta": grid.rate, "colsample_bytree": 0.5, "subsample": 0.8, "lambda": 10, "nthread": 1, "max_bin": 127}
+    options["seed"] = seed
     own = xgb.QuantileDMatrix(train.x, train.y, group=train.lengths, max_bin=127)
     held = [(xgb.DMatrix(valid.x, valid.y, group=valid.lengths), "valid")]
     boosters = [  # a row's hessian is about a tenth

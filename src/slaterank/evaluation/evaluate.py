@@ -25,7 +25,7 @@ from slaterank.io.reading import Source
 from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets, page_fingerprints, row_weights
 from slaterank.logs.pages import CHUNK_ROWS, Log, Pages, shown_order
-from slaterank.logs.positions import shuffled_rows
+from slaterank.logs.positions import count_top_positions, position_base, shuffled_rows
 from slaterank.logs.roles import item_column, outcome_columns
 from slaterank.model.batch import ranking_columns, report_issues, shown_slots
 from slaterank.model.ranker import Ranker
@@ -146,8 +146,8 @@ def _columns(ranker: Ranker, config: Config, question: Question) -> list[Column]
 def _position_base(ranker: Ranker, pages: Iterable[Pages]) -> int | None:
     if not ranker.config.columns.position:
         return None
-    lowest = min(np.nanmin(chunk.numbers(ranker.config.columns.position), initial=np.inf) for chunk in pages)
-    return int(lowest) if lowest in (0, 1) else ranker.encoder.statistics.position_base
+    own = position_base(np.sum([count_top_positions(chunk, ranker.config) for chunk in pages], axis=0))
+    return ranker.encoder.statistics.position_base if own is None else own
 
 
 class _Tally:

@@ -8,14 +8,16 @@ import numpy as np
 from slaterank.config import Config
 from slaterank.features.block import Block, ColumnParser, block_of_frame
 from slaterank.features.catalogue import UNLISTED, Catalogue, CodedRows, View
-from slaterank.features.columns import value_views
+from slaterank.features.columns import raw_number_view, value_views
 from slaterank.features.derived.counts import CountTables
 from slaterank.features.derived.family import Context, Family
 from slaterank.features.derived.history_matches import HistoryMatches
 from slaterank.features.derived.rates import Rates
-from slaterank.features.derived.relative import Feedback, ReferenceWeights, Relative
+from slaterank.features.derived.relative import Feedback, RegressedWeights, Relative
 from slaterank.features.derived.text_matches import TextGaps, TextMatches
+from slaterank.features.kernels.reference import SMALLEST_WEIGHT
 from slaterank.features.kinds import FeatureSet
+from slaterank.features.kinds.number import UpstreamRank
 from slaterank.features.layout import MISSING_NUMBER, Field, Inputs, Layout
 from slaterank.features.statistics import Statistics
 from slaterank.features.vocabulary import MISSING, UNKNOWN, UNSEEN
@@ -59,7 +61,7 @@ class Encoder:
         self.families = [family for family in _families(config, features, statistics) if family.fields]
         self.layout = Layout(config, statistics, features, [f for family in self.families for f in family.fields])
         self.value_views = value_views(config)
-        self._reference_weights = ReferenceWeights(features, statistics.shown_order)
+        self._regressed_weights = RegressedWeights(features, statistics.shown_order)
         self._views = {name: View.of(feature) for name, feature in features.declared.items()}
         self.views = [*self._views.values(), *self.value_views.values(), *(v for f in self.families for v in f.views)]
         parsers = (features.item, *(view.parser for view in self.views))
@@ -81,7 +83,7 @@ class Encoder:
         issues = self._count_issues(inputs, rows)
         _mark_missing(inputs)
 
-        context = Context(rows, self.counts | (counts or {}), periods, self._reference_weights(rows))
+        context = Context(rows, self.counts | (counts or {}), periods, self._apply_rank_prior(inputs, rows))
         derived = [column.reshape(rows.count, -1) for family in self.families for column in family.compute(context)]
         if derived:
             np.concatenate(derived, axis=1, out=inputs.dense[:, self.layout.first_derived :])
@@ -102,6 +104,20 @@ class Encoder:
         """For a config with the same features or fewer. Their fitted state is shared."""
         features = self.features.subset(config)
         return Encoder(config, statistics or self.statistics, features, self.counts, self.catalogue)
+
+    def _apply_rank_prior(self, inputs: Inputs, rows: CodedRows) -> np.ndarray | None:
+        """Deepen the coded ranks that the log cannot speak for, and give the reference weights."""
+        prior = self.statistics.rank_prior
+        field = self.layout.upstream_rank
+        if prior is None or field is None:
+            return self._regressed_weights(rows)
+        if rows.lengths.max() <= prior.page_length:
+            return None
+        rank = self.features.declared[field.name]
+        assert isinstance(rank, UpstreamRank)
+        depths = rank.depth_of(rows[raw_number_view(field.name)])
+        inputs.numbers[:, field.start] += prior.steepening(depths, rows.lengths)
+        return np.maximum(prior.reference_weights(depths, rows.lengths), SMALLEST_WEIGHT)
 
     def _write(self, inputs: Inputs, field: Field, coded: np.ndarray) -> None:
         values = self.features.declared[field.name].to_inputs(coded)

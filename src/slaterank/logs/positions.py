@@ -10,6 +10,8 @@ from slaterank.logs.pages import Pages, page_of_rows
 
 EXAMINED_SLOTS = 100  # examination rates are estimated for so many slots at most
 _PSEUDO_CLICKS = 0.5  # per slot, so that a slot without a click has a rate above 0
+_COVERING_SHARE = 0.02  # of the pages that shuffled the commonest slot, and at least so many:
+_COVERING_PAGES = 3
 
 
 def first_slots(pages: Pages, config: Config, base: int | None) -> np.ndarray:
@@ -32,6 +34,17 @@ def page_start_positions(pages: Pages, config: Config) -> tuple[np.ndarray, np.n
     starts, ends = np.fmin.reduceat(positions, pages.starts), np.fmax.reduceat(positions, pages.starts)
     is_clear = (starts % 1 == 0) & (ends - starts < 2 * pages.lengths)
     return starts, starts > 1, is_clear
+
+
+def count_top_positions(pages: Pages, config: Config) -> np.ndarray:
+    """How many pages start at position 0, and how many at 1."""
+    starts, _, _ = page_start_positions(pages, config)
+    return np.array([(starts == 0).sum(), (starts == 1).sum()])
+
+
+def position_base(top_positions: np.ndarray) -> int | None:
+    """The position of the very first slot, by the vote of `count_top_positions`."""
+    return int(top_positions.argmax()) if top_positions.any() else None
 
 
 def shuffled_rows(pages: Pages, config: Config) -> np.ndarray:
@@ -76,7 +89,10 @@ class ShuffleCounts:
 
     def covered_slots(self) -> np.ndarray:
         """The largest set of slots that shuffles connect with each other. Only their rates can be compared."""
-        reach = self.pages > 0
+        shuffles = self.pages.diagonal()
+        commonest = shuffles.max(initial=0)
+        is_often = shuffles >= max(_COVERING_SHARE * commonest, min(_COVERING_PAGES, commonest))  # not one long page
+        reach = (self.pages > 0) & is_often & is_often[:, None]
         for _ in range(max(1, len(reach)).bit_length()):
             reach = reach @ reach
         sizes = reach.sum(axis=1)

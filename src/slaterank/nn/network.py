@@ -69,17 +69,15 @@ class PointwiseHead(nn.Module):
 
 
 class RankExtrapolation(nn.Module):
-    """Ours: below the last upstream rank that the log shows, the logits go on falling with the log of the rank.
+    """Ours: below the upstream ranks that the log shows often, the logits go on falling.
 
-    Otherwise a candidate that the live ranker put 100th would look as good as its last shown item.
+    The encoder codes such a rank as 1 + its depth in the tail, by `features/rank_prior.py`.
     """
-
-    slope: Tensor
 
     def __init__(self, column: int, targets: int) -> None:
         super().__init__()
         self.column = column
-        self.register_buffer("slope", torch.zeros(targets))  # measured after training
+        self.slope = nn.Parameter(torch.zeros(targets))  # `training/rank_prior.py` has the last word on it
 
     def forward(self, numbers: Tensor) -> Tensor:
         """[R, numbers] -> logits [R, L]"""
@@ -125,13 +123,15 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def start_at(self, base_logits: Tensor) -> None:
-        """Start by predicting about these logits [L] for every item, with a correction of zero."""
+        """Start by predicting about these logits [L] for every item.
+
+        The correction's head keeps its random weights. At zero it would pass no gradient to the relations, whose own
+        output starts at zero, and how soon training left that saddle point would depend on the seed.
+        """
         first = self.pointwise.out if self.pointwise else self.head
         first.weight.mul_(0.1)
+        self.head.bias.zero_()
         first.bias.copy_(base_logits)
-        if self.pointwise:
-            self.head.weight.zero_()
-            self.head.bias.zero_()
 
     def encode(
         self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None
@@ -202,13 +202,13 @@ class Network(nn.Module):
         return self.tokenizer.norm.of_groups(row, self.groups_of[scope], counts) if self.tokenizer.norm else row
 
     def _logits(self, decoded: Tensor, states: ItemStates) -> Tensor:
-        """Ours: with `residual` the decoder only corrects the pointwise logit, which gets no gradient from here.
+        """Ours: with `residual` the decoder corrects the pointwise logit, which also has a loss of its own.
 
         Otherwise, on a log in the old ranker's order, it learns an item's relevance from the items above it.
         """
         if not self.pointwise:
             return self.head(decoded)
-        return states.pointwise.detach() + self.head(decoded) if self.decoder.layers else states.pointwise
+        return states.pointwise + self.head(decoded) if self.decoder.layers else states.pointwise
 
     def _first_projections(self, states: ItemStates) -> list[Tensor]:
         has_out_gate = "out" in self.layout.config.model.gates

@@ -1,7 +1,8 @@
 """Stage 3: the statistics of one shard's training pages, in a form that can be merged."""
 
 import io
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -33,13 +34,15 @@ from slaterank.preparation.workspace import Workspace
 Name = TypeVar("Name")
 FOLDS = 5
 _CHUNK_ROWS = 32_768
-_VARYING_ROWS = 1_024  # of a chunk, that show which features differ within a page
+_VARYING_PAGES = 128  # of a chunk, that show which features differ within a page
+_VARYING_SHARE = 0.01  # of those pages, on which a feature must differ
 
 
 class Counted(BaseModel):
     key: str
     audit: dict[str, int] = {}
-    varying: list[str] = []
+    examined_pages: int = 0
+    varying_pages: dict[str, int] = {}  # among those, per feature
     days: list[int] = []
     has_seen: bool = False
 
@@ -52,6 +55,7 @@ class CountJob:
     selection: Selection
     by_day: bool  # rates come from earlier days, and else from other folds
     position_base: int | None
+    settled_queries: Sequence[str] = ()  # those of the model that training continues from
 
     @cached_property
     def catalogue(self) -> Catalogue | None:
@@ -114,11 +118,17 @@ def count_shard(job: CountJob, task: ShardTask) -> Counted:
     result = Counted(
         key=task.key,
         audit=counter.audit.counts,
-        varying=sorted(counter.varying),
+        examined_pages=counter.examined_pages,
+        varying_pages=counter.varying_pages,
         days=np.unique(pages.frame[DAY].to_numpy()).tolist(),
         has_seen=counter.has_seen,
     )
     return job.workspace.finish("counts", task.key, result)
+
+
+def varying_features(varying_pages: Mapping[str, int], examined_pages: int) -> set[str]:
+    """Those that differ within pages, and not just within an odd one."""
+    return {name for name, pages in varying_pages.items() if pages > _VARYING_SHARE * examined_pages}
 
 
 def sum_tables(total: dict[Name, CountTable], new: dict[Name, CountTable]) -> None:
@@ -133,7 +143,8 @@ class _Counter:
         self.counts = ShardCounts()
         self.audit = Audit(job.config)
         self.has_seen = False
-        self.varying: set[str] = set()
+        self.examined_pages = 0
+        self.varying_pages: Counter[str] = Counter()
         listed = job.catalogue.keys if job.catalogue else {}
         self._unlisted = [f for f in self._features.that_are("id", "set") if f.column.key not in listed]
 
@@ -148,7 +159,8 @@ class _Counter:
         self._count_slots(pages, outcomes)
         self._observe_features(pages, rows)
         # Whether a text is the query is settled only by the whole log. Here, each is counted that may still be.
-        queries = [f.name for f in self._unlisted if f.spec.kind == "text" and f.name not in self.varying]
+        varying = varying_features(self.varying_pages, self.examined_pages) - set(self._job.settled_queries)
+        queries = [f.name for f in self._unlisted if f.spec.kind == "text" and f.name not in varying]
         if "rates" in config.model.derived:
             self._count_rates(pages, rows, outcomes, queries)
         if queries:
@@ -170,14 +182,16 @@ class _Counter:
     def _observe_features(self, pages: Pages, rows: CodedRows) -> None:
         priorities = combine(combine(pages.frame[HASH].to_numpy() | 1, pages.slots), pages.slots * 0)
         context = RowContext(page_of_rows(pages.lengths), priorities)
-        continues_page = pages.slots[:_VARYING_ROWS] > 0
+        examined = min(len(pages), _VARYING_PAGES)
+        continues_page = pages.slots[: pages.lengths[:examined].sum()] > 0
+        self.examined_pages += int((pages.lengths[:examined] > 1).sum())
         for name, feature, series in self._filled(pages, rows):
             summary = feature.observe(series, context)
             earlier = self.counts.summaries.get(name)
             self.counts.summaries[name] = summary if earlier is None else feature.merge(pl.concat([earlier, summary]))
-            head = series.head(_VARYING_ROWS)
-            if name not in self.varying and (head.ne_missing(head.shift(1)).to_numpy() & continues_page).any():
-                self.varying.add(name)
+            head = series.head(len(continues_page))
+            differs = head.ne_missing(head.shift(1)).to_numpy() & continues_page
+            self.varying_pages[name] += int(np.logical_or.reduceat(differs, pages.starts[:examined]).sum())
 
     def _filled(self, pages: Pages, rows: CodedRows) -> Iterator[tuple[str, FeatureKind, pl.Series]]:
         for name, feature in self._features.all.items():

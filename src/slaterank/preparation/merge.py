@@ -3,8 +3,9 @@
 import logging
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -27,12 +28,15 @@ from slaterank.io.atomic import write_bytes
 from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets
 from slaterank.logs.positions import ShuffleCounts, add_padded
-from slaterank.preparation.count import Counted, CountJob, ShardCounts, sum_tables
+from slaterank.preparation.count import Counted, CountJob, ShardCounts, sum_tables, varying_features
 from slaterank.preparation.rates import leak_free_counts, new_ledger
 
 log = logging.getLogger(__name__)
 
 _SHORTEST_HALF_LIFE = 14.0  # days
+_LONGEST_HALF_LIFE = 365.0
+_STALE_HALF_LIVES = 4  # a log that lies so far before the model's last day shows that day to be wrong
+_USUAL_SLOT_SHARE = 0.005  # of the commonest slot's rows. Rarer slots, as of one long page, count as the last usual one
 _DECAY_WITHOUT_TIME = 0.7  # of earlier statistics, per warm start
 _SLOT_PRIOR_ROWS = 10
 _PAIRED_SHARE = 0.8  # of a category's pages, that its ids with pair effects must cover
@@ -79,6 +83,10 @@ class Merge:
         return Audit(self.job.config, sum((Counter(shard.audit) for shard in self.counted), Counter()))
 
     @property
+    def _old(self) -> Statistics:
+        return self.start.statistics if self.start else Statistics()
+
+    @property
     def _days(self) -> list[int]:
         return sorted({day for shard in self.counted for day in shard.days})
 
@@ -117,35 +125,64 @@ class Merge:
 
     def _warm_start(self, feature: FeatureKind) -> WarmStart | None:
         old = self.start.features.all.get(feature.name) if self.start else None
-        return (
-            WarmStart(old, self._decay, self._replays)
-            if old and (old.spec.kind, old.nature) == (feature.spec.kind, feature.nature)
-            else None
-        )
+        if old is None or (old.spec.kind, old.nature) != (feature.spec.kind, feature.nature):
+            return None
+        return WarmStart(old, self._decay, self._replays, is_settled=feature.name in self._old.settled)
 
     def _statistics(self, features: FeatureSet, total: ShardCounts) -> Statistics:
         audit = self.audit
-        old = self.start.statistics if self.start else Statistics()
+        old = self._old
         priors = self._priors(total.slots.sum(axis=0))
-        slots = total.slots * (not audit.order_leaks)
-        slot_rates = (slots[:, 1:] + _SLOT_PRIOR_ROWS * priors) / (slots[:, :1] + _SLOT_PRIOR_ROWS)
+        order_leaks = old.order_leaks if old.settled and old.order_leaks else audit.order_leaks
+        slots, new_share = self._slot_counts(total.slots)
+        rows = slots[:, :1] * (not order_leaks)
+        positives = slots[:, 1:] * (not order_leaks)
         shuffles = total.shuffles
         if old.shuffle_pages and not self._replays:
             shuffles += ShuffleCounts(np.array(old.shuffle_clicks), np.array(old.shuffle_pages))
         statistics = Statistics(
             priors=priors.tolist(),
-            slot_rates=slot_rates.tolist() + (old.slot_rates[len(slots) :] if self._has_same_targets else []),
-            order_leaks=audit.order_leaks,
+            slot_rates=((positives + _SLOT_PRIOR_ROWS * priors) / (rows + _SLOT_PRIOR_ROWS)).tolist(),
+            slot_rows=slots[:, 0].tolist(),
+            new_share=new_share,
+            order_leaks=order_leaks,
             position_base=self.job.position_base,
             in_upstream_order=audit.in_upstream_order,
+            assumed_examination=old.assumed_examination,
             shuffle_clicks=shuffles.clicks.tolist(),
             shuffle_pages=shuffles.pages.tolist(),
-            half_life=old.half_life or max(_SHORTEST_HALF_LIFE, (self._days[-1] - self._days[0]) / 2),
-            last_day=old.last_day,
-            varying=sorted({*old.varying, *(name for shard in self.counted for name in shard.varying)}),
+            half_life=self._half_life(),
+            last_day=self._last_day(),
         )
         self._choose_derived_inputs(statistics, features)
         return statistics
+
+    def _slot_counts(self, new: np.ndarray) -> tuple[np.ndarray, float]:
+        """Per usual slot, the rows and positives of this log and the earlier ones; and this log's share of the rows."""
+        counts = new
+        old = self._old
+        if self.start and self._has_same_targets and not self._replays:
+            all_rows = self.start.features.item.vocabulary.table["pages"].to_numpy().sum()
+            old_rows = np.array(old.slot_rows or [all_rows / len(old.slot_rates)] * len(old.slot_rates))[:, None]
+            counts = add_padded(new, self._decay * np.hstack([old_rows, old_rows * old.slot_rates]))
+        usual = np.flatnonzero(counts[:, 0] > _USUAL_SLOT_SHARE * counts[:, 0].max())
+        return counts[: usual[-1] + 1], float(new[:, 0].sum() / counts[:, 0].sum())
+
+    def _half_life(self) -> float:
+        if 0 < self._old.half_life <= _LONGEST_HALF_LIFE:
+            return self._old.half_life
+        return float(np.clip((self._days[-1] - self._days[0]) / 2, _SHORTEST_HALF_LIFE, _LONGEST_HALF_LIFE))
+
+    def _last_day(self) -> int | None:
+        """That the earlier model's rates have counted."""
+        last_day = self._old.last_day
+        if last_day is None or last_day - self._days[-1] <= _STALE_HALF_LIVES * self._half_life():
+            return last_day
+        log.warning(
+            f"{self.origin} ends {last_day - self._days[-1]:,} days before the earlier model's last day."
+            " That day seems to be wrong, so this log counts as the latest."
+        )
+        return self._days[0] - 1
 
     def _priors(self, totals: np.ndarray) -> np.ndarray:
         targets = Targets(self.job.config)
@@ -163,17 +200,33 @@ class Merge:
         return (totals[1:] + 0.5) / (totals[0] + 1)
 
     def _choose_derived_inputs(self, statistics: Statistics, features: FeatureSet) -> None:
+        """What the earlier model decided about a feature stands, since one day says too little."""
+        old = self._old
+
+        def chosen(decision: list[str], candidates: Iterable[FeatureKind], fits: Callable[[Any], bool]) -> list[str]:
+            names = [(own.name, own.name in decision if own.name in old.settled else fits(own)) for own in candidates]
+            return [name for name, is_chosen in names if is_chosen]
+
+        varying_pages = sum((Counter(shard.varying_pages) for shard in self.counted), Counter[str]())
+        varying = varying_features(varying_pages, sum(shard.examined_pages for shard in self.counted)) | {*old.varying}
+        statistics.varying = sorted(chosen(old.varying, features.all.values(), lambda own: own.name in varying))
+
         keys = self.job.catalogue.keys if self.job.catalogue else {}
         statistics.listed = [name for name, feature in features.declared.items() if feature.column.key in keys]
-        of_item = {*statistics.listed, *statistics.varying} - {features.item.name}
-        with_ids = [feature for feature in features.that_are("id", "set") if isinstance(feature, Category)]
         statistics.rated = [name for name, feature in features.all.items() if feature.nature == "id"]
-        statistics.queries = [f.name for f in with_ids if f.spec.kind == "text" and f.name not in of_item]
-        years = [feature for feature in features.that_are("number") if _holds_years(feature)]
-        searchable = [*filter(_holds_names, with_ids), *years] if statistics.queries else []
-        statistics.searched = [feature.name for feature in searchable if feature.name in of_item]
-        statistics.likened = [f.name for f in features.that_are("id", "set", "vector") if f.name in of_item]
-        statistics.paired = [f.name for f in with_ids if f.nature == "id" and f.name in of_item and _has_few_ids(f)]
+        of_item = {*statistics.listed, *statistics.varying} - {features.item.name}
+        with_ids = features.that_are("id", "set")
+        statistics.queries = [own.name for own in with_ids if own.spec.kind == "text" and own.name not in of_item]
+        statistics.likened = [own.name for own in features.that_are("id", "set", "vector") if own.name in of_item]
+        statistics.paired = chosen(
+            old.paired, (own for own in features.that_are("id") if own.name in of_item), _has_few_ids
+        )
+        if statistics.queries:
+            searchable = [own for own in (*with_ids, *features.that_are("number")) if own.name in of_item]
+            if old.queries:
+                statistics.searched = chosen(old.searched, searchable, _is_searchable)
+            else:
+                statistics.searched = [own.name for own in searchable if _is_searchable(own)]
 
     def _document_counts(self, encoder: Encoder, total: ShardCounts) -> CountTables:
         statistics = encoder.statistics
@@ -216,6 +269,10 @@ class Merge:
                 arrays_to_bytes(tables_to_arrays(tables)),
             )
         return {name: ledger.final() for name, ledger in ledgers.items()}
+
+
+def _is_searchable(feature: FeatureKind) -> bool:
+    return _holds_names(feature) if isinstance(feature, Category) else _holds_years(feature)
 
 
 def _holds_names(feature: Category) -> bool:

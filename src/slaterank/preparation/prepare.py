@@ -21,6 +21,7 @@ from slaterank.io.storage import Place
 from slaterank.io.typed import check_source
 from slaterank.logs import roles
 from slaterank.logs.pages import HASH
+from slaterank.logs.positions import position_base
 from slaterank.model.ranker import Ranker
 from slaterank.model.seen import SeenPages
 from slaterank.preparation.count import Counted, CountJob, ShardTask, count_shard
@@ -118,6 +119,7 @@ class _Preparation:
             selection,
             self._rates_by_day(shards),
             self._position_base(shards),
+            start.encoder.statistics.queries if start else (),
         )
         counted = self._count(job, shards)
         manifest.encoder = self._merge(job, counted)
@@ -184,6 +186,11 @@ class _Preparation:
                 " If ids start again each day,"
                 " make them unique: rows with one id are read as one page."
             )
+        if misdated := sum(shard.misdated_pages for shard in shards):
+            log.warning(
+                f"{describe(source)}: {misdated:,} pages are dated far from all the others in '{config.columns.time}'."
+                " They count for the nearest usual day. Check the clock that wrote them."
+            )
         return [shard for shard in shards if shard.pages]
 
     def _check_parts(self, parts: list[Parsed], columns: list[Column], role: str) -> None:
@@ -246,8 +253,8 @@ class _Preparation:
         """The top slot's position, if the log shows it and has pages that start further down."""
         if self.start and self.start.encoder.statistics.position_base is not None:
             return self.start.encoder.statistics.position_base
-        lowest = min((shard.lowest_position for shard in shards if shard.lowest_position is not None), default=None)
-        return int(lowest or 0) if lowest in (0, 1) and any(shard.later_pages for shard in shards) else None
+        has_later_pages = any(shard.later_pages for shard in shards)
+        return position_base(np.sum([shard.top_positions for shard in shards], axis=0)) if has_later_pages else None
 
     def _count(self, job: CountJob, shards: list[Regrouped]) -> list[Counted]:
         common = (

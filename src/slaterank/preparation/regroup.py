@@ -15,8 +15,9 @@ from slaterank.io.columns import Column
 from slaterank.io.string_views import batch_of
 from slaterank.logs.labels import page_fingerprints
 from slaterank.logs.pages import HASH, ROW, TIME, Pages, shown_order, to_pages
-from slaterank.logs.positions import page_start_positions
+from slaterank.logs.positions import count_top_positions, page_start_positions
 from slaterank.logs.roles import time_columns
+from slaterank.logs.times import usual_days
 from slaterank.preparation.parse import Parsed
 from slaterank.preparation.runs import DAY, Batches, HashRange, RunIndex, hash_ranges, read_batches
 from slaterank.preparation.workspace import Workspace, key_of
@@ -37,7 +38,8 @@ class Regrouped(BaseModel):
     pages: int = 0
     days: list[int] = []
     long_pages: int = 0  # whose rows lie a day or more apart
-    lowest_position: float | None = None
+    top_positions: list[int] = [0, 0]  # `count_top_positions`
+    misdated_pages: int = 0
     later_pages: int = 0  # that clearly continue a list
 
 
@@ -54,6 +56,7 @@ class RegroupTask:
     hashes: HashRange
     batches: Batches = field(default_factory=list)
     moved: dict[int, int] = field(default_factory=dict)  # the first day of each page that spans days, by its hash
+    usual_days: tuple[int, int] | None = None  # given where the task has days beyond them
     key: str = ""
 
 
@@ -71,9 +74,12 @@ def plan_shards(job: RegroupJob, parts: list[Parsed], columns: list[Column], wor
     for day, shards in Counter(day for task in tasks for day in task.days).items():
         runs.narrow(day, shards, shard_rows, workers)
     _assign_batches(tasks, runs, strays)
+    first, last = usual_days(+rows_of_day) if tasks else (0, 0)
     for task in tasks:
+        task.usual_days = (first, last) if task.days[0] < first or task.days[-1] > last else None
+        moved = sorted(task.moved.items())
         task.key = key_of(
-            task.days, task.hashes, task.batches, sorted(task.moved.items()), job.config.columns, job.config.labels
+            task.days, task.hashes, task.batches, moved, task.usual_days, job.config.columns, job.config.labels
         )
     return tasks
 
@@ -88,20 +94,26 @@ def regroup(job: RegroupJob, task: RegroupTask) -> Regrouped:
     for column in time_columns(config):
         times = pages.frame[column.key].to_numpy()
         earliest, latest = np.minimum.reduceat(times, pages.starts), np.maximum.reduceat(times, pages.starts)
-    index = pl.DataFrame({HASH: pages.per_page(HASH), FINGERPRINT: page_fingerprints(pages, config), TIME: earliest})
+    page_times = earliest
+    if task.usual_days:  # a page with a wrong clock counts for the nearest usual day
+        first, last = task.usual_days
+        page_times = earliest.clip(first, np.nextafter(last + 1, last))
+        pages = Pages(pages.frame.with_columns(pl.col(DAY).clip(first, last)))
+    index = pl.DataFrame({HASH: pages.per_page(HASH), FINGERPRINT: page_fingerprints(pages, config), TIME: page_times})
     frame = pages.frame.drop(ROW).with_columns(
         pl.Series(name, pages.spread(index[name].to_numpy())) for name in (FINGERPRINT, TIME)
     )
     _write(job.workspace, task.key, "arrow", frame.with_row_index(ROW))
     _write(job.workspace, task.key, "index.arrow", index)
-    starts, is_later, is_clear = page_start_positions(pages, config)
+    _, is_later, is_clear = page_start_positions(pages, config)
     result = Regrouped(
         key=task.key,
         rows=len(frame),
         pages=len(pages),
         days=np.unique(pages.per_page(DAY)).tolist(),
         long_pages=int((latest - earliest >= 1).sum()),
-        lowest_position=None if np.isnan(starts).all() else float(np.nanmin(starts)),
+        top_positions=count_top_positions(pages, config).tolist(),
+        misdated_pages=int((page_times != earliest).sum()) if task.usual_days else 0,
         later_pages=int((is_later & is_clear).sum()),
     )
     return job.workspace.finish("pages", task.key, result)

@@ -147,7 +147,7 @@ class TiringShoppers(Shoppers):
     def __init__(self, world: World, visits: Visits) -> None:
         super().__init__(world, visits)
         self._brand = world.brand[visits.item]
-        self._fatigue, self._comparison = np.random.default_rng([world.seed, 3]).uniform([0.6, 0.5], [1.0, 0.9])
+        self._fatigue, self._comparison = np.random.default_rng([world.seed, 3]).uniform([1.0, 0.3], [1.4, 0.5])
 
     def live_scores(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         scores = self.interest + 0.5 * self.intent + rng.normal(0, 0.4, self.price.shape)

@@ -60,7 +60,7 @@ SIZES: dict[Preset, Size] = {
     "fatigue": Size(10, 30),
     "forced-choice": Size(10, 10),
 }
-_FEW_BRANDS = 5  # per department, in the shop whose shoppers tire of them
+_FEW_BRANDS = 4  # per department, in the shop whose shoppers tire of them
 
 
 class World:

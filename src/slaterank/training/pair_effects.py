@@ -4,15 +4,15 @@ For each pair of categories, the positives observed are compared with those expe
 ratios are shrunk by an empirical Bayes prior, and a table is used only if the evidence for it is strong.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from slaterank.decoding.pair_effects import CATEGORIES, REACH, PairEffects
-from slaterank.decoding.scorer import Scorer
+from slaterank.decoding.scorer import PositionBias
+from slaterank.features.layout import Layout
 from slaterank.features.vocabulary import RESERVED
 from slaterank.io.arrays import Arrays
 from slaterank.logs.positions import add_padded
+from slaterank.training.residuals import ScoredRows
 
 _EFFECTS = np.linspace(-2, 2, 17)  # the prior is a distribution over these logits
 _NO_EFFECT = 8  # the index of 0 among them
@@ -21,23 +21,13 @@ _EVIDENCE = 8.0  # the gain in log likelihood that a table needs. Fitting the pr
 _SIGNIFICANT = 3.0  # standard errors
 
 
-class ScoredRows(NamedTuple):
-    """Whole training pages, with the network's logits."""
-
-    logits: np.ndarray
-    places: np.ndarray  # on the page, from 0
-    slots: np.ndarray
-    positives: np.ndarray
-    weights: np.ndarray
-    categories: np.ndarray  # [rows, paired fields]: embedding rows
-
-
-def fit_pair_effects(scorer: Scorer, rows: ScoredRows, earlier: Arrays, decay: float) -> tuple[PairEffects, Arrays]:
+def fit_pair_effects(
+    layout: Layout, bias: PositionBias, rows: ScoredRows, earlier: Arrays, decay: float
+) -> tuple[PairEffects, Arrays]:
     """And the sums behind them, which a warm start continues.
 
     Coarse columns go first, so a fine one adds only the rest.
     """
-    layout = scorer.layout
     effects = PairEffects()
     sums = {}
     logits = rows.logits
@@ -48,7 +38,7 @@ def fit_pair_effects(scorer: Scorer, rows: ScoredRows, earlier: Arrays, decay: f
         own = np.where(
             (rows.categories[:, at] >= RESERVED) & (rows.categories[:, at] < size), rows.categories[:, at], 0
         )
-        total = _pair_sums(*_scores(scorer, rows, logits), own, rows.places, size)
+        total = _pair_sums(*rows._replace(logits=logits).scores(layout.targets, bias), own, rows.places, size)
         if (old := earlier.get(f"pairs/{name}")) is not None and old.shape[-1] == total.shape[-1]:
             total = add_padded(total, old[:, :, :size, :size] * decay)
         sums[f"pairs/{name}"] = total.astype(np.float32)
@@ -57,17 +47,6 @@ def fit_pair_effects(scorer: Scorer, rows: ScoredRows, earlier: Arrays, decay: f
             effects.tables[name] = table.astype(np.float32)
             logits = logits + PairEffects({name: table}).shown(own[:, None], rows.places)
     return PairEffects(dict(sorted(effects.tables.items()))), sums
-
-
-def _scores(scorer: Scorer, rows: ScoredRows, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[rows, targets] each: the log likelihood's gradient in the logit, and its Fisher information."""
-    targets = scorer.layout.targets
-    bias = scorer.position_bias
-    relevance = 1 / (1 + np.exp(-(logits + bias.logits.take(rows.slots, axis=0, mode="clip")).clip(-20, 20)))
-    probability = relevance * np.where(targets.is_root, bias.examination.take(rows.slots, mode="clip")[:, None], 1)
-    asked = rows.weights[:, None] * np.where(targets.is_root, True, rows.positives[:, targets.parents])
-    factor = asked * (1 - relevance) / (1 - probability)
-    return factor * (rows.positives - probability), factor * probability * (1 - relevance)
 
 
 def _pair_sums(

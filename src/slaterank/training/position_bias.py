@@ -9,6 +9,7 @@ from slaterank.features.statistics import Statistics
 from slaterank.logs.positions import ShuffleCounts
 
 _FEWEST_CLICKS = 100  # on shuffled rows; with fewer, the measured rates would be mostly noise
+_CLICKS_FOR_A_BEND = 1_000  # with fewer, the smooth curve is a plain power of the slot
 _LOWEST_RATE = 1e-3
 _MERIT_EXPONENT = 0.5  # a fall in clicks as gentle as slot ** -0.5 all counts as merit; chosen on tuning requests
 _LARGEST_BIAS_SHARE = 0.5  # of the fall, on a log scale; see `_assumed_examination`
@@ -18,6 +19,7 @@ class PositionPlan(NamedTuple):
     examination: np.ndarray  # θ per slot, at most 1; the last value goes on
     is_learned: np.ndarray  # [logged slots]: where the network's own position term applies
     note: str
+    is_assumed: bool = False  # which is worth a warning
 
 
 def plan_position_bias(config: Config, statistics: Statistics) -> PositionPlan:
@@ -40,6 +42,9 @@ def plan_position_bias(config: Config, statistics: Statistics) -> PositionPlan:
         remedy = (
             f"The {clicks.sum():.0f} clicks on shuffled rows are too few to settle it; {_FEWEST_CLICKS} are needed."
         )
+    if statistics.assumed_examination:
+        note = "Position bias is still the one that was assumed on the log in the upstream order."
+        return PositionPlan(np.array(statistics.assumed_examination), slots < 0, f"{note} {remedy}", is_assumed=True)
     if statistics.in_upstream_order:
         note = "The log is in its upstream order, so position bias cannot be told from the live ranker's merit."
         examination = _assumed_examination(config, statistics)
@@ -49,7 +54,7 @@ def plan_position_bias(config: Config, statistics: Statistics) -> PositionPlan:
                 "Clicks fall steeply down the page, so up to half of that fall is taken as bias"
                 f" (θ = {examination[-1]:.2f} in slot {len(examination)}), and the rest as merit."
             )
-        return PositionPlan(examination, slots < 0, f"{note} {choice} {remedy}")
+        return PositionPlan(examination, slots < 0, f"{note} {choice} {remedy}", is_assumed=True)
     note = "Unless the log's order was random, position bias cannot be told from the live ranker's merit."
     if not config.columns.upstream_rank:
         note += " Without columns.upstream_rank, what that ranker knows beyond the features is lost."
@@ -69,7 +74,8 @@ def _assumed_examination(config: Config, statistics: Statistics) -> np.ndarray:
     if "gmv" not in config.value or not extrapolates or len(click_rates) < 2:
         return np.ones(1)
     slots = np.arange(len(click_rates))
-    curve = _log_curve(click_rates, slots, click_rates)
+    clicks = click_rates * (statistics.slot_rows or _CLICKS_FOR_A_BEND)
+    curve = _log_curve(click_rates, slots, clicks)
     fall = np.maximum.accumulate(curve[0] - curve)
     bias = np.clip(fall - _MERIT_EXPONENT * np.log1p(slots), 0, _LARGEST_BIAS_SHARE * fall)
     return np.exp(-np.maximum.accumulate(bias)).clip(_LOWEST_RATE) if bias.any() else np.ones(1)
@@ -78,7 +84,8 @@ def _assumed_examination(config: Config, statistics: Statistics) -> np.ndarray:
 def _log_curve(rates: np.ndarray, covered: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """A smooth curve through the logs of the covered slots' rates, for every slot up to the last of them."""
     slots = np.arange(covered[-1] + 1)
-    basis = np.column_stack([np.ones(len(slots)), np.log1p(slots), slots])[:, : max(2, min(3, len(covered) - 2))]
+    may_bend = len(covered) >= 5 and weights.sum() >= _CLICKS_FOR_A_BEND
+    basis = np.column_stack([np.ones(len(slots)), np.log1p(slots), slots])[:, : 3 if may_bend else 2]
     root = np.sqrt(weights)
     return basis @ np.linalg.lstsq(basis[covered] * root[:, None], np.log(rates) * root)[0]
 

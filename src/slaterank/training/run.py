@@ -23,7 +23,7 @@ from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker, with_config
 from slaterank.nn.network import Network
 from slaterank.preparation.prepare import Sources, following, prepare
-from slaterank.preparation.prepared import Prepared, open_prepared
+from slaterank.preparation.prepared import Prepared, has_same_network, open_prepared
 from slaterank.training.checkpoint import Checkpoint, beside, load_checkpoint
 from slaterank.training.finishing import finish
 from slaterank.training.loop import Trainer
@@ -137,12 +137,19 @@ def new_trainer(
     trainer = Trainer(network.to(processes.device), data, processes, name)
     if start:
         carry_over(start, trainer.optimiser, data.encoder)
+        if has_same_network(start.config, layout.config):
+            trainer.optimiser.slow_down(data.encoder.statistics.new_share)
+        if not start.encoder.statistics.settled:
+            log.warning(
+                "The earlier model is of an earlier release. This run decides on its inputs once more, and gives it"
+                " the prior on the upstream rank, so its pages may differ more than on other days."
+            )
     moments = standardise_derived_inputs(network, data, start)
     valid_rows = sum(chunk.rows for chunk in data.valid_chunks())
     judged = f" Validation judges '{layout.config.labels[-1]}' on {valid_rows:,.0f} rows." if valid_rows else ""
     log.info(f"Training on {data.rows:,} rows in {data.pages:,} pages.{judged}")
     if note := trainer.position_plan.note:
-        log.log(logging.WARNING if "upstream order" in note else logging.INFO, note)
+        log.log(logging.WARNING if trainer.position_plan.is_assumed else logging.INFO, note)
     return trainer, moments
 
 

@@ -36,4 +36,16 @@ def standardise_derived_inputs(network: Network, data: Prepared, start: Ranker |
             np.where(spread > _SMALLEST_SPREAD, 1 / spread.clip(_SMALLEST_SPREAD), 0)
         )
         running[name] = moments
+    if network.layout.optional_rates and start and start.encoder.statistics.settled and does_without_rates(start):
+        gain[network.layout.optional_rates] = 0
     return running
+
+
+def does_without_rates(ranker: Ranker | None) -> bool:
+    """Whether a search model has found that its rates mislead. A first day without any rates also has gains of 0."""
+    rates = ranker.encoder.layout.optional_rates if ranker else None
+    if not ranker or not ranker.training or not rates:
+        return False
+    moments = [own for name, own in ranker.training.running_sums.items() if name.startswith("moments/@rates/")]
+    had_rates = any(own[2].any() for own in moments)
+    return had_rates and not ranker.training.weights["embedder.gain"][rates].any()

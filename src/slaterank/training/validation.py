@@ -61,11 +61,16 @@ class Quality:
     def beats(self, logloss: float, ndcgs: np.ndarray) -> bool:
         """By NDCG where that differs by over two standard errors and the log loss hardly does; else by the log loss."""
         is_close = abs(self.logloss - logloss) < _CLOSE * logloss
-        if is_close and ndcgs.shape == self.ndcgs.shape and self.ndcgs[1].sum() >= _FEWEST_PAGES:
-            gains = (self.ndcgs[0] - ndcgs[0])[self.ndcgs[1] > 0]
-            if abs(gains.mean()) > 2 * gains.std() / np.sqrt(len(gains)):
-                return bool(gains.mean() > 0)
-        return self.logloss < logloss
+        verdict = self.ndcg_verdict(ndcgs, 2) if is_close else 0
+        return verdict > 0 if verdict else self.logloss < logloss
+
+    def ndcg_verdict(self, ndcgs: np.ndarray, errors: float) -> int:
+        """1 or -1 if its NDCG is above or below the other's by so many standard errors, and else 0."""
+        if ndcgs.shape != self.ndcgs.shape or self.ndcgs[1].sum() < _FEWEST_PAGES:
+            return 0
+        gains = (self.ndcgs[0] - ndcgs[0])[self.ndcgs[1] > 0]
+        is_clear = abs(gains.mean()) > errors * gains.std() / np.sqrt(len(gains))
+        return int(np.sign(gains.mean())) if is_clear else 0
 
 
 def in_batches(reader: ShardReader, chunks: Sequence[Chunk]) -> Iterator[Examples]:

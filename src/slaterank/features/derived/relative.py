@@ -62,12 +62,8 @@ class Feedback:
         return [shared_share(rows[view], rows.lengths, weights) for view in self._likened]
 
 
-class ReferenceWeights:
-    """How likely each candidate is to be among those that the live ranker would show.
-
-    The relative inputs are learned on shown pages, which hold the live ranker's best. A larger set of candidates also
-    holds worse ones, beside which every item looks better. These weights make the set count like a shown page.
-    """
+class RegressedWeights:
+    """The reference weights of a model of format 2, which keeps its scores. Later ones have a `RankPrior`."""
 
     def __init__(self, features: FeatureSet, shown: ShownOrder | None) -> None:
         slopes = {name: slope for name, slope in shown.weights.items() if name in features.declared} if shown else {}

@@ -16,7 +16,8 @@ from slaterank.io.notation import Notation, to_number
 _KNOTS = 65
 _SUMMARY_POINTS = 1_024  # a column with fewer distinct values is summarised exactly
 _KEPT_POINTS = 128  # of the summary, for a later warm start
-_OUTLIER_SHARE = 0.001  # at each end, that an even scale leaves out
+_OUTLIER_SHARE = 0.001  # at each end, that the knots leave out, so that no single row sets them
+_OFTEN_SHOWN = 0.25  # a rank that is shown less often than this lies beyond the knots
 _HUGE = 1e150  # differences of numbers within this cannot overflow
 
 
@@ -91,25 +92,47 @@ class Number:
         return {"type": ["number", "boolean", "string", "null"], "description": "A number, or an ISO date."}
 
     def _knots_of(self, points: np.ndarray, weights: np.ndarray) -> list[float]:
-        """Quantiles; or, for an even scale, the range without its outliers."""
-        if self.spec.encoding == "linear" or self.spec.binning == "width":
-            low, high = _quantiles(points, weights, np.array([_OUTLIER_SHARE, 1 - _OUTLIER_SHARE]))
-            knots = np.array([low, high]) if low < high else points[[0, -1]]
-        else:
-            knots = _quantiles(points, weights, np.linspace(0, 1, max(_KNOTS, self.spec.bins + 1)))
-        return np.unique(knots).tolist()
+        """Quantiles; or, for an even scale, just the range. A flag that is hardly ever set keeps its two values."""
+        is_even = self.spec.encoding == "linear" or self.spec.binning == "width"
+        levels = np.linspace(0, 1, 2 if is_even else max(_KNOTS, self.spec.bins + 1))
+        knots = np.unique(_quantiles(points, weights, levels.clip(_OUTLIER_SHARE, 1 - _OUTLIER_SHARE)))
+        return (knots if len(knots) > 1 else np.unique(points[[0, -1]])).tolist()
 
 
 class UpstreamRank(Number):
-    """A request holds candidates that the live ranker never showed. Their rank codes as 1 + log(rank / last shown)."""
+    """Its knots span the ranks that were shown often. A deeper rank codes as 1 + log(depth / last knot's depth)."""
+
+    def fit(self, summary: pl.DataFrame, start: WarmStart | None) -> None:
+        """A warm start keeps the knots. After a launch the log holds the deep candidates that the model liked."""
+        super().fit(summary, start)
+        if start and start.is_settled and isinstance(start.feature, UpstreamRank) and len(start.feature.knots) > 1:
+            self.load(SavedState(self._state | {"knots": start.feature.knots.tolist()}))
 
     def code(self, values: Values) -> np.ndarray:
         assert isinstance(values, np.ndarray)
         if len(self.knots) < 2:
             return super().code(values)
-        below_first = values - self.knots[0] + 1
-        excess = np.log(np.maximum(below_first / (self.knots[-1] - self.knots[0] + 1), 1))
+        excess = np.log(np.maximum(self.depth_of(values) / self.depth_of(self.knots[-1]), 1))
         return super().code(values) + excess.astype(np.float32)
+
+    def depth_of(self, ranks: Any) -> Any:
+        """The rank, counted from 1."""
+        return ranks - self.knots[0] + 1
+
+    def _knots_of(self, points: np.ndarray, weights: np.ndarray) -> list[float]:
+        often = np.flatnonzero(shown_shares(points, weights) >= _OFTEN_SHOWN)
+        span = slice(often[0], max(often[-1], often[0] + 1) + 1)
+        return super()._knots_of(points[span], weights[span])
+
+
+def shown_shares(ranks: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """P(shown | rank), taking the commonest rank as always shown. A thinned summary has several ranks in one point."""
+    if len(ranks) < 2:
+        return np.ones(len(ranks))
+    gaps = np.diff(ranks)
+    ranks_per_point = np.maximum(np.minimum(np.append(gaps, gaps[-1]), np.append(gaps[0], gaps)), 1)
+    density = counts / ranks_per_point
+    return density / density.max()
 
 
 def _quantiles(points: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:

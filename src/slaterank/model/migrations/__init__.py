@@ -23,11 +23,16 @@ def upgrade_checkpoint(progress: dict[str, Any], tensors: dict[str, T]) -> tuple
     if progress["format"] == 1:
         progress = v1.upgrade_progress(progress)
         tensors = v1.renamed(tensors)
+    if progress["format"] == 2:
+        progress, tensors = v2.upgrade_checkpoint(progress, tensors)
     return progress, tensors
 
 
 def encoder_to_resume(first_format: int, encoder: Encoder, tensors: Mapping[str, Any]) -> Encoder:
     """The encoder with the inputs that a run had, which began in that format."""
-    if first_format == 1:
-        return encoder.changed(encoder.config, v1.checkpoint_statistics(encoder.statistics, tensors))
-    return encoder
+    statistics = encoder.statistics
+    if first_format <= 2:
+        statistics = v2.checkpoint_statistics(statistics, tensors)
+    if first_format <= 1:
+        statistics = statistics.model_copy(update={"likened": []})  # it had no likeness inputs
+    return encoder.changed(encoder.config, statistics)

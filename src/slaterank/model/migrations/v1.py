@@ -54,12 +54,6 @@ def upgrade_progress(progress: dict[str, Any]) -> dict[str, Any]:
     return progress | {"format": 2, "first_format": 1, "residual": False, "record": progress["record"] | {"run": ""}}
 
 
-def checkpoint_statistics(statistics: Statistics, tensors: Mapping[str, Any]) -> Statistics:
-    """As a format 1 run had them: with no likeness inputs, and with as many slots as its longest page."""
-    slots = len(tensors["weights/position.slot"])
-    return statistics.model_copy(update={"likened": [], "slot_rates": statistics.slot_rates[:slots]})
-
-
 def stranded_folder(path: Path) -> Path | None:
     """Release 0.1 swapped folders by two renames. A crash between them left the model under a hidden name."""
     real = path.resolve()

@@ -1,13 +1,15 @@
-"""Format 2, of release 0.2: model folders."""
+"""Format 2, of release 0.2: model folders and checkpoints."""
 
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from slaterank.config import Config, parse_config
 from slaterank.errors import ModelError
+from slaterank.features.statistics import Statistics
 from slaterank.io.arrays import Buffer, arrays_of, arrays_to_bytes
 
 _STEP_MODULES = ("decoder", "head", "relations")  # its compiled module ran the others too
@@ -32,6 +34,22 @@ def upgrade_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
         weights["decoder.norm.epsilon"] = np.array([_NORM_EPSILON], np.float32)
         upgraded["native.safetensors"] = arrays_to_bytes(weights)
     return upgraded
+
+
+def upgrade_checkpoint(progress: dict[str, Any], tensors: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its run name was a digest of inputs that are now coded a little differently, so it is dropped."""
+    name = "extrapolation.slope"
+    if (slope := tensors.get(f"weights/{name}")) is not None:  # it was not trained, and so had no optimiser state
+        tensors = tensors | {f"average/{name}": slope.clone(), f"state/step/{name}": slope.new_zeros(())}
+        tensors |= {f"state/{moment}/{name}": slope * 0 for moment in ("exp_avg", "exp_avg_sq")}
+    return progress | {"format": 3, "record": progress["record"] | {"run": ""}}, tensors
+
+
+def checkpoint_statistics(statistics: Statistics, tensors: Mapping[str, Any]) -> Statistics:
+    """With as many slots as the run's longest page had."""
+    slots = np.arange(len(tensors["weights/position.slot"]))
+    rates = np.array(statistics.slot_rates).take(slots, axis=0, mode="clip")
+    return statistics.model_copy(update={"slot_rates": rates.tolist(), "slot_rows": []})
 
 
 def _digest(config: Config) -> str:

@@ -1,0 +1,143 @@
+"""Untidy traffic, by true GMV: ten days on the model's own log, one odd page, and what each of our additions earns."""
+
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from itertools import product
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import polars as pl
+
+import slaterank as sr
+from benchmarks.common import COMMAND, HELD_OUT_SEEDS, RUNS, Judge, over_seeds, run_parts, server, shop, table
+from benchmarks.live_shop import visit
+from benchmarks.quality_shops import DAYS, PAGES
+from slaterank.decoding.pair_effects import PairEffects
+from slaterank.model.export import export
+from slaterank.nn.attention import SelfGatedAttention
+from slaterank.simulation import tables
+from slaterank.simulation.truth import world_of
+
+_SHUFFLED = 0.05
+_LOOP_DAYS = 10
+
+
+def first_model(folder: Path, seed: int) -> tuple[sr.Config, sr.Model]:
+    """By the config that `init` writes, as in the launch guide. It is trained once."""
+    path = folder / "guessed.yaml"
+    if not (trained := folder / "first").exists():
+        sources = [folder.resolve() / "train", "--items", folder.resolve() / "items.parquet"]
+        subprocess.run([*COMMAND, "init", *sources, "--out", path], check=True, capture_output=True)
+        sr.train(sr.Config.load(path, [f"train.seed={seed}"])).save(trained)
+    return sr.Config.load(path, [f"train.seed={seed}"]), sr.load(trained)
+
+
+def daily_gains(preset: str, pages_a_day: int, seed: int) -> list[float]:
+    """Of the first model, and of each day's after it. All are swapped in, whatever the gate would say."""
+    folder = shop(PAGES, DAYS, preset, _SHUFFLED, seed)
+    judge = Judge(folder)
+    config, model = first_model(folder, seed)
+    shutil.rmtree(work := RUNS / f"loop-{folder.name}-{pages_a_day}", ignore_errors=True)
+    gains = []
+    for day in range(DAYS + 2, DAYS + 3 + _LOOP_DAYS):
+        served = sr.Model(export(model.internal, int8=True))
+        gains.append(judge.gain_of(served, shortlist=12))
+        if len(gains) > _LOOP_DAYS:
+            break
+        served.save(work / "live")
+        flags = ("--shortlist", "12", "--explore", str(_SHUFFLED), "--log", str(work / f"served-{day}"))
+        with server(work / "live", *flags) as (port, _):
+            visit(folder, port, day, pages_a_day, work / f"events-{day}")
+        events = {"click": work / f"events-{day}/clicks", "order": work / f"events-{day}/orders"}
+        sr.join(work / f"served-{day}", events, work / f"log-{day}", config=config)
+        model = sr.train(config, work / f"log-{day}", start=model)
+    shutil.rmtree(work)
+    return gains
+
+
+def loop() -> None:
+    def row(preset: str, pages: int) -> list[str]:
+        gains = np.array([daily_gains(preset, pages, seed) for seed in HELD_OUT_SEEDS])
+        by_day = " ".join(f"{100 * gain:.1f}" for gain in gains.mean(axis=0))
+        return [preset, f"{pages:,}", by_day, f"{100 * (gains - gains[:, :1]).min():+.1f}"]
+
+    header = ["shop", "pages a day", "the first model, and each day's", "the worst day of any seed, against its first"]
+    table(
+        "Percent of true GMV over the live order",
+        header,
+        (row(*case) for case in product(("ragged", "top-of-100"), (3_000, 700))),
+    )
+
+
+def _odd_pages(folder: Path, day: int) -> dict[str, pl.DataFrame]:
+    world = world_of(folder)
+    page = tables.traffic(world, np.random.default_rng(1), day, 1, "odd", True, 1e-9)
+    world.size = replace(world.size, scrolled=1)
+    return {
+        "a deep rank": page.with_columns(pl.col("upstream_rank").replace(3, 5_000)),
+        "a long page": tables.traffic(world, np.random.default_rng(1), day, 1, "odd", True, 1e-9),
+        "a wrong year": page.with_columns(pl.col("time") + timedelta(365)),
+    }
+
+
+def odd_page() -> None:
+    """In a shop whose other pages are all alike, where one page would stand out most."""
+    changes: dict[tuple[str, str], list[float]] = {}
+    for seed in HELD_OUT_SEEDS:
+        folder = shop(PAGES, DAYS, "no-context", _SHUFFLED, seed)
+        judge = Judge(folder)
+        config, first = first_model(folder, seed)
+        runs = {
+            "a first training": (pl.read_parquet(folder / "train"), DAYS - 1, None),
+            "a warm start": (pl.read_parquet(folder / "valid.parquet"), DAYS, first),
+        }
+        for name, (log, day, start) in runs.items():
+            clean = judge.gain_of(sr.train(config, log, start=start) if start else first)
+            for odd, page in _odd_pages(folder, day).items():
+                model = sr.train(config, pl.concat([log, page]), start=start)
+                changes.setdefault((name, odd), []).append(100 * (judge.gain_of(model) - clean))
+    rows = [(*key, over_seeds(own, "{:+.2f}")) for key, own in changes.items()]
+    table("What one odd page changes", ["in", "with", "points of true GMV"], rows)
+
+
+def _without_prior(model: sr.Model) -> sr.Model:
+    ranker = model.internal
+    encoder = ranker.encoder.changed(ranker.config, ranker.encoder.statistics.model_copy(update={"rank_prior": None}))
+    weights = {name: own * (name != "extrapolation.slope") for name, own in ranker.training.weights.items()}
+    return sr.Model(replace(ranker, encoder=encoder, training=replace(ranker.training, weights=weights)))
+
+
+def _losses(preset: str, seed: int) -> dict[str, float]:
+    folder = shop(PAGES, DAYS, preset, _SHUFFLED, seed)
+    gain_of: Callable[[sr.Model], float] = Judge(folder).gain_of
+
+    def trained(*overrides: str) -> sr.Model:
+        return sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}", *overrides]))
+
+    model = trained()
+    gains = {
+        "the prior": gain_of(_without_prior(model)),
+        "the pair effects": gain_of(sr.Model(replace(model.internal, pair_effects=PairEffects()))),
+        "the relations": gain_of(trained("model.derived=[matches, rates, relative]")),
+    }
+    with patch.object(SelfGatedAttention, "_join", lambda _, heads, projected: projected.value * 0):
+        gains["attention"] = gain_of(trained())
+    whole = gain_of(model)
+    return {name: 100 * (own - whole) for name, own in gains.items()}
+
+
+def parts() -> None:
+    def row(preset: str) -> list[str]:
+        losses = [_losses(preset, seed) for seed in HELD_OUT_SEEDS]
+        return [preset, *(over_seeds([own[name] for own in losses], "{:+.1f}") for name in losses[0])]
+
+    header = ["shop", "the prior", "the pair effects", "the relations", "attention"]
+    table("Points of true GMV without each part", header, map(row, ("ragged", "complements", "fatigue")))
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, loop, odd_page, parts)
