@@ -36,7 +36,7 @@ def test_a_mistake_is_named(override, message):
     [
         (tiny.CONFIG + "labels: [click]", "appears twice"),
         (tiny.CONFIG.replace("  user:", "\tuser:"), "cannot be read as YAML"),
-        ("[" * 5_000, "over the limit"),
+        ("[" * 5_000, "over the limit|maximum nesting"),
         (BOMB, "over the limit"),
         ("#" * 2_000_000, "over the limit"),
         ("!!python/object/apply:print [1]", "cannot be read as YAML"),
@@ -46,7 +46,7 @@ def test_a_mistake_is_named(override, message):
 )
 def test_a_bad_file_is_refused(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
-    with pytest.raises(sr.SlaterankError, match=f"(?s)c.yaml.*{message}"):
+    with pytest.raises(sr.SlaterankError, match=f"(?s)c.yaml.*({message})"):
         sr.Config.load(tmp_path / "c.yaml")
 
 

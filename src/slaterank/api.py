@@ -7,6 +7,7 @@ from typing import Literal
 import polars as pl
 
 from slaterank.config import Config
+from slaterank.config.policy import load_policy
 from slaterank.errors import ConfigError
 from slaterank.io.reading import Source
 from slaterank.io.storage import locate
@@ -70,14 +71,16 @@ def evaluate(
     shuffled: str | None = None,
     workers: int | None = None,
     cluster: str | None = None,
+    policy: str | Path | None = None,
 ) -> pl.DataFrame:
     """One row per label, metric and slice, with a 95% interval. A baseline adds paired differences from it."""
     from slaterank.evaluation.evaluate import Question, evaluate_log
 
-    ranker = _ranker(model)
+    rules = load_policy(policy) if policy else None
+    ranker, rival = (own and own.under(rules) for own in map(_ranker, (model, baseline)))
     assert ranker
     with open_workers(workers, cluster) as pool:
-        rows = evaluate_log(ranker, log, Question(_ranker(baseline), baseline_score, by, shuffled), pool).rows()
+        rows = evaluate_log(ranker, log, Question(rival, baseline_score, by, shuffled), pool).rows()
     return pl.DataFrame(rows, {name: pl.String if at < 3 else pl.Float64 for at, name in enumerate(rows[0])})
 
 

@@ -1,7 +1,10 @@
 """The errors that users see."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class SlaterankError(ValueError):
@@ -28,6 +31,10 @@ class Interrupted(TrainingError):
     """A run that was asked to stop, and left a checkpoint."""
 
 
+class StoreUnavailable(SlaterankError):
+    """A store that is down or slow, which may pass."""
+
+
 class BadValue(Exception):
     """Says what is wrong with one value and how to mend it. Its catcher adds where the value stands."""
 
@@ -45,3 +52,8 @@ def shown(value: object) -> str:
     """A user's value, cut short enough to quote."""
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
+
+
+def printable(text: str) -> str:
+    """For a terminal: control codes in a user's text are spelled out, so that they stay text."""
+    return _CONTROL.sub(lambda code: repr(code[0])[1:-1], text)

@@ -18,7 +18,14 @@ BODY_BYTES = 16 << 20
 REQUEST_ITEMS = 1_000
 REQUEST_PAGE_SIZE = 1_000
 REQUEST_RULES = 16
+WRITE_ROWS = 10_000  # events, items or users in one request
+ID_CHARACTERS = 1_000  # of an id that is written to the store
 QUEUE = 32
 CONNECTIONS = 512  # per worker; half of the usual limit on file descriptors
 UPLOAD_BYTES = 64 << 20  # of unfinished bodies that one worker holds at a time
 SILENT_SECONDS = 10
+KEEP_ALIVE_SECONDS = 75  # above a load balancer's usual 60, so that it is the one to close an idle connection
+DRAIN_SECONDS = 1
+
+KEPT_EVENTS = USED_LIST_LENGTH  # per user and label
+IDLE_DAYS = 90  # without a write, after which the store forgets a user

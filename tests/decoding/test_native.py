@@ -13,9 +13,10 @@ from slaterank.decoding.native.backend import NativeBackend
 from slaterank.decoding.pair_effects import REACH, PairEffects
 from slaterank.decoding.rules import forms
 from slaterank.decoding.rules.constraints import Constraints
+from slaterank.decoding.rules.matching import BoundRule
 from slaterank.decoding.scorer import PositionBias, Scorer
 from slaterank.decoding.search import Candidates, build_pages
-from slaterank.features.block import Ids
+from slaterank.features.columns import Cells
 from slaterank.features.layout import MISSING_NUMBER
 from tests import tiny
 
@@ -112,8 +113,8 @@ def test_a_rule_form_that_c_does_not_know_is_kept_by_the_numpy_search(exact, mon
 
     monkeypatch.setitem(forms.FORMS, "slots", NeverOnTop)
     _, compiled = scorers(exact, np.random.default_rng(0))
-    marks = Ids.of_lists([["ad"]] * 9 + [[]])
-    constraints = Constraints.of([Rule(column="mark", values=["ad"], slots=[1])], lambda _: marks, 10)
+    marks = Cells.of([["ad"]] * 9 + [[]])
+    constraints = Constraints.of({BoundRule(Rule(column="mark", values=["ad"], slots=[1])): True}, lambda _: marks, 10)
     candidates = Candidates(exact.sample.take(np.s_[:10]), np.array([10]), np.ones((10, 2)), constraints)
     placed = build_pages(compiled, candidates, Search(5))
     assert placed.row[0] == 9 and not placed.breaks_rule.any()
@@ -121,13 +122,13 @@ def test_a_rule_form_that_c_does_not_know_is_kept_by_the_numpy_search(exact, mon
 
 def random_page(ranker, rng):
     count = int(rng.integers(1, 40))
-    tags = Ids.of_lists([[f"t{at}" for at in rng.integers(5, size=rng.integers(3))] for _ in range(count)])
+    tags = Cells.of([[f"t{at}" for at in rng.integers(5, size=rng.integers(3))] for _ in range(count)])
     rules = [
         Rule(column="tags", at_most=int(rng.integers(1, 3)), within=int(rng.integers(3, 6))),
         Rule(column="tags", values=["t0"], at_least=2, top=int(rng.integers(2, 9))),
         Rule(column="tags", values=["t1"], slots=[2, 5]),
     ]
-    constraints = Constraints.of([rule for rule in rules if rng.random() < 0.4], lambda _: tags, count)
+    constraints = Constraints.of({BoundRule(rule): True for rule in rules if rng.random() < 0.4}, lambda _: tags, count)
     if rng.random() < 0.3:
         constraints.pinned_slots[rng.integers(count)] = rng.integers(8)
     inputs = ranker.sample.take(rng.permutation(len(ranker.sample.ids))[:count])

@@ -9,7 +9,6 @@ from polars.testing import assert_frame_equal
 
 import slaterank as sr
 from slaterank.decoding.pair_effects import PairEffects
-from slaterank.decoding.search import value_weights
 from tests import tiny
 
 LOG = tiny.log(30, seed=1, size=(1, 14))
@@ -53,7 +52,7 @@ def test_a_wide_beam_equals_exhaustive_search(model):
         rows = np.ravel(list(permutations(range(5), 3)))
         encoded = tiny.encode(model, body["items"], **body["context"])
         scorer = model.internal.scorer
-        weights = value_weights(model.internal.encoder.layout, encoded, model.config.value)
+        weights = encoded.money["gmv"][:, None] * [0, 1]
         predicted = scorer.probabilities(
             scorer.shown_logits(encoded.inputs.take(rows), np.full(60, 3)), np.arange(180) % 3
         )

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import slaterank as sr
-from slaterank.evaluation.lift import Examination
+from slaterank.evaluation.examination import Examination
 from slaterank.simulation.simulate import simulate
 from slaterank.simulation.truth import Truth
 from tests import tiny

@@ -48,7 +48,9 @@ def test_a_table_and_a_request_encode_alike_and_finitely(model, rows):
     (frame,) = TypedReader(pl.DataFrame(rows, schema_overrides=lists), columns, encoder.config.data.csv)
     from_table = encoder.encode(block_of_frame(frame, np.array([len(rows)]), encoder.parsers))
     requested = tiny.encode(model, rows)
-    for one, other in zip((*from_table.inputs, from_table.prices), (*requested.inputs, requested.prices), strict=True):
+    for one, other in zip(
+        (*from_table.inputs, from_table.money["gmv"]), (*requested.inputs, requested.money["gmv"]), strict=True
+    ):
         assert np.isfinite(one).all()
         assert_allclose(one, other, atol=1e-6)
 

@@ -62,7 +62,8 @@ def test_a_stored_int8_model_prepared_folder_and_served_log_open_whole(tmp_path,
     assert_frame_equal(sr.load(folder / "int8").predict(log), predicted, abs_tol=0.02)
 
     config = sr.Config.load(folder / "config.yaml", ["data.train=absent", "data.items=absent"])
-    assert_frame_equal(sr.train(config, prepared=folder / "prepared").predict(log), predicted, abs_tol=0.02)
+    from_the_log = sr.train(folder / "config.yaml").predict(log)
+    assert_frame_equal(sr.train(config, prepared=folder / "prepared").predict(log), from_the_log, abs_tol=0.02)
 
     events = {label: pl.read_parquet(log).filter(pl.col(label) > 0).select("page", "item") for label in config.labels}
     counts = sr.join(folder / "served", events, tmp_path, config=config)

@@ -75,7 +75,7 @@ def test_only_the_rank_section_of_a_stored_config_may_be_edited(copy):
     ranked = sr.load(copy).rank(LOG)
     assert ranked["value"].equals(ranked["p_click"])
     (copy / "config.yaml").write_text(text.replace("funnel: true", "funnel: false"))
-    with pytest.raises(sr.SlaterankError, match="Only `rank` may be edited"):
+    with pytest.raises(sr.SlaterankError, match="Edit only `rank`"):
         sr.load(copy)
 
 

@@ -68,14 +68,13 @@ def test_the_public_modules_train_inside_another_model():
     assert all(weight.grad.abs().sum() > 0 for part in (tokenizer, attention, decoder) for weight in part.parameters())
 
 
-def test_the_correction_starts_at_zero_and_sends_no_gradient_to_the_pointwise_head(model):
+def test_the_corrected_logit_trains_both_heads_and_the_relations(model):
     network = Network(model.internal.encoder.layout).eval()
     network.start_at(torch.zeros(2))
     states = network.encode(*map(torch.from_numpy, model.internal.sample.take(np.s_[:6])))
-    logits = network.shown(ItemStates(*(part[None] for part in states)))[0]
-    assert torch.equal(logits, states.pointwise)
-    logits.sum().backward()
-    assert network.head.weight.grad.any() and all(weight.grad is None for weight in network.pointwise.parameters())
+    network.shown(ItemStates(*(part[None] for part in states))).sum().backward()
+    assert network.head.weight.grad.any() and network.pointwise.out.weight.grad.any()
+    assert any(weight.grad.any() for weight in network.relations.parameters())
 
 
 @torch.no_grad()

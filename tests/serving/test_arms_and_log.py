@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 from numpy.testing import assert_allclose
 
 import slaterank as sr
-from slaterank.serving import page_log
+from slaterank.serving import parts
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Arm, Settings
 from tests import tiny
@@ -84,8 +84,8 @@ def test_a_full_disk_drops_rows_counts_them_and_serving_goes_on(exported, tmp_pa
         raise OSError(errno.ENOSPC, "No space left on device")
 
     client = TestClient(app := create_app(Settings(exported, log=tmp_path)))
-    for write in (full, page_log.write_bytes):
-        monkeypatch.setattr(page_log, "write_bytes", write)
+    for write in (full, parts.write_bytes):
+        monkeypatch.setattr(parts, "write_bytes", write)
         assert client.post("/rank", json=BODY).status_code == 200
         app.state.service.page_log.flush()
     assert all(

@@ -5,13 +5,13 @@ import os
 import sys
 
 from slaterank.cli.commands import app
-from slaterank.errors import Interrupted, SlaterankError
+from slaterank.errors import Interrupted, SlaterankError, printable
 
 
 class _Plain(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
         print(stop, file=sys.stderr)
         sys.exit(130)
     except SlaterankError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
     except OSError as error:
         print(f"Error: {error.filename or 'A file (perhaps in TMPDIR)'}: {error.strerror or error}.", file=sys.stderr)

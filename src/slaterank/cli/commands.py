@@ -9,9 +9,11 @@ import typer
 from typer import Argument, Option
 
 import slaterank
+from slaterank import limits
 from slaterank.cli import options, show
 from slaterank.cli.options import output, pairs
 from slaterank.config import Config
+from slaterank.config.policy import load_policy
 from slaterank.errors import ConfigError
 from slaterank.io.atomic import replacing
 from slaterank.io.output import write_table
@@ -24,7 +26,6 @@ from slaterank.workers import open_workers
 
 log = logging.getLogger(__name__)
 
-WORSE = 3  # the exit code of --fail-if-worse
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -85,7 +86,7 @@ def join(
     event: Annotated[list[str], Option(metavar="LABEL=FILE", help="A label's events. Repeat it, in funnel order.")],
     out: options.OutFolder,
     window: Annotated[list[str] | None, Option(metavar="LABEL=24h", help="How late such an event may come.")] = None,
-    history: Annotated[list[str] | None, Option(metavar="COLUMN=LABEL", help="A history to build.")] = None,
+    history: options.Histories = None,
     config: Annotated[Path | None, Option(help="A config that names the columns.")] = None,
 ) -> None:
     """Label shown pages with their events, and write a log to train on."""
@@ -159,6 +160,7 @@ def train(
     workers: Annotated[int | None, Option(min=1, help="Processes that prepare the logs.")] = None,
     device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="`auto` takes a GPU if there is one.")] = "auto",
     track: Annotated[Literal["tensorboard", "mlflow"] | None, Option(help="Where to send the curves.")] = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Train a model."""
     loaded = Config.load(config, overrides or [])
@@ -166,8 +168,10 @@ def train(
 
     earlier = open_ranker(locate(start)) if start else None
     shards = locate(prepared) if prepared else None
-    run(loaded, None, Options(earlier, locate(out), resume, shards, workers, device, track))
+    ranker = run(loaded, None, Options(earlier, locate(out), resume, shards, workers, device, track))
     log.info(f"Wrote {out}.")
+    if as_json and os.environ.get("RANK", "0") == "0":
+        show.training(ranker, out)
 
 
 @app.command()
@@ -198,10 +202,12 @@ def rank(
     explain: Annotated[bool, Option("--explain", help="Split each value into its parts, as why_ columns.")] = False,
     workers: options.WorkerCount = None,
     cluster: options.Cluster = None,
+    policy: options.Policy = None,
 ) -> None:
     """Build a page from each page id's candidates."""
     place = output(out, candidates, items, model)
     ranker = open_ranker(locate(model), items)
+    ranker = ranker.under(load_policy(policy) if policy else None)
     search = ranker.search(page_size, beam, shortlist)
     with open_workers(workers, cluster) as pool:
         write_table(rank_frames(ranker, candidates, search, explain, pool), place)
@@ -218,30 +224,38 @@ def evaluate(
     items: options.Items = None,
     baseline_score: Annotated[str | None, Option(help="A column of your own scores, as the baseline.")] = None,
     shuffled: Annotated[str | None, Option(help="The column that marks shuffled rows, for the lift.")] = None,
-    fail_if_worse: Annotated[bool, Option("--fail-if-worse", help="Exit 3 if the model must not go live.")] = False,
+    fail_if_worse: Annotated[
+        bool,
+        Option(
+            "--fail-if-worse", help="Run the gate. Exit 3 if the model must not go live, and 4 if this log cannot tell."
+        ),
+    ] = False,
     workers: options.WorkerCount = None,
     cluster: options.Cluster = None,
+    policy: options.Policy = None,
 ) -> None:
     """Judge a model on a log, and estimate its lift, with 95% intervals."""
     from slaterank.evaluation.evaluate import Question, evaluate_log
-    from slaterank.evaluation.insight import rebuilder
-    from slaterank.evaluation.verdicts import gate_failures
+    from slaterank.evaluation.gate import FAILS, exit_code, run_gate
 
     report_place = output(report, source, items) if report else None
-    ranker = open_ranker(locate(model), items)
-    question = Question(open_ranker(locate(baseline), items) if baseline else None, baseline_score, by, shuffled)
+    rules = load_policy(policy) if policy else None
+    ranker = open_ranker(locate(model), items).under(rules)
+    rival = open_ranker(locate(baseline), items).under(rules) if baseline else None
+    question = Question(rival, baseline_score, by, shuffled, for_gate=fail_if_worse)
     with open_workers(workers, cluster) as pool:
         evaluation = evaluate_log(ranker, source, question, pool)
-    rule_costs = rebuilder(ranker, evaluation.sample).rule_costs() if ranker.config.rank.rules else []
-    show.evaluation(evaluation, rule_costs, as_json)
+    findings = run_gate(evaluation) if fail_if_worse else []
+    show.evaluation(evaluation, ranker, as_json, findings)
     if report_place:
         from slaterank.evaluation.report import write_report
 
         write_report(report_place, ranker, model, evaluation)
         log.info(f"Wrote {report}.")
-    if fail_if_worse and (failures := gate_failures(evaluation)):
-        log.error(f"The gate fails. {' '.join(failures)}")
-        raise typer.Exit(WORSE)
+    if code := exit_code(findings):
+        outcome = "fails" if code == FAILS else "cannot tell"
+        log.error(f"The gate {outcome}. {' '.join(own.sentence for own in findings if own.outcome == outcome)}")
+        raise typer.Exit(code)
 
 
 @app.command()
@@ -299,6 +313,18 @@ def serve(
     explore_top: Annotated[int | None, Option(min=2, help="Shuffle only so many first slots.")] = None,
     log_folder: Annotated[str | None, Option("--log", metavar="DIR", help="Write the served pages there.")] = None,
     deadline_ms: Annotated[float | None, Option(min=1, help="Answer 503 at once if a page would be later.")] = None,
+    policy: options.Policy = None,
+    store: Annotated[
+        str | None, Option(metavar="FILE|URL", envvar="SLATERANK_STORE", help="An SQLite file or redis://HOST.")
+    ] = None,
+    history: options.Histories = None,
+    event_log: Annotated[str | None, Option(metavar="DIR", help="Write the posted events there, for `join`.")] = None,
+    keep_alive: Annotated[
+        int, Option(min=1, metavar="S", help="Seconds that an idle connection stays open.")
+    ] = limits.KEEP_ALIVE_SECONDS,
+    drain: Annotated[
+        int, Option(min=0, metavar="S", help="Seconds to go on answering after SIGTERM, while /ready says 503.")
+    ] = limits.DRAIN_SECONDS,
 ) -> None:
     """Answer POST /rank, and take up each new model that is written to the folder."""
     from slaterank.serving.run import serve
@@ -306,7 +332,23 @@ def serve(
 
     arms = [Arm.parse(text) for text in arm or []]
     settings = Settings(
-        model, items, threads, beam, shortlist, arms, salt, explore, explore_top, log_folder, deadline_ms
+        model=model,
+        items=items,
+        threads=threads,
+        beam=beam,
+        shortlist=shortlist,
+        arms=arms,
+        salt=salt,
+        explore=explore,
+        explore_top=explore_top,
+        log=log_folder,
+        deadline_ms=deadline_ms,
+        policy=policy,
+        store=store,
+        histories=pairs("--history", history, "COLUMN=LABEL, such as clicked_before=click"),
+        event_log=event_log,
+        keep_alive=keep_alive,
+        drain=drain,
     )
     serve(settings, host, port, workers)
 

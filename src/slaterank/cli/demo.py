@@ -8,8 +8,9 @@ import polars as pl
 
 from slaterank.cli import show
 from slaterank.config import Config
-from slaterank.evaluation.evaluate import Evaluation, Question, evaluate_log
+from slaterank.evaluation.evaluate import Question, evaluate_log
 from slaterank.evaluation.report import write_report
+from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
 from slaterank.model.model import Model
@@ -36,7 +37,9 @@ def run_demo(out: Path) -> None:
     run(config, None, Options(out=out / "model"))
     ranker = open_ranker(out / "model")  # as saved, so that the report names its version
     judged = evaluate_log(ranker, out / "test.parquet", Question(by="country"))
-    show.evaluation(replace(judged, model={key: draws for key, draws in judged.model.items() if key[2] == "all"}))
+    show.evaluation(
+        replace(judged, model={key: draws for key, draws in judged.model.items() if key[2] == "all"}), ranker
+    )
     write_report(out / "report.html", ranker, str(out / "model"), judged)
     _show_lift(out, Model(ranker), judged)
     _show_new_requests(out, Model(ranker))

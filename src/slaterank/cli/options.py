@@ -27,6 +27,10 @@ Shortlist = Annotated[int, Option(help="Candidates to score again at each slot. 
 By = Annotated[str | None, Option(help="A column to slice by, such as country.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON only.")]
 Role = Annotated[str | None, Option(help="The column in this role, if the guess is wrong.")]
+Policy = Annotated[Path | None, Option(metavar="FILE", help="The shop's own rules and values, added to the model's.")]
+Histories = Annotated[
+    list[str] | None, Option(metavar="COLUMN=LABEL", help="A history to build from a label's events.")
+]
 
 
 def pairs(flag: str, given: list[str] | None, example: str) -> dict[str, str]:

@@ -14,25 +14,29 @@ from rich.markup import escape
 from rich.table import Table
 from rich.text import Text
 
+from slaterank.errors import printable
 from slaterank.evaluation import verdicts
 from slaterank.evaluation.comparison import verdict
 from slaterank.evaluation.metrics import NDCG
 from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
+from slaterank.evaluation.tradeoffs import Rebuilder
+from slaterank.model.model import Model
 
 if TYPE_CHECKING:
     from slaterank.evaluation.abtest import ReadOut
-    from slaterank.evaluation.evaluate import Evaluation
-    from slaterank.evaluation.tradeoffs import RuleCost
+    from slaterank.evaluation.gate import Finding
+    from slaterank.evaluation.results import Evaluation
     from slaterank.logs.guess.draft import Draft
+    from slaterank.model.ranker import Ranker
 
 log = logging.getLogger(__name__)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    grid = Table(*map(escape, header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    grid = Table(*(escape(printable(name)) for name in header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
-        grid.add_row(*(Text(str(cell)) for cell in row))
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 500)
     with console.capture() as captured:
         console.print(grid)
@@ -56,11 +60,37 @@ def draft(found: Draft) -> None:
         log.warning(warning)
 
 
-def evaluation(found: Evaluation, rule_costs: Sequence[RuleCost] = (), as_json: bool = False) -> None:
-    notes = "\n".join([*verdicts.notes(found), *verdicts.lift_notes(found), verdicts.page_verdict(found).sentence])
+def training(ranker: Ranker, out: str) -> None:
+    """As JSON. `validation` is of the weights that were kept."""
+    record = ranker.record
+    summary = {
+        "out": out,
+        "model": ranker.version,
+        "validation": record.validation or None,
+        "position_bias": ranker.position_bias.examination.tolist() if ranker.position_bias else None,
+        "competition": [
+            {"label": label, "value": own[0], "error": own[1]} for label, own in record.competition.items()
+        ],
+        "curves": Model(ranker).curves.to_dicts(),
+    }
+    print(json.dumps(summary))
+
+
+def evaluation(found: Evaluation, ranker: Ranker, as_json: bool = False, gate: Sequence[Finding] = ()) -> None:
+    rule_costs = Rebuilder(ranker, found.sample[0]).rule_costs() if ranker.rule_book.rules else []
+    sentences = [*verdicts.notes(found), *verdicts.lift_notes(found)]
+    if (competition := found.competition.get(found.config.labels[-1])) and competition.is_measured:
+        sentences += filter(None, [verdicts.charge_sentence(ranker, found.sample[0], *competition.estimate)])
+    notes = "\n".join(map(printable, [*sentences, verdicts.page_verdict(found).sentence]))
     if as_json:
-        rules = {"rules": [vars(cost) for cost in rule_costs]} if rule_costs else {}
-        print(json.dumps({"metrics": found.rows(), **rules}))
+        measured = [(label, *own.estimate) for label, own in found.competition.items() if own.is_measured]
+        more = {
+            "rules": [vars(cost) for cost in rule_costs],
+            "competition": [dict(zip(("label", "value", "error"), own, strict=True)) for own in measured],
+            "reach": [own._asdict() for own in found.reach],
+            "gate": [finding._asdict() for finding in gate],
+        }
+        print(json.dumps({"metrics": found.rows()} | {name: rows for name, rows in more.items() if rows}))
         log.info(notes)
         return
     _metrics(found, "as shown", "position alone", lambda metric: metric not in (NDCG, LIFT))
@@ -70,29 +100,34 @@ def evaluation(found: Evaluation, rule_costs: Sequence[RuleCost] = (), as_json: 
         lines = [(own.rule, f"{own.binds:.0%}", f"{own.gives_way:.0%}", f"{own.cost:.2%}") for own in rule_costs]
         table(["rule", "binds on pages", "gives way on pages", "cost in value"], lines)
         print()
+    if found.reach:
+        lines = [
+            (name, f"{share:.0%}", _number(median, "{:.0f}"), _number(deep, "{:.0f}"))
+            for name, share, median, deep in found.reach
+        ]
+        table(["among all candidates", "slots for unshown ones", "median upstream rank", "90% within"], lines)
+        print()
     print(notes)
+    for finding in gate:
+        print(printable(f"Gate, {finding.outcome}: {finding.sentence}"))
 
 
 def _metrics(found: Evaluation, title: str, reference: str, is_shown: Callable[[str], bool]) -> None:
-    is_sliced = any(key[2] != "all" for key in found.model)
-    is_compared = found.baseline is not None
-    lines = [
-        [
-            *[row["slice"]] * is_sliced,
-            *(row["label"], row["metric"], _number(row["value"]), _range(row["low"], row["high"], "{:.4f}")),
-            _number(interval(found.reference[key])[0]),
-            *([_baseline_value(row), points(row), verdict(row)] if is_compared else []),
-        ]
-        for key, row in zip(found.model, found.rows(), strict=True)
-        if is_shown(row["metric"])
-    ]
-    against = ["baseline", "points against baseline", ""] if is_compared else []
-    table([*[found.by or "slice"] * is_sliced, "label", title, "value", "95% interval", reference, *against], lines)
+    header = [found.by or "slice", "label", title, "value", "95% interval", reference]
+    if found.baseline is not None:
+        header += ["baseline", "points against baseline", ""]
+    lines = []
+    for key, row in zip(found.model, found.rows(), strict=True):
+        if is_shown(row["metric"]):
+            line = [row["slice"], row["label"], row["metric"], _number(row["value"])]
+            line += [_range(row["low"], row["high"], "{:.4f}"), _number(interval(found.reference[key])[0])]
+            if found.baseline is not None:
+                own = interval(found.baseline[key])[0] if key in found.baseline else None
+                line += [_number(own), points(row), verdict(row)]
+            lines.append(line)
+    first = 0 if any(key[2] != "all" for key in found.model) else 1
+    table(header[first:], [line[first:] for line in lines])
     print()
-
-
-def _baseline_value(row: dict[str, Any]) -> str:
-    return _number(None if row["value"] is None or row["diff"] is None else row["value"] - row["diff"])
 
 
 def _lifts(found: Evaluation) -> None:

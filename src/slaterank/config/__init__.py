@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from slaterank import limits
 from slaterank.config.rules import Rule
 from slaterank.config.section import Count, Section, describe_problems
-from slaterank.config.yaml_text import apply_override, read_yaml
+from slaterank.config.yaml_text import apply_override, read_text, read_yaml
 from slaterank.errors import ConfigError, nearest, shown
 
 S3_PREFIX = "s3://"
@@ -33,6 +34,7 @@ class Data(Section):
     valid: PathOrUrl | None = None
     items: PathOrUrl | None = None
     csv: Csv = Csv()
+    skip_unshown: bool = False
 
 
 class Columns(Section):
@@ -46,6 +48,7 @@ class Columns(Section):
     boost: str | None = None
     upstream_rank: str | None = None
     shuffled: str | None = None
+    revenue: str | None = None
 
 
 class Feature(Section):
@@ -108,10 +111,27 @@ class Train(Section):
     patience: Count = 2
 
 
+def _share_or_auto(given: Any) -> Any:
+    with suppress(ValueError, TypeError):
+        if given == "auto" or 0 <= float(given) <= 1:
+            return given
+    raise ValueError(f"is `auto`, or a number from 0 to 1, and not {shown(given)}")
+
+
 class Rank(Section):
     value: dict[str, float] = {}
     rules: list[Rule] = []
     depth: Count = 100
+    competition: Annotated[Literal["auto"] | float | None, BeforeValidator(_share_or_auto)] = None
+
+
+class Check(Section):
+    """One condition of the gate."""
+
+    label: str
+    metric: Literal["lift", "ndcg@10", "auc", "gauc", "page_auc", "logloss", "calibration"]
+    tolerance: Annotated[float, Field(ge=0, lt=1)] = 0
+    by: str | None = None
 
 
 class Config(Section):
@@ -121,10 +141,12 @@ class Config(Section):
     columns: Columns
     labels: Annotated[list[str], Field(min_length=1, max_length=16)]
     gains: dict[str, dict[float, Annotated[float, Field(ge=0)]]] = {}
+    amounts: dict[str, str] = {}
     groups: Annotated[dict[str, dict[str, Feature]], Field(min_length=1)]
     model: Architecture = Architecture()
     train: Train = Train()
     rank: Rank = Rank()
+    gate: list[Check] = []
 
     def __init__(self, /, **keys: Any) -> None:
         try:
@@ -136,14 +158,7 @@ class Config(Section):
     def load(cls, path: str | Path, overrides: Iterable[str] = ()) -> Config:
         """Read a YAML file. Each override is `dotted.key=value`. Data paths are relative to the file."""
         path = Path(path)
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                text = file.read(limits.CONFIG_BYTES + 1)
-        except OSError as error:
-            raise ConfigError(f"{path}: {error.strerror}. `slaterank init` writes a config.") from None
-        except UnicodeDecodeError:
-            raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-        config = parse_config(text, str(path), overrides)
+        config = parse_config(read_text(path, "`slaterank init` writes a config."), str(path), overrides)
         _anchor_paths(config, path.absolute().parent)
         return config
 
@@ -155,11 +170,18 @@ class Config(Section):
     def value(self) -> dict[str, float]:
         return self.rank.value or {"gmv" if self.columns.price else self.labels[-1]: 1.0}
 
+    @property
+    def money(self) -> dict[str, str]:
+        """The column of each kind of money that an order brings."""
+        return ({"gmv": self.columns.price} if self.columns.price else {}) | self.amounts
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         _check_roles(self)
         _check_groups(self)
         _check_gains(self)
+        _check_money(self)
+        _check_gate(self)
         check_value(self, self.rank.value, "rank.value")
         check_rules(self, self.rank.rules, "rank.rules")
         return self
@@ -193,7 +215,7 @@ def changed(config: Config, **sections: dict[str, Any]) -> Config:
 
 
 def check_value(config: Config, value: Iterable[str], where: str) -> None:
-    terms = [*config.labels, *(["gmv"] if config.columns.price else [])]
+    terms = [*config.labels, *config.money]
     for term in value:
         if term not in terms:
             fix = "Set columns.price." if term == "gmv" else nearest(term, terms)
@@ -202,9 +224,14 @@ def check_value(config: Config, value: Iterable[str], where: str) -> None:
 
 def check_rules(config: Config, rules: Iterable[Rule], where: str) -> None:
     for rule in rules:
-        feature = config.features.get(rule.column)
+        check_comparable(config, [rule.column, *(rule.when or {})], where)
+
+
+def check_comparable(config: Config, columns: Iterable[str], where: str) -> None:
+    for column in columns:
+        feature = config.features.get(column)
         if feature and feature.kind in ("history", "vector"):
-            raise ConfigError(f"{where}: '{rule.column}' is a {feature.kind}. Name a category, a number or tags")
+            raise ConfigError(f"{where}: '{column}' is a {feature.kind}. Name a category, a number or tags")
 
 
 def _anchor_paths(config: Config, folder: Path) -> None:
@@ -225,6 +252,8 @@ def _check_roles(config: Config) -> None:
         raise ValueError("labels: 'gmv' is reserved for price × the last label. Rename that column")
     if roles.page == roles.item:
         raise ValueError("columns: page and item must be different columns")
+    if config.data.skip_unshown and not roles.position:
+        raise ValueError("data.skip_unshown needs columns.position, which is empty in the rows that were not shown")
     if config.train.order == "time" and not roles.time:
         raise ValueError("train.order: time needs columns.time")
     if roles.shuffled and roles.upstream_rank and roles.upstream_rank == roles.position:
@@ -255,7 +284,7 @@ def _check_groups(config: Config) -> None:
 
 def _check_feature(config: Config, group: str, name: str, feature: Feature) -> None:
     roles = config.columns
-    if name in (*config.labels, roles.position, roles.shuffled) and name != roles.upstream_rank:
+    if name in (*config.labels, roles.position, roles.shuffled, roles.revenue) and name != roles.upstream_rank:
         raise ValueError(f"groups.{group}: '{name}' is not known before a page is shown. Remove it")
     if name == roles.item and feature.kind != "category":
         raise ValueError(f"groups.{group}: the item column '{name}' must be a category")
@@ -270,3 +299,21 @@ def _check_gains(config: Config) -> None:
             raise ValueError(f"gains.{label}: gains must not fall as the grade rises, and one must be above 0")
         if len(gains) > limits.GRADES:
             raise ValueError(f"gains.{label}: is over the limit of {limits.GRADES} grades. List fewer thresholds")
+
+
+def _check_money(config: Config) -> None:
+    roles = config.columns
+    if roles.revenue and not roles.price:
+        raise ValueError("columns.revenue needs columns.price: a page is built from what is known before the order")
+    if roles.revenue and roles.revenue in (*config.money.values(), *config.labels, roles.boost):
+        raise ValueError(f"columns.revenue: '{roles.revenue}' is an outcome, and cannot have another role as well")
+    for name in config.amounts:
+        if name in ("gmv", *config.labels):
+            raise ValueError(f"amounts: '{name}' is already the name of a label or of gmv. Choose another")
+
+
+def _check_gate(config: Config) -> None:
+    for check in config.gate:
+        check_value(config, [check.label], "gate")
+        if check.label in config.money and check.metric not in ("lift", "ndcg@10"):
+            raise ValueError(f"gate: '{check.label}' is money, which has a lift and an ndcg@10, but no {check.metric}")

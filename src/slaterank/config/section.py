@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from slaterank.errors import nearest, shown
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+UNION_TAGS = ("list", "range")  # that Pydantic adds to the place of a problem
 
 
 class Section(BaseModel):
@@ -31,7 +32,7 @@ def describe_problems(error: ValidationError) -> str:
 
 
 def _describe(problem: Any) -> str:
-    where = ".".join(map(str, problem["loc"]))
+    where = ".".join(str(step) for step in problem["loc"] if step not in UNION_TAGS)
     text = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])

@@ -1,5 +1,6 @@
 """Reading a config's YAML text and its `--set` overrides, within the stated limits."""
 
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -8,7 +9,7 @@ from slaterank import limits
 from slaterank.errors import ConfigError
 
 
-class _TextLoader(yaml.SafeLoader):
+class _TextLoader(yaml.CSafeLoader):
     """Leaves scalars as text for Pydantic to type, so that a column named `no` or `2026` stays a name."""
 
     yaml_implicit_resolvers = {
@@ -23,6 +24,16 @@ class _TextLoader(yaml.SafeLoader):
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1}: the key '{key.value}' appears twice")
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+def read_text(path: Path, advice: str) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(limits.CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}. {advice}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def read_yaml(text: str, origin: str) -> Any:

@@ -23,6 +23,7 @@ class Search:
     beam: int = 1
     shortlist: int = 0
     depth: int = limits.PAGE_ITEMS  # later slots are filled by the scores of the last decoded one
+    looks_ahead: bool = True  # to lead a page out of a dead end of its rules
 
     def __post_init__(self) -> None:
         if self.page_size is not None and self.page_size < 1:
@@ -41,9 +42,8 @@ class StackCandidates(NamedTuple):
     value_weights: np.ndarray  # a slot's value is these, dotted with the targets' probabilities
     categories: np.ndarray  # for the pair effects
 
-    def page(self, at: int) -> "StackCandidates":
-        cells = np.s_[at : at + 1, : self.real[at].sum()]
-        return StackCandidates(*(array[cells] for array in self))
+    def take(self, pages: np.ndarray) -> "StackCandidates":
+        return StackCandidates(*(array[pages] for array in self))
 
 
 class Filled(NamedTuple):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from slaterank.decoding.backend import STACK_ROWS, Backend, shown_by_steps, stacks
+from slaterank.decoding.backend import STACK_ROWS, Backend, ItemStates, KVCache, shown_by_steps, stacks
 from slaterank.decoding.pair_effects import PairEffects
 from slaterank.errors import ModelError
 from slaterank.features.layout import Inputs, Layout
@@ -37,9 +38,23 @@ class Scorer:
     def stack_rows(self) -> int:
         return 1 if self.backend.one_page_per_call else STACK_ROWS
 
+    @cached_property
+    def slot_factors(self) -> np.ndarray:
+        """[slots]: how a slot scales the first label's probability, for an item with the usual rate."""
+        bias = self.position_bias
+        slots = np.arange(max(len(bias.logits), len(bias.examination)))
+        priors = np.array(self.layout.priors)
+        probabilities = self.probabilities(np.tile(np.log(priors / (1 - priors)), (len(slots), 1)), slots)[:, 0]
+        return probabilities / probabilities[0]
+
     def shown_logits(self, inputs: Inputs, lengths: np.ndarray) -> np.ndarray:
         """[rows, targets]: relevance logits of pages in the order given."""
-        logits = np.empty((len(inputs.ids), len(self.layout.targets)), np.float32)
+        return self.shown_and_pointwise_logits(inputs, lengths, with_pointwise=False)[0]
+
+    def shown_and_pointwise_logits(
+        self, inputs: Inputs, lengths: np.ndarray, with_pointwise: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        logits, pointwise = np.zeros((2, len(inputs.ids), len(self.layout.targets)), np.float32)
         for stack in stacks(lengths, self.stack_rows):
             rows = stack.rows[stack.real]
             states = self.backend.encode(inputs.take(rows))
@@ -47,10 +62,20 @@ class Scorer:
                 logits[rows] = shown_by_steps(self.backend, states, stack.packed_rows)[stack.real]
             else:
                 logits[rows] = self.backend.shown(states, stack.packed_rows)[stack.real]
+            if with_pointwise:
+                pointwise[rows] = self.pointwise_logits(states)
         check_finite(logits)
-        return logits + self.pair_effects.shown(
-            self.pair_effects.categories(inputs, self.layout), slots_of_rows(lengths)
-        )
+        categories = self.pair_effects.categories(inputs, self.layout)
+        return logits + self.pair_effects.shown(categories, slots_of_rows(lengths)), pointwise
+
+    def pointwise_logits(self, states: ItemStates) -> np.ndarray:
+        """[rows, targets], which no order of the page changes."""
+        return states.pointwise if self.layout.config.model.residual else self.logits_on_top(states)
+
+    def logits_on_top(self, states: ItemStates) -> np.ndarray:
+        """[rows, targets], with no item above."""
+        rows = np.arange(len(states.vector))[None]
+        return self.backend.step(states, rows, KVCache.allocate(1, 0, self.backend.cache_widths))[0][0]
 
     def probabilities(self, logits: np.ndarray, slots: np.ndarray | int) -> np.ndarray:
         """Relevance logits [..., targets] in `slots` [...], from 0 -> each target's probability."""

@@ -1,5 +1,6 @@
 """Building pages from candidates, under their rules."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,27 +8,34 @@ import numpy as np
 
 from slaterank.decoding.backend import ItemStates, Stack, stacks
 from slaterank.decoding.beam import BeamSearch
+from slaterank.decoding.competition import Charge, charged_weights
 from slaterank.decoding.decode import Filled, GreedySearch, Search, StackCandidates
 from slaterank.decoding.guided import GuidedSearch
 from slaterank.decoding.rules.constraints import Constraints, StackRules
 from slaterank.decoding.rules.look_ahead import LookAhead
 from slaterank.decoding.scorer import Scorer, check_finite
-from slaterank.features.encoder import Encoded
-from slaterank.features.layout import Inputs, Layout
-from slaterank.logs.pages import page_of_rows
+from slaterank.features.layout import Inputs
+from slaterank.logs.pages import page_of_rows, page_starts
 
 
 @dataclass
 class Candidates:
-    """Whole pages. Ties go to the earlier row, so give each page's rows in the order of their ids."""
+    """Whole pages, with all that decides them besides the model. `model/terms.py` resolves that.
+
+    Ties go to the earlier row, so give each page's rows in the order of their ids.
+    """
 
     inputs: Inputs
     lengths: np.ndarray
-    value_weights: np.ndarray  # [rows, targets]
+    value_weights: np.ndarray  # [rows, targets]: a slot's value is these, dotted with the targets' probabilities
     constraints: Constraints
+    charge: Charge | None = None
 
     def take(self, rows: np.ndarray, lengths: np.ndarray) -> "Candidates":
-        return Candidates(self.inputs.take(rows), lengths, self.value_weights[rows], self.constraints.take(rows))
+        charge = self.charge and self.charge.take(rows)
+        return Candidates(
+            self.inputs.take(rows), lengths, self.value_weights[rows], self.constraints.take(rows), charge
+        )
 
 
 class Placed(NamedTuple):
@@ -37,74 +45,118 @@ class Placed(NamedTuple):
     slot: np.ndarray  # from 0
     logits: np.ndarray  # of relevance, given the items above
     probabilities: np.ndarray
-    value: np.ndarray
+    value_weights: np.ndarray  # less any charge for competition
     rule: np.ndarray  # the name of the rule that gave way here or placed the item, or None
     breaks_rule: np.ndarray
+    gave_up: np.ndarray  # on this page, the search for a way to meet all the rules
 
+    @property
+    def value(self) -> np.ndarray:
+        return (self.probabilities * self.value_weights).sum(axis=1)
 
-def value_weights(layout: Layout, encoded: Encoded, value: dict[str, float]) -> np.ndarray:
-    """[rows, targets]: the weights that make a slot's value of its probabilities."""
-    targets = layout.targets
-    weights = encoded.boosts[:, None] * targets.gains.dot([value.get(label, 0.0) for label in targets.labels])
-    if layout.config.columns.price:
-        weights[:, targets.last] += value.get("gmv", 0.0) * encoded.prices * encoded.boosts
-    return weights
+    def take(self, entries: np.ndarray | slice) -> "Placed":
+        return Placed(*(array[entries] for array in self))
 
 
 def build_pages(scorer: Scorer, candidates: Candidates, search: Search) -> Placed:
+    parts = [_StackBuilder(scorer, candidates, stack, search).run() for stack in _stacks(scorer, candidates, search)]
+    if len(parts) == 1 and len(candidates.lengths) == 1:
+        return parts[0]
+    none = np.zeros(0, int)
+    no_values = candidates.value_weights[:0]
+    nothing = Placed(none, none, no_values, no_values, no_values, none.astype(object), none > 0, none > 0)
+    placed = Placed(*map(np.concatenate, zip(nothing, *parts, strict=True)))
+    return placed.take(np.argsort(page_of_rows(candidates.lengths)[placed.row], kind="stable"))
+
+
+def _stacks(scorer: Scorer, candidates: Candidates, search: Search) -> Iterator[Stack]:
+    """Of the candidates that no rule excludes. The pages of one stack have the same rules."""
     page_of_row = page_of_rows(candidates.lengths)
-    eligible = np.flatnonzero(~candidates.constraints.excluded)
-    eligible_counts = np.bincount(page_of_row[eligible])
-    (pages,) = eligible_counts.nonzero()
-    nothing = np.zeros(0, int)
-    parts = [(nothing, nothing, candidates.value_weights[:0], nothing.astype(object), nothing.astype(bool))]
-    for stack in stacks(eligible_counts[pages], max(1, scorer.stack_rows // search.beam)):
-        stack = Stack(pages[stack.pages], eligible[stack.rows], stack.real)
-        parts.append(_build_stack(scorer, candidates, stack, search))
-    row, slot, logits, rule, breaks = map(np.concatenate, zip(*parts, strict=True))
-    check_finite(logits)
-    probabilities = scorer.probabilities(logits, slot)
-    value = (probabilities * candidates.value_weights[row]).sum(axis=1)
-    order = np.argsort(page_of_row[row], kind="stable")
-    return Placed(*(array[order] for array in (row, slot, logits, probabilities, value, rule, breaks)))
+    applies = candidates.constraints.applies[page_starts(candidates.lengths)]
+    rule_set = np.zeros(len(applies), int) if applies.all() else np.unique(applies, axis=0, return_inverse=True)[1]
+    for own in range(rule_set.max(initial=-1) + 1):
+        eligible = np.flatnonzero(~candidates.constraints.excluded & (rule_set[page_of_row] == own))
+        counts = np.bincount(page_of_row[eligible])
+        (pages,) = counts.nonzero()
+        for stack in stacks(counts[pages], max(1, scorer.stack_rows // search.beam)):
+            yield Stack(pages[stack.pages], eligible[stack.rows], stack.real)
 
 
-def _build_stack(
-    scorer: Scorer, candidates: Candidates, stack: Stack, search: Search
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    real_rows = stack.rows[stack.real]
-    is_everything = len(real_rows) == len(candidates.value_weights) and len(stack.pages) == 1
-    inputs = candidates.inputs if is_everything else candidates.inputs.take(real_rows)
-    states = scorer.backend.encode(inputs)
-    categories = scorer.pair_effects.categories(inputs, scorer.layout)[stack.packed_rows]
-    own = StackCandidates(stack.packed_rows, stack.real, candidates.value_weights[stack.rows], categories)
-    sizes = np.minimum(stack.real.sum(axis=1), search.page_size or stack.real.shape[1])
-    rules = StackRules(candidates.constraints, stack.rows, stack.real, sizes)
-    filled = _fill(scorer, states, own, rules, search)
-    is_filled = np.arange(filled.placed.shape[1]) < sizes[:, None]
+class _StackBuilder:
+    def __init__(self, scorer: Scorer, candidates: Candidates, stack: Stack, search: Search) -> None:
+        self._scorer = scorer
+        self._constraints = candidates.constraints
+        self._stack = stack
+        self._search = search
+        self._sizes = np.minimum(stack.real.sum(axis=1), search.page_size or stack.real.shape[1])
 
-    # Masking alone can run into a dead end. Those few pages are built again, with a look-ahead.
-    for at in np.flatnonzero(((filled.severity > 0) & is_filled).any(axis=1)).tolist():
-        page = own.page(at)
-        page_rules = StackRules(candidates.constraints, stack.rows[[at], : page.real.size], page.real, sizes[[at]])
-        if (guide := LookAhead(page_rules)).kept and _breaks_any(guide, page_rules, filled.take(np.array([at]))):
-            again = GuidedSearch(scorer, states, page, guide, search).run()
+        real_rows = stack.rows[stack.real]
+        is_everything = len(real_rows) == len(candidates.value_weights) and len(stack.pages) == 1
+        inputs = candidates.inputs if is_everything else candidates.inputs.take(real_rows)
+        self._states: ItemStates = scorer.backend.encode(inputs)
+        state_rows = stack.packed_rows
+        weights = candidates.value_weights[stack.rows]
+        if candidates.charge:
+            logits = scorer.pointwise_logits(self._states)[state_rows]
+            weights = charged_weights(scorer, candidates.charge, stack, weights, logits, self._sizes)
+        categories = scorer.pair_effects.categories(inputs, scorer.layout)[state_rows]
+        self._candidates = StackCandidates(state_rows, stack.real, weights, categories)
+
+    def run(self) -> Placed:
+        rules = StackRules(self._constraints, self._stack.rows, self._stack.real, self._sizes)
+        filled = self._fill(rules)
+        slots = np.arange(filled.placed.shape[1])
+        is_filled = slots < self._sizes[:, None]
+        is_new = is_filled & (slots >= self._constraints.earlier_slots)
+        gave_up = np.zeros(len(is_filled), bool)
+        if self._search.looks_ahead and (filled.severity * is_new).any():
+            gave_up = self._leave_dead_ends(filled, filled.severity * is_new)
+
+        names, breaks = rules.names(filled.placed, filled.severity)
+        pages, slots = is_filled.nonzero()
+        cells = pages, filled.placed[is_filled]
+        logits = filled.logits[is_filled]
+        check_finite(logits)
+        return Placed(
+            row=self._stack.rows[cells],
+            slot=slots,
+            logits=logits,
+            probabilities=self._scorer.probabilities(logits, slots),
+            value_weights=self._candidates.value_weights[cells],
+            rule=names[is_filled],
+            breaks_rule=breaks[is_filled],
+            gave_up=gave_up[pages],
+        )
+
+    def _fill(self, rules: StackRules) -> Filled:
+        arguments = self._states, self._candidates, rules, self._search
+        if self._search.beam > 1:
+            return BeamSearch(self._scorer, *arguments).run()
+        compiled = self._scorer.compiled_search(*arguments) if self._scorer.compiled_search else None
+        return compiled or GreedySearch(self._scorer, *arguments).run()
+
+    def _leave_dead_ends(self, filled: Filled, severity: np.ndarray) -> np.ndarray:
+        """Masking alone can run into one. Pages that break a rule which could be kept are built again, in `filled`.
+
+        Gives the pages on which the look-ahead gave up.
+        """
+        stack = self._stack
+        guides = {}
+        gave_up = np.zeros(len(severity), bool)
+        for page in np.flatnonzero(severity.any(axis=1)).tolist():
+            cells = np.s_[page : page + 1, : stack.real[page].sum()]
+            own_rules = StackRules(self._constraints, stack.rows[cells], stack.real[cells], self._sizes[[page]])
+            guide = LookAhead(own_rules)
+            gave_up[page] = guide.gave_up
+            if any(form in guide.kept for form in own_rules.broken_forms(severity[page])):
+                guides[page] = guide
+        if guides:
+            pages = np.array(list(guides))
+            rules = StackRules(self._constraints, stack.rows[pages], stack.real[pages], self._sizes[pages])
+            candidates = self._candidates.take(pages)
+            again = GuidedSearch(
+                self._scorer, self._states, candidates, rules, self._search, list(guides.values())
+            ).run()
             for array, rebuilt in zip(filled, again, strict=True):
-                array[at, : sizes[at]] = rebuilt[0]
-    names, breaks = rules.names(filled.placed, filled.severity)
-    page_at, slots = is_filled.nonzero()
-    rows = stack.rows[page_at, filled.placed[is_filled]]
-    return rows, slots, filled.logits[is_filled], names[is_filled], breaks[is_filled]
-
-
-def _fill(scorer: Scorer, states: ItemStates, candidates: StackCandidates, rules: StackRules, search: Search) -> Filled:
-    if search.beam > 1:
-        return BeamSearch(scorer, states, candidates, rules, search).run()
-    compiled = scorer.compiled_search(states, candidates, rules, search) if scorer.compiled_search else None
-    return compiled or GreedySearch(scorer, states, candidates, rules, search).run()
-
-
-def _breaks_any(guide: LookAhead, rules: StackRules, page: Filled) -> bool:
-    """Whether the page breaks a rule that the look-ahead could keep."""
-    severity = page.severity[0, : rules.grid.sizes[0]]
-    return any(form in guide.kept for form in rules.broken_forms(severity))
+                array[pages, : rebuilt.shape[1]] = rebuilt
+        return gave_up

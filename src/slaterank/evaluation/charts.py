@@ -6,8 +6,8 @@ import io
 import numpy as np
 from matplotlib.figure import Figure
 
-from slaterank.evaluation.lift import Examination
-from slaterank.evaluation.tradeoffs import Tradeoff
+from slaterank.evaluation.examination import Examination
+from slaterank.evaluation.tradeoffs import ChargeEffect, Tradeoff
 from slaterank.model.ranker import Record
 
 _BLUE = "#2563eb"
@@ -64,6 +64,18 @@ def tradeoffs(points: list[Tradeoff]) -> str:
     for number, point in enumerate(points, 1):
         axes.annotate(str(number), (point.first_label, point.gmv), xytext=(5, 3), textcoords="offset points")
     axes.set(xlabel="first label, a page", ylabel="GMV a page")
+    return _image(figure)
+
+
+def charge_effects(points: list[ChargeEffect]) -> str:
+    figure = Figure((5.4, 3), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([100 * own.orders for own in points], [100 * own.money for own in points], marker="o", color=_BLUE)
+    for own in points:
+        axes.annotate(
+            f"{own.competition:g}", (100 * own.orders, 100 * own.money), xytext=(5, 3), textcoords="offset points"
+        )
+    axes.set(xlabel="change in the last label, %", ylabel="change in GMV, %")
     return _image(figure)
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import polars as pl
 
 from slaterank.evaluation.metrics import auc, log_loss
-from slaterank.evaluation.tradeoffs import Rebuilder
 from slaterank.features.layout import Inputs, Layout
 from slaterank.logs.labels import row_weights
 from slaterank.logs.pages import Pages
@@ -14,7 +13,6 @@ from slaterank.model.batch import shown_slots
 from slaterank.model.ranker import Ranker
 
 _BINS = 10
-_REBUILT_ROWS = 6_000
 
 
 @dataclass
@@ -33,10 +31,6 @@ class Insight:
     rows: int
     calibration: dict[str, np.ndarray]  # per label, [bins, 2]: predicted and observed rates
     contributions: list[Contribution]
-
-
-def rebuilder(ranker: Ranker, sample: list[Pages]) -> Rebuilder:
-    return Rebuilder(ranker, next(sample[0].chunks(_REBUILT_ROWS)))
 
 
 def look_closer(ranker: Ranker, sample: list[Pages]) -> Insight:

@@ -5,32 +5,36 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from slaterank.config import Config
+from slaterank.decoding.given_order import build_in_order
 from slaterank.decoding.rules.forms import UNPINNED
-from slaterank.decoding.search import Candidates, build_pages, value_weights
-from slaterank.evaluation.lift import NOT_PLACED, LiftScope, Reordering
-from slaterank.evaluation.metrics import input_digests, reranked_slots
+from slaterank.decoding.search import Candidates, Placed, build_pages
+from slaterank.evaluation.competition import Predicted
+from slaterank.evaluation.examination import LiftScope
+from slaterank.evaluation.lift import NOT_PLACED, Reordering
+from slaterank.evaluation.metrics import TOP, input_digests, reranked_slots, slots_by_score
 from slaterank.evaluation.sums import sortable_bits
 from slaterank.features.encoder import DataIssues
 from slaterank.logs.labels import Targets
-from slaterank.logs.pages import Pages, page_of_rows
+from slaterank.logs.pages import Pages
 from slaterank.logs.positions import shuffled_rows
 from slaterank.logs.roles import item_column
-from slaterank.model.batch import encode_with_rules, order_by_id, shown_slots
+from slaterank.model.batch import FileOffers, order_by_id, shown_slots
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import PortableRanker
 
 
 @dataclass
 class Judgement:
-    """Per row. `scores` are probabilities, unless they are a baseline's own column."""
+    """Per row."""
 
-    scores: dict[str, np.ndarray] = field(default_factory=dict)
+    probabilities: dict[str, np.ndarray] = field(default_factory=dict)  # as shown
+    scores: dict[str, np.ndarray] = field(default_factory=dict)  # that know nothing of the logged order
     reranked: dict[str, np.ndarray] = field(default_factory=dict)  # slots
     ties: dict[str, np.ndarray] = field(default_factory=dict)
     reordering: Reordering | None = None
+    predicted: Predicted | None = None
     context: tuple[np.ndarray, np.ndarray] | None = None  # r of the first label: alone, and given the items above
-    prices: np.ndarray | None = None
-    catalogue_rows: np.ndarray | None = None
+    money: dict[str, np.ndarray] = field(default_factory=dict)
     issues: DataIssues = field(default_factory=DataIssues)
 
 
@@ -46,98 +50,103 @@ class JudgingJob:
 def judge_pages(job: JudgingJob, pages: Pages) -> tuple[Judgement, Judgement | None]:
     own = _Judge(job.model.ranker, pages, job)
     if job.baseline:
-        return own.judgement(), _Judge(job.baseline.ranker, pages, job).judgement()
+        return own.judgement(), _Judge(job.baseline.ranker, pages, job, own.money).judgement()
     return own.judgement(), own.of_scores(pages.numbers(job.baseline_score)) if job.baseline_score else None
 
 
 class _Judge:
-    def __init__(self, ranker: Ranker, pages: Pages, job: JudgingJob) -> None:
+    def __init__(
+        self, ranker: Ranker, pages: Pages, job: JudgingJob, money: dict[str, np.ndarray] | None = None
+    ) -> None:
+        """A baseline is judged in the model's `money`, which it need not know."""
         self._ranker = ranker
         self._pages = pages
         self._job = job
-        self._encoded, constraints = encode_with_rules(ranker, pages)
-        weights = value_weights(ranker.encoder.layout, self._encoded, ranker.config.value)
-        self._candidates = Candidates(self._encoded.inputs, pages.lengths, weights, constraints)
+        offers = FileOffers(ranker, pages)
+        self._offers = offers.offers
+        self._encoded = offers.encoded
+        self._candidates = offers.candidates()
         self._by_id = order_by_id(pages, item_column(ranker.config).key)
-        self._logits = ranker.scorer.shown_logits(self._encoded.inputs, pages.lengths)
-        targets = ranker.encoder.layout.targets
+        self._logits, self._pointwise = ranker.scorer.shown_and_pointwise_logits(self._encoded.inputs, pages.lengths)
+        self._labels = [label for label in ranker.config.labels if label in job.config.labels]
+
         # For each measure, the weights that turn the targets' probabilities into its expected gain.
-        self._measures = {
-            label: np.broadcast_to(targets.gains[:, at], weights.shape)
-            for at, label in enumerate(targets.labels)
-            if label in job.config.labels
-        }
-        if job.config.columns.price and ranker.config.columns.price:
-            unboosted = replace(self._encoded, boosts=np.ones(len(weights)))
-            self._measures["gmv"] = value_weights(ranker.encoder.layout, unboosted, {"gmv": 1})
+        targets = ranker.encoder.layout.targets
+        self._measures = {label: self._offers.weights(targets, {label: 1}) for label in self._labels}
+        self.money = self._offers.money if money is None else money
+        for name, amounts in self.money.items():
+            self._measures[name] = amounts[:, None] * (np.arange(len(targets)) == targets.last)
+
+        logged = Targets(job.config)
+        self._positives = dict(zip(logged.labels, logged.positives(pages)[:, logged.first].T, strict=True))
 
     def judgement(self) -> Judgement:
         ranker = self._ranker
-        pages = self._pages
         encoded = self._encoded
-        columns = ranker.label_columns(ranker.scorer.probabilities(self._logits, shown_slots(ranker, pages)))
-        result = Judgement(prices=encoded.prices, catalogue_rows=encoded.catalogue_rows, issues=encoded.issues)
-        result.scores = {
-            label: columns[f"p_{label}"] for label in ranker.config.labels if label in self._job.config.labels
-        }
+        encoded.issues.update(ranker.encoder.count_outliers(self._offers.block, encoded))
+        result = Judgement(money=encoded.money, issues=encoded.issues)
+        as_shown = ranker.label_columns(ranker.scorer.probabilities(self._logits, shown_slots(ranker, self._pages)))
+        pointwise = ranker.scorer.probabilities(self._pointwise, 0)
+        for label in self._labels:
+            result.probabilities[label] = as_shown[f"p_{label}"]
+            result.scores[label] = ranker.label_columns(pointwise)[f"p_{label}"]
+
+        def build(candidates: Candidates, _: np.ndarray, size: int | None = TOP) -> Placed:
+            return build_pages(ranker.scorer, candidates, ranker.search(size))
+
         digests = input_digests(encoded.inputs, ranker.encoder.layout)
-        logged = Targets(self._job.config)
-        has_label = dict(zip(logged.labels, logged.positives(pages)[:, logged.first].T, strict=True))
-        for name in [*result.scores, *(["gmv"] if self._job.config.columns.price else [])]:
-            candidates = (
-                self._candidates if name == "gmv" else replace(self._candidates, value_weights=self._measures[name])
-            )
-            gains = has_label.get(name, has_label[self._job.config.labels[-1]]).astype(float)
-            result.reranked[name] = reranked_slots(ranker.scorer, candidates, self._by_id, gains, ranker.search(None))
-            result.ties[name] = self._tie_groups(digests, candidates)
-        if self._job.lift:
-            result.reordering = self._served_order(self._job.lift)
+        for label in self._labels:
+            by_label = replace(self._candidates, value_weights=self._measures[label], charge=None)
+            result.reranked[label] = reranked_slots(build, by_label, self._by_id, self._positives[label])
+            result.ties[label] = _tie_groups(digests, by_label)
+        if self.money:  # all kinds of money are earned on the one page that would be served
+            orders = self._positives[self._job.config.labels[-1]]
+            result.reranked |= dict.fromkeys(self.money, reranked_slots(build, self._candidates, self._by_id, orders))
+            result.ties |= dict.fromkeys(self.money, _tie_groups(digests, self._candidates))
+
+        if scope := self._job.lift:
+            candidates, rows = self._movable(scope)
+            placed = build(candidates, rows, None)
+            result.reordering = self._reordering(rows[placed.row], placed.slot, placed.logits)
+            gains = ranker.encoder.layout.targets.gains
+            result.predicted = Predicted(pointwise @ gains, ranker.scorer.probabilities(self._logits, 0) @ gains)
             result.context = self._context_effects()
         return result
 
     def of_scores(self, column: np.ndarray) -> Judgement:
-        """A baseline that sorts by `column`. For the lift, the model says how the items above matter."""
-        pages = self._pages
+        """A baseline that sorts by `column`, under the model's rules. For the lift, the model says how context acts."""
         scores = np.nan_to_num(column, nan=-np.finfo(float).max)
-        page = page_of_rows(pages.lengths)
-        slots = np.empty(len(scores), int)
-        slots[np.lexsort((-scores, page))] = pages.slots
-        names = [*self._job.config.labels, *(["gmv"] if self._job.config.columns.price else [])]
-        result = Judgement(dict.fromkeys(self._job.config.labels, scores), dict.fromkeys(names, slots))
-        result.ties = dict.fromkeys(names, sortable_bits(scores))
+        places = slots_by_score(scores, self._pages.lengths, np.argsort(self._by_id))
+
+        def build(candidates: Candidates, rows: np.ndarray, size: int | None = TOP) -> Placed:
+            return build_in_order(self._ranker.encoder.layout, candidates, places[rows], size)
+
+        slots = reranked_slots(build, self._candidates, self._by_id, np.any(list(self._positives.values()), axis=0))
+        result = Judgement(scores=dict.fromkeys(self._labels, scores), reranked=dict.fromkeys(self._measures, slots))
+        by_score = replace(self._candidates, value_weights=self._candidates.constraints.boosts[:, None])
+        result.ties = dict.fromkeys(self._measures, _tie_groups(sortable_bits(scores), by_score))
         if scope := self._job.lift:
-            movable = np.flatnonzero(scope.covers(scope.slots(pages, self._job.config)))
-            order = np.arange(len(scores))
-            order[movable] = movable[np.lexsort((-scores[movable], page[movable]))]
-            logits = self._ranker.scorer.shown_logits(self._encoded.inputs.take(order), pages.lengths)
-            result.reordering = self._reordering(order, pages.slots, logits)
+            candidates, rows = self._movable(scope)
+            placed = build(candidates, rows, None)
+            order = rows[placed.row]
+            lengths = np.diff(np.flatnonzero(placed.slot == 0), append=len(order))
+            logits = self._ranker.scorer.shown_logits(self._encoded.inputs.take(order), lengths)
+            result.reordering = self._reordering(order, placed.slot, logits)
         return result
 
-    def _tie_groups(self, digests: np.ndarray, candidates: Candidates) -> np.ndarray:
-        """Equal for rows whose order only their ids decide."""
-        constraints = candidates.constraints
-        columns = [sortable_bits(candidates.value_weights), constraints.excluded[:, None], *constraints.keys]
-        values = np.hstack(columns)
-        return digests + values @ (np.random.default_rng(1).integers(2**62, size=values.shape[1]) | 1)
-
-    def _served_order(self, scope: LiftScope) -> Reordering:
-        """The page as the model would serve it. Items in slots that no shuffle covers are pinned where they were."""
+    def _movable(self, scope: LiftScope) -> tuple[Candidates, np.ndarray]:
+        """The pages that the lift is measured on, and their rows. Items in slots that no shuffle covers are pinned."""
         pages = self._pages
-        config = self._job.config
-        slots = scope.slots(pages, config)
-        counted = scope.pages(pages, config)
-        pinned = np.where(scope.covers(slots), UNPINNED, pages.slots)
+        counted = scope.pages(pages, self._job.config)
+        pinned = np.where(scope.covers(scope.slots(pages, self._job.config)), UNPINNED, pages.slots)
         candidates = replace(self._candidates, constraints=replace(self._candidates.constraints, pinned_slots=pinned))
         rows = self._by_id[pages.spread(counted)]
-        placed = build_pages(
-            self._ranker.scorer, candidates.take(rows, pages.lengths[counted]), self._ranker.search(None)
-        )
-        return self._reordering(rows[placed.row], placed.slot, placed.logits)
+        return candidates.take(rows, pages.lengths[counted]), rows
 
     def _reordering(self, rows: np.ndarray, slots: np.ndarray, logits: np.ndarray) -> Reordering:
         new_slots = np.full(len(self._logits), NOT_PLACED)
-        new_logits = self._logits.copy()
         new_slots[rows] = slots
+        new_logits = self._logits.copy()
         new_logits[rows] = logits
         is_unchanged = np.logical_and.reduceat(new_slots == self._pages.slots, self._pages.starts)
         change = self._ranker.scorer.probabilities(new_logits, 0) - self._ranker.scorer.probabilities(self._logits, 0)
@@ -151,3 +160,10 @@ class _Judge:
             return None
         alone = scorer.shown_logits(self._encoded.inputs.take(rows), np.ones(len(rows), int))
         return scorer.probabilities(alone, 0)[:, 0], scorer.probabilities(self._logits[rows], 0)[:, 0]
+
+
+def _tie_groups(digests: np.ndarray, candidates: Candidates) -> np.ndarray:
+    """Equal for rows whose order only their ids decide."""
+    constraints = candidates.constraints
+    values = np.hstack([sortable_bits(candidates.value_weights), constraints.excluded[:, None], *constraints.keys])
+    return digests + values @ (np.random.default_rng(1).integers(2**62, size=values.shape[1]) | 1)

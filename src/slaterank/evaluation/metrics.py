@@ -1,12 +1,10 @@
 """The metrics' formulas, per row or per page. docs/evaluation.md defines them."""
 
-from dataclasses import replace
+from collections.abc import Callable
 
 import numpy as np
 
-from slaterank.decoding.decode import Search
-from slaterank.decoding.scorer import Scorer
-from slaterank.decoding.search import Candidates, build_pages
+from slaterank.decoding.search import Candidates, Placed
 from slaterank.features.layout import Inputs, Layout
 from slaterank.logs.pages import page_of_rows, page_starts, slots_of_rows
 
@@ -49,7 +47,7 @@ def auc(scores: np.ndarray, positives: np.ndarray, weights: np.ndarray) -> float
 def ndcg_per_page(
     slots: np.ndarray, gains: np.ndarray, lengths: np.ndarray, ties: np.ndarray | None = None
 ) -> np.ndarray:
-    """`slots` says where each row was placed. NaN for a page with no gain.
+    """`slots` says where each row was placed. NaN for a page with no gain. A negative gain counts as a loss.
 
     Rows of one page with equal `ties` cannot be told apart by the ranker. They count as the mean over their orders.
     """
@@ -60,7 +58,8 @@ def ndcg_per_page(
         group = np.empty(len(page), int)
         group[order] = np.append(True, (np.diff(ties[order]) != 0) | (np.diff(page) != 0)).cumsum() - 1
         discounts = (np.bincount(group, discounts) / np.bincount(group))[group]
-    ideal = np.bincount(page, gains[np.lexsort((-gains, page))] * _discount(slots_of_rows(lengths)))
+    sizes = np.abs(gains)
+    ideal = np.bincount(page, sizes[np.lexsort((-sizes, page))] * _discount(slots_of_rows(lengths)))
     return _divide(np.bincount(page, gains * discounts), ideal)
 
 
@@ -71,15 +70,16 @@ def slots_by_score(scores: np.ndarray, lengths: np.ndarray, tie_break: np.ndarra
 
 
 def reranked_slots(
-    scorer: Scorer, candidates: Candidates, order: np.ndarray, gains: np.ndarray, search: Search
+    build: Callable[[Candidates, np.ndarray], Placed], candidates: Candidates, order: np.ndarray, gains: np.ndarray
 ) -> np.ndarray:
     """The slot that each row gets when pages are rebuilt from their rows in `order`, which hides the logged one.
 
-    Pages without a gain have no NDCG, and are not rebuilt. A row that is not among the first `TOP` gets the slot `TOP`.
+    `build` gets those candidates, and their rows, and fills `TOP` slots. The other rows get the slot `TOP`.
+    Pages without a gain have no NDCG, and are not rebuilt.
     """
-    has_gain = np.add.reduceat(gains, page_starts(candidates.lengths)) > 0
+    has_gain = np.logical_or.reduceat(gains != 0, page_starts(candidates.lengths))
     rows = order[has_gain.repeat(candidates.lengths)]
-    placed = build_pages(scorer, candidates.take(rows, candidates.lengths[has_gain]), replace(search, page_size=TOP))
+    placed = build(candidates.take(rows, candidates.lengths[has_gain]), rows)
     slots = np.full(len(gains), TOP)
     slots[rows[placed.row]] = placed.slot
     return slots

@@ -9,11 +9,12 @@ import numpy as np
 
 from slaterank.evaluation import charts, verdicts
 from slaterank.evaluation.comparison import verdict
-from slaterank.evaluation.evaluate import Evaluation
-from slaterank.evaluation.insight import look_closer, rebuilder
+from slaterank.evaluation.insight import look_closer
 from slaterank.evaluation.metrics import NDCG
+from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
+from slaterank.evaluation.tradeoffs import Rebuilder
 from slaterank.io.atomic import write_bytes
 from slaterank.io.storage import Place
 from slaterank.model.ranker import Ranker
@@ -26,7 +27,7 @@ _PLOTTED_SLOTS = 50
 def write_report(place: Place, ranker: Ranker, name: str, evaluation: Evaluation, ablation: Rows | None = None) -> None:
     config = ranker.config
     insight = look_closer(ranker, evaluation.sample)
-    rebuilt = rebuilder(ranker, evaluation.sample)
+    rebuilt = Rebuilder(ranker, evaluation.sample[0])
     last = config.labels[-1]
     rows = [
         {**row, "verdict": verdict(row), "reference": interval(evaluation.reference[key])[0]}
@@ -34,6 +35,9 @@ def write_report(place: Place, ranker: Ranker, name: str, evaluation: Evaluation
     ]
     ladders = {m: [row for row in ablation or [] if (row["label"], row["metric"]) == (last, m)] for m in ("auc", NDCG)}
     tradeoffs = rebuilt.tradeoffs() if config.columns.price else []
+    charge_effects = []
+    if (competition := evaluation.competition.get(last)) and competition.is_measured and config.columns.price:
+        charge_effects = rebuilt.charge_effects(float(np.clip(competition.estimate[0], 0, 1)), "gmv")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -58,10 +62,12 @@ def write_report(place: Place, ranker: Ranker, name: str, evaluation: Evaluation
         last=last,
         insight=insight,
         record=ranker.record,
-        rule_costs=rebuilt.rule_costs() if config.rank.rules else [],
+        rule_costs=rebuilt.rule_costs(),
+        charge_effects=charge_effects,
+        charge_chart=charts.charge_effects(charge_effects) if charge_effects else None,
         tradeoffs=tradeoffs,
         tradeoff_chart=charts.tradeoffs(tradeoffs) if tradeoffs else None,
-        position_chart=charts.position_bias(evaluation.examination, _slot_factors(ranker))
+        position_chart=charts.position_bias(evaluation.examination, ranker.scorer.slot_factors[:_PLOTTED_SLOTS])
         if config.columns.position or evaluation.examination
         else None,
         curves=charts.learning_curves(ranker.record),
@@ -77,14 +83,6 @@ def _dates(times: tuple[float, float]) -> str:
     return " to ".join(
         str(date(1970, 1, 1) + timedelta(day)) if day > _FIRST_DATED_DAY else f"day {day}" for day in days
     )
-
-
-def _slot_factors(ranker: Ranker) -> np.ndarray:
-    """For an item with the first label's usual rate."""
-    priors = np.array(ranker.encoder.statistics.priors)
-    slots = np.arange(min(ranker.encoder.layout.slots, _PLOTTED_SLOTS))
-    probabilities = ranker.scorer.probabilities(np.tile(np.log(priors / (1 - priors)), (len(slots), 1)), slots)[:, 0]
-    return probabilities / probabilities[0]
 
 
 def _ablation_verdicts(rows: Rows) -> list[verdicts.Verdict]:

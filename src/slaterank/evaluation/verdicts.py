@@ -1,20 +1,25 @@
-"""An evaluation in plain words, and the gate for a daily job."""
+"""An evaluation in plain words."""
 
 from typing import NamedTuple
 
-from slaterank.errors import ConfigError
-from slaterank.evaluation.evaluate import Evaluation
+import numpy as np
+
 from slaterank.evaluation.metrics import NDCG
+from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
+from slaterank.evaluation.tradeoffs import Rebuilder
+from slaterank.logs.pages import Pages
+from slaterank.model.ranker import Ranker
 
 NDCG_CAVEAT = "Unless the logged order was random, NDCG favours a model that copies the old ranker."
 _FLAT_CAVEAT = (
     "But here lower slots get as many positives as higher ones, as in relevance judgements, so no order can earn"
     " much more than another. Judge by NDCG."
 )
-_CALIBRATED = (0.8, 1.25)
-_LIFT_REMEDY = (
+_SMALLEST_CONTEXT = 0.02  # of the first label's rate
+_WIDEST_SLOPE = 2.0  # of its interval
+LIFT_REMEDY = (
     "Serve a few pages shuffled (`serve --explore 0.05`) and name that column with --shuffled, or give"
     " model.position_bias in the model's config.yaml."
 )
@@ -36,21 +41,21 @@ def word_for(low: float, high: float) -> str:
 def page_verdict(evaluation: Evaluation) -> Verdict:
     """About the page that would be served: by the lift where there is one, and else by NDCG."""
     goal = evaluation.goal
-    has_lift = _has_lift(evaluation)
-    key = (goal, LIFT if has_lift else NDCG, "all")
+    by_lift = has_lift(evaluation)
+    key = (goal, LIFT if by_lift else NDCG, "all")
     other = evaluation.reference if evaluation.baseline is None else evaluation.baseline
     rival = (
         "the baseline"
         if evaluation.baseline is not None
         else "the live order"
-        if has_lift
+        if by_lift
         else f"the log's {order_name(evaluation)}"
     )
     gain, low, high = interval(evaluation.model[key] - other.get(key, float("nan")))
     if gain is None or low is None or high is None:
         return Verdict("", f"This log is too small to judge the model's pages by {goal}.")
     word = word_for(low, high)
-    if has_lift:
+    if by_lift:
         figures = f"an estimated {gain:+.1%} (95%: {low:+.1%} to {high:+.1%})"
         claim = {
             "better": "The model's pages would earn more",
@@ -68,23 +73,6 @@ def page_verdict(evaluation: Evaluation) -> Verdict:
     )
 
 
-def gate_failures(evaluation: Evaluation) -> list[str]:
-    """Why the model must not go live. Empty if it may."""
-    if evaluation.baseline is None and not _has_lift(evaluation):
-        raise ConfigError(
-            f"--fail-if-worse needs a --baseline, a --baseline-score or a lift. For a lift: {_LIFT_REMEDY}"
-        )
-    verdict = page_verdict(evaluation)
-    label = evaluation.config.labels[-1]
-    failures = [verdict.sentence] if verdict.word == "worse" else []
-    _, low, high = interval(evaluation.model[label, "calibration", "all"])
-    if low is not None and high is not None and (high < _CALIBRATED[0] or low > _CALIBRATED[1]):
-        failures.append(
-            f"The calibration of {label} is {low:.2f} to {high:.2f}, outside {_CALIBRATED[0]} to {_CALIBRATED[1]}."
-        )
-    return failures
-
-
 def notes(evaluation: Evaluation) -> list[str]:
     counts = evaluation.counts
     found = [
@@ -96,6 +84,13 @@ def notes(evaluation: Evaluation) -> list[str]:
         found.append(f"The model was trained on {counts['seen']:,} of these pages, which flatters it.")
     if counts["no baseline score"]:
         found.append(f"{counts['no baseline score']:,} rows have no baseline score. The baseline ranks them last.")
+    if evaluation.on_equal_terms:
+        found.append("A column of scores is not told the slot, so the AUCs are compared with the model's without it.")
+    if counts["no revenue"]:
+        found.append(f"{counts['no revenue']:,} orders have no revenue, and count at their price.")
+    if counts["capped"]:
+        cap = evaluation.revenue_cap
+        found.append(f"{counts['capped']:,} orders are far larger than the rest, and count as {cap:,.2f} each.")
     return [*found, NDCG_CAVEAT]
 
 
@@ -105,7 +100,7 @@ def lift_notes(evaluation: Evaluation) -> list[str]:
     if examination is None:
         return [
             "The lift cannot be estimated: without clicks on shuffled rows,"
-            f" position bias cannot be told from merit. {_LIFT_REMEDY}"
+            f" position bias cannot be told from merit. {LIFT_REMEDY}"
         ]
     source = (
         "model.position_bias" if examination.clicks is None else f"{examination.clicks:,.0f} clicks on shuffled rows"
@@ -126,13 +121,54 @@ def lift_notes(evaluation: Evaluation) -> list[str]:
             f"To show this lift in {evaluation.goal}, an A/B test as long as this log needs about"
             f" {float(f'{evaluation.units_needed:.2g}'):,.0f} {unit} in each arm (5% level, 80% power)."
         )
-    return found + _context_notes(evaluation)
+    return [*found, *_competition_notes(evaluation), *_context_notes(evaluation)]
+
+
+def _competition_notes(evaluation: Evaluation) -> list[str]:
+    measured = {label: own.estimate for label, own in evaluation.competition.items() if own.is_measured}
+    found = [competition_sentence(label, *estimate) for label, estimate in measured.items()]
+    if unknown := [label for label in evaluation.config.labels if label not in measured]:
+        found.append(
+            f"This log cannot show how far items compete for {' and '.join(unknown)}. The lift assumes that they do"
+            " not, and its interval allows for any competition."
+        )
+    return found
+
+
+def competition_sentence(label: str, estimate: float, error: float) -> str:
+    low, high = np.clip([estimate - 1.96 * error, estimate + 1.96 * error], 0, 1)
+    return (
+        f"Competition for {label}: about {np.clip(estimate, 0, 1):.0%} (95%: {low:.0%} to {high:.0%}) of what a better"
+        " slot gains an item is taken from the others on its page."
+    )
+
+
+def charge_sentence(ranker: Ranker, sample: Pages, estimate: float, error: float) -> str | None:
+    """What `rank.competition` trades, or would trade, if the last label's competition is as estimated."""
+    config = ranker.config
+    money = next((name for name in config.money if config.value.get(name)), None)
+    is_off = config.rank.competition is None
+    setting = float(np.clip(estimate - error, 0, 1)) if is_off else ranker.competition
+    if money is None or not setting:
+        return None
+    (effect,) = Rebuilder(ranker, sample).charge_effects(float(np.clip(estimate, 0, 1)), money, [setting])
+    subject = (
+        f"`rank.competition: auto` would charge items {setting:.2f}. That" if is_off else f"The charge of {setting:.2f}"
+    )
+    return (
+        f"{subject} changes {money} by {effect.money:+.1%} and {config.labels[-1]} by {effect.orders:+.1%}, by the"
+        " model's own predictions for the logged items."
+    )
 
 
 def _context_notes(evaluation: Evaluation) -> list[str]:
     slope, low, high = (None, None, None) if evaluation.context_slope is None else interval(evaluation.context_slope)
     if slope is None or low is None or high is None:
         return []
+    if evaluation.context_size < _SMALLEST_CONTEXT:
+        return ["The model predicts next to no effect of the items above."]
+    if high - low > _WIDEST_SLOPE:
+        return ["The shuffled rows cannot tell whether the model's context effects hold."]
     if low <= 0:
         finding = "they do not hold" if high < 1 else "these rows cannot tell whether they hold"
     elif high < 1:
@@ -145,5 +181,5 @@ def _context_notes(evaluation: Evaluation) -> list[str]:
     ]
 
 
-def _has_lift(evaluation: Evaluation) -> bool:
+def has_lift(evaluation: Evaluation) -> bool:
     return (evaluation.goal, LIFT, "all") in evaluation.model

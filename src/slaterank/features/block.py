@@ -1,6 +1,6 @@
 """Typed columns as plain NumPy: the one form that the encoder takes, from a file or from a request."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import starmap
@@ -98,6 +98,7 @@ class Block:
     lengths: np.ndarray
     columns: dict[str, Values]
     complete: set[str] = field(default_factory=set)  # keys of columns that are known to lack no value
+    fields: set[str] = field(default_factory=set)  # of a request's items, whether used or not
 
     @property
     def rows(self) -> int:
@@ -120,11 +121,11 @@ def block_of_frame(frame: pl.DataFrame, lengths: np.ndarray, parsers: Iterable[C
 
 
 def block_of_request(
-    context: Fields, items: dict[int, Fields], parsers: Iterable[ColumnParser], notation: Notation
+    context: Fields, items: Mapping[Any, Fields], parsers: Iterable[ColumnParser], notation: Notation
 ) -> Block:
-    """`items` go by their index in the request. An item's own value wins over the context's."""
-    block = Block(np.array([len(items)]), {})
+    """`items` go by their place in the request, which errors name. An item's own value wins over the context's."""
     item_fields = field_names(items.values())
+    block = Block(np.array([len(items)]), {}, fields=item_fields)
     parsers = list(parsers)
     number_names = [parser.column.name for parser in parsers if parser.column.type == "number"]
     numbers = plain_numbers(items.values(), [name for name in dict.fromkeys(number_names) if name in item_fields])
@@ -179,7 +180,7 @@ def plain_numbers(items: Collection[Fields], names: list[str]) -> dict[str, np.n
     return dict(zip(names, table, strict=True))
 
 
-def _item_values(parser: ColumnParser, context: Fields, items: dict[int, Fields], notation: Notation) -> Values:
+def _item_values(parser: ColumnParser, context: Fields, items: Mapping[Any, Fields], notation: Notation) -> Values:
     name = parser.column.name
     given = [item.get(name) for item in items.values()]
     if parser.column.type == "number" and set(map(type, given)) <= {float, int, bool}:
@@ -191,7 +192,7 @@ def _item_values(parser: ColumnParser, context: Fields, items: dict[int, Fields]
     with suppress(BadValue):  # the pass below is only there to name the item
         return parser.from_cells([shared if value is None else parser.parse(value, notation) for value in given])
     cells = [
-        shared if value is None else parse_field(value, f"items[{at}].{name}", parser.parse, notation)
-        for at, value in zip(items, given, strict=True)
+        shared if value is None else parse_field(value, f"{where}.{name}", parser.parse, notation)
+        for where, value in zip(items, given, strict=True)
     ]
     return parser.from_cells(cells)

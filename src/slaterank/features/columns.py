@@ -1,14 +1,14 @@
 """Which columns a model reads from a log, a request or a catalogue."""
 
-from collections.abc import Container, Iterable
-from dataclasses import replace
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from slaterank.config import Config, Feature
-from slaterank.features.block import Block, Ids, Values
+from slaterank.features.block import Block, Values
 from slaterank.features.catalogue import Catalogue, View
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.kinds.number import Number
@@ -18,21 +18,38 @@ from slaterank.io.reading import Source
 from slaterank.logs.catalogue import read_catalogue
 from slaterank.logs.roles import rule_column, rule_values
 
+Cell = list[str] | None  # one row's values, as `rule_value` spells them
+
+
+@dataclass
+class Cells:
+    """A rule's column. A row may hold several values, so they are kept as pairs of a row and an index into `values`."""
+
+    values: list[str]
+    rows: np.ndarray
+    codes: np.ndarray
+    count: int  # of the rows
+    any_given: bool
+
+    @classmethod
+    def of(cls, cells: Sequence[Cell]) -> "Cells":
+        index: dict[str, int] = {}
+        codes = [index.setdefault(text, len(index)) for cell in cells if cell for text in cell]
+        rows = np.repeat(np.arange(len(cells)), [len(cell) if cell else 0 for cell in cells])
+        return cls(list(index), rows, np.array(codes, int), len(cells), any(cell is not None for cell in cells))
+
 
 class RuleColumn:
-    """The parser of a column that a rule or a slice names. It need not be a feature."""
+    """The parser of a column that a rule names. It need not be a feature."""
 
     def __init__(self, config: Config, name: str) -> None:
         self.column = rule_column(config, name)
-        self._parsed: dict[tuple[type, Any], list[str] | None] = {}
+        self._parsed: dict[tuple[type, Any], Cell] = {}
 
     def from_array(self, array: pa.Array) -> Values:
-        return Ids.of_list_array(array)
+        return self.from_cells(array.to_pylist())
 
-    def parse(self, value: Any, notation: Notation) -> Any:
-        return self._values_of(value)
-
-    def _values_of(self, value: Any) -> list[str] | None:
+    def parse(self, value: Any, notation: Notation | None = None) -> Cell:
         """A request's items mostly repeat a few values, such as true and false."""
         if isinstance(value, list | dict):
             return rule_values(value, self.column)
@@ -40,25 +57,20 @@ class RuleColumn:
             self._parsed[key] = rule_values(value, self.column)
         return self._parsed[key]
 
-    def from_cells(self, cells: list[Any]) -> Values:
-        return Ids.of_lists(cells)
+    def from_cells(self, cells: list[Cell]) -> Values:
+        return np.fromiter(cells, object, len(cells))
 
-    def values(self, block: Block, catalogue: Catalogue | None, catalogue_rows: np.ndarray) -> Ids:
+    def cells(self, block: Block, catalogue: Catalogue | None, catalogue_rows: np.ndarray) -> list[Cell]:
         """Each row's own values, or else the catalogue's."""
-        own = block.columns.get(self.column.key) or Ids.of_lists([None])
-        assert isinstance(own, Ids)
-        of_row = np.arange(block.rows) % len(own)
-        own = Ids(own.values, own.codes[of_row], own.given[of_row])
+        given = block.columns.get(self.column.key)
+        own = given.tolist() if isinstance(given, np.ndarray) else [None]
+        if len(own) < block.rows:  # the context's value holds for all
+            own *= block.rows
         key = catalogue.key_of(self.column.name) if catalogue else None
-        if catalogue is None or key is None or own.given.all():
+        if catalogue is None or key is None or None not in own:
             return own
-        rows, item_of_row = np.unique(catalogue_rows, return_inverse=True)
-        listed = list(map(self._values_of, catalogue.take(key, rows).to_pylist()))
-        if not own.given.any():
-            per_item = Ids.of_lists(listed)
-            return Ids(per_item.values, per_item.codes[item_of_row], per_item.given[item_of_row])
-        cells = zip(own.lists(), own.given, item_of_row, strict=True)
-        return Ids.of_lists([cell if given else listed[item] for cell, given, item in cells])
+        listed = catalogue.take(key, catalogue_rows).to_pylist()
+        return [self.parse(fallback) if cell is None else cell for cell, fallback in zip(own, listed, strict=True)]
 
 
 def raw_number_view(name: str) -> View:
@@ -67,8 +79,8 @@ def raw_number_view(name: str) -> View:
 
 
 def value_views(config: Config) -> dict[str, View]:
-    roles = {"price": config.columns.price, "boost": config.columns.boost}
-    return {role: raw_number_view(name) for role, name in roles.items() if name}
+    """By column: the price, the other amounts and the boost."""
+    return {name: raw_number_view(name) for name in (*config.money.values(), config.columns.boost) if name}
 
 
 def feature_columns(features: FeatureSet) -> list[Column]:

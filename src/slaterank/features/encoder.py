@@ -1,7 +1,7 @@
 """Blocks to arrays. Training, files and HTTP all pass through here, so they cannot drift apart."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from slaterank.features.derived.relative import Feedback, RegressedWeights, Rela
 from slaterank.features.derived.text_matches import TextGaps, TextMatches
 from slaterank.features.kernels.reference import SMALLEST_WEIGHT
 from slaterank.features.kinds import FeatureSet
-from slaterank.features.kinds.number import UpstreamRank
+from slaterank.features.kinds.number import Number, UpstreamRank
 from slaterank.features.layout import MISSING_NUMBER, Field, Inputs, Layout
 from slaterank.features.statistics import Statistics
 from slaterank.features.vocabulary import MISSING, UNKNOWN, UNSEEN
@@ -34,14 +34,10 @@ class Encoded:
 
     inputs: Inputs
     lengths: np.ndarray
-    prices: np.ndarray  # 0 where it is missing or negative
+    money: dict[str, np.ndarray]  # as in `Config.money`. It is 0 where it is missing, and for a negative price
     boosts: np.ndarray
     catalogue_rows: np.ndarray
     issues: DataIssues
-
-    def take(self, rows: np.ndarray, lengths: np.ndarray) -> "Encoded":
-        per_row = {name: getattr(self, name)[rows] for name in ("prices", "boosts", "catalogue_rows")}
-        return replace(self, inputs=self.inputs.take(rows), lengths=lengths, **per_row)
 
 
 class Encoder:
@@ -64,6 +60,9 @@ class Encoder:
         self._regressed_weights = RegressedWeights(features, statistics.shown_order)
         self._views = {name: View.of(feature) for name, feature in features.declared.items()}
         self.views = [*self._views.values(), *self.value_views.values(), *(v for f in self.families for v in f.views)]
+        ranged = [own for own in features.declared.values() if type(own) is Number and len(own.knots)]
+        self._ranged_keys = {own.name: own.column.key for own in ranged}
+        self._ranges = np.array([own.knots[[0, -1]] for own in ranged]).reshape(-1, 2)
         parsers = (features.item, *(view.parser for view in self.views))
         self.parsers: list[ColumnParser] = list({parser.column.key: parser for parser in parsers}.values())
 
@@ -87,10 +86,28 @@ class Encoder:
         derived = [column.reshape(rows.count, -1) for family in self.families for column in family.compute(context)]
         if derived:
             np.concatenate(derived, axis=1, out=inputs.dense[:, self.layout.first_derived :])
-        return Encoded(inputs, block.lengths, *self._prices_and_boosts(rows, issues), rows.catalogue_rows, issues)
+        return Encoded(
+            inputs, block.lengths, self._money(rows, issues), self._boosts(rows), rows.catalogue_rows, issues
+        )
 
-    def prices(self, block: Block) -> np.ndarray:
-        return self._prices_and_boosts(CodedRows(block, self.features.item, self.catalogue), DataIssues())[0]
+    def prices(self, pages: Pages) -> np.ndarray:
+        parsers = [self.features.item, *(view.parser for view in self.value_views.values())]
+        block = block_of_frame(pages.frame, pages.lengths, parsers)
+        return self._money(CodedRows(block, self.features.item, self.catalogue), DataIssues())["gmv"]
+
+    def count_outliers(self, block: Block, encoded: Encoded) -> DataIssues:
+        """Per number, the rows outside its training range. Of the catalogue's, only prices are kept uncoded."""
+        values = {name: block.columns.get(key) for name, key in self._ranged_keys.items()}
+        if (price := self.config.columns.price) in values:
+            values[price] = np.where(encoded.money["gmv"] > 0, encoded.money["gmv"], np.nan)
+        table = np.full((len(values), block.rows), np.nan)
+        for at, own in enumerate(values.values()):
+            if own is not None:
+                table[at] = own
+        counts = ((table < self._ranges[:, :1]) | (table > self._ranges[:, 1:])).sum(axis=1)
+        return DataIssues(
+            {("outside", name): count for name, count in zip(values, counts.tolist(), strict=True) if count}
+        )
 
     def catalogue_inputs(self, field: Field) -> np.ndarray:
         """One feature's inputs for every catalogue row, and a last row for unlisted items."""
@@ -142,17 +159,21 @@ class Encoder:
             issues["unlisted", self.layout.item] = int((rows.catalogue_rows == UNLISTED).sum())
         return issues
 
-    def _prices_and_boosts(self, rows: CodedRows, issues: DataIssues) -> tuple[np.ndarray, np.ndarray]:
-        prices = np.zeros(rows.count)
-        boosts = np.ones(rows.count)
-        if view := self.value_views.get("price"):
-            is_usable = rows[view] >= 0
-            prices = np.where(is_usable, rows[view], 0).clip(max=_LARGEST_FACTOR)
-            if "gmv" in self.config.value:
-                issues["unpriced", view.parser.column.name] = int((~is_usable).sum())
-        if view := self.value_views.get("boost"):
-            boosts = np.where(np.isnan(rows[view]), 1, rows[view]).clip(-_LARGEST_FACTOR, _LARGEST_FACTOR)
-        return prices, boosts
+    def _money(self, rows: CodedRows, issues: DataIssues) -> dict[str, np.ndarray]:
+        money = {}
+        for name, column in self.config.money.items():
+            amounts = rows[self.value_views[column]]
+            is_usable = amounts >= 0 if name == "gmv" else ~np.isnan(amounts)
+            money[name] = np.where(is_usable, amounts, 0).clip(-_LARGEST_FACTOR, _LARGEST_FACTOR)
+            if name in self.config.value:
+                issues["unpriced" if name == "gmv" else "no amount", column] = int((~is_usable).sum())
+        return money
+
+    def _boosts(self, rows: CodedRows) -> np.ndarray:
+        if not self.config.columns.boost:
+            return np.ones(rows.count)
+        boosts = rows[self.value_views[self.config.columns.boost]]
+        return np.where(np.isnan(boosts), 1, boosts).clip(-_LARGEST_FACTOR, _LARGEST_FACTOR)
 
 
 def _mark_missing(inputs: Inputs) -> None:

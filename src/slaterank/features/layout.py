@@ -78,6 +78,7 @@ class Layout:
         self.item = config.columns.item
         self.targets = Targets(config)
         self.slots = len(statistics.slot_rates)
+        self.priors = statistics.priors
         self.fields: list[Field] = []
         self.sizes: Counter[str] = Counter({"ids": 1})
         self.tables: dict[str, tuple[int, int]] = {}

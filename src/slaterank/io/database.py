@@ -1,6 +1,5 @@
 """A temporary DuckDB database, for joins and sums beyond memory. It is handed Arrow data, and never a user's path."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from slaterank.errors import SlaterankError
+from slaterank.io.scratch import scratch_folder
 
 MEMORY_LIMIT = "1GB"  # of DuckDB's own buffers; beyond it, work spills to the temporary folder
 _THREADS = 4  # at most, since each needs a share of that memory
@@ -44,9 +44,9 @@ class Database:
 def open_database() -> Iterator[Database]:
     import duckdb
 
-    with tempfile.TemporaryDirectory(prefix="slaterank-") as folder:
+    with scratch_folder() as folder:
         settings: dict[str, Any] = {"memory_limit": MEMORY_LIMIT, "threads": min(_THREADS, pl.thread_pool_size())}
-        settings |= {"temp_directory": folder, "preserve_insertion_order": False}
+        settings |= {"temp_directory": str(folder), "preserve_insertion_order": False}
         # Otherwise it would download its extensions.
         settings |= {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
         with duckdb.connect(":memory:", config=settings) as connection:

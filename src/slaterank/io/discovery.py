@@ -168,3 +168,8 @@ def _has_deleted_rows(delta: Any) -> bool:
 
 def _unquoted(place: Place) -> Place:
     return Path(unquote(str(place))) if isinstance(place, Path) else S3Path(unquote(place.key))
+
+
+def part_name(run: str, number: int | None) -> str:
+    """Of a served log's small part, or with None of the one that replaces all of that run's."""
+    return f"{run}.parquet" if number is None else f"{run}.part-{number:03}.parquet"

@@ -23,7 +23,17 @@ HASH = "@hash"  # of the page id
 FIRST = "@first"  # true in the top row of each page
 TIME = "@time"  # the earliest time on the page, in days
 CHUNK_ROWS = 16_384
-ANONYMOUS = ["null", "none", "nan", "\\n"]
+# How exports spell a missing user or page, in lower case.
+NOBODY = ["null", "none", "nan", "\\n", "undefined", "(not set)", "00000000-0000-0000-0000-000000000000", "0" * 32]
+
+
+def is_nobody(text: str | None) -> bool:
+    return text is None or text.lower() in NOBODY
+
+
+def without_nobody(ids: pl.Series) -> pl.Series:
+    """With null for each spelling of nobody."""
+    return ids.set(ids.str.to_lowercase().is_in(NOBODY).fill_null(False), None)
 
 
 def stable_hash(ids: pl.Series) -> np.ndarray:
@@ -84,8 +94,7 @@ class Pages:
         hashes = self.per_page(HASH)
         if config.columns.user:
             users = self.frame[f"id:{config.columns.user}"].gather(self.starts)
-            anonymous = users.fill_null("null").str.to_lowercase().is_in(ANONYMOUS)
-            hashes = np.where(anonymous.to_numpy(), hashes, stable_hash(users))
+            hashes = np.where(without_nobody(users).is_null().to_numpy(), hashes, stable_hash(users))
         return self.spread(hashes)
 
     def select(self, chosen: np.ndarray) -> "Pages":

@@ -7,6 +7,7 @@ import numpy as np
 from slaterank import limits
 from slaterank.config import Config
 from slaterank.logs.pages import Pages, page_of_rows
+from slaterank.logs.roles import SHUFFLE_SET
 
 EXAMINED_SLOTS = 100  # examination rates are estimated for so many slots at most
 _PSEUDO_CLICKS = 0.5  # per slot, so that a slot without a click has a rate above 0
@@ -49,6 +50,13 @@ def position_base(top_positions: np.ndarray) -> int | None:
 
 def shuffled_rows(pages: Pages, config: Config) -> np.ndarray:
     return pages.numbers(config.columns.shuffled) > 0
+
+
+def answer_lengths(pages: Pages) -> np.ndarray:
+    """The rows of each answer. A page that was served in several has a shuffle of its own in each."""
+    sets = np.nan_to_num(pages.numbers(SHUFFLE_SET))
+    opens_answer = (pages.slots == 0) | (sets != np.roll(sets, 1))
+    return np.diff(np.flatnonzero(opens_answer), append=len(sets))
 
 
 @dataclass

@@ -11,6 +11,11 @@ from slaterank.io.cast import ID_LIST, convert_cells, id_column, label_column, n
 from slaterank.io.columns import Column
 from slaterank.io.notation import Notation
 
+# Columns of a served log.
+ARM = "arm"
+SHUFFLE_CHANCE = "shuffle_chance"
+SHUFFLE_SET = "shuffle_set"  # the first slot of the answer that a row was in
+
 _DECIMAL = re.compile(r"-?\d+\.\d+")
 _TRUTH_VALUES = {"true": "1", "yes": "1", "Yes": "1", "t": "1", "false": "0", "no": "0", "No": "0", "f": "0"}
 
@@ -37,11 +42,16 @@ def time_columns(config: Config) -> list[Column]:
 
 
 def outcome_columns(config: Config) -> list[Column]:
-    """What training and evaluation read besides the features. Days before any shuffling may lack that column."""
+    """What training and evaluation read besides the features. Earlier days may lack all but the labels."""
     roles = config.columns
     columns = [label_column(name) for name in (*config.labels, roles.weight) if name]
-    columns += [id_column(roles.user, optional=True)] if roles.user else []
-    return columns + [number_column(name, optional=True) for name in (roles.shuffled, roles.upstream_rank) if name]
+    ids = [roles.user]
+    numbers = [roles.shuffled, roles.upstream_rank, roles.revenue]
+    if roles.shuffled:
+        ids.append(ARM)
+        numbers += [SHUFFLE_CHANCE, SHUFFLE_SET]
+    columns += [id_column(name, optional=True) for name in ids if name]
+    return columns + [number_column(name, optional=True) for name in numbers if name]
 
 
 def rule_column(config: Config, name: str) -> Column:

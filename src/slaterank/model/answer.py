@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.decoding.rules.constraints import Constraints
+from slaterank.decoding.given_order import build_in_order
 from slaterank.decoding.rules.shuffling import shuffle_page
-from slaterank.decoding.search import Candidates, Placed, build_pages, value_weights
-from slaterank.features.block import Fields, block_of_request, field_names
-from slaterank.features.encoder import DataIssues, Encoded
+from slaterank.decoding.search import Candidates, Placed, build_pages
+from slaterank.features.block import Fields, block_of_request, parse_field
+from slaterank.features.columns import RuleColumn
+from slaterank.features.encoder import DataIssues
 from slaterank.features.kinds.number import Number
-from slaterank.io.notation import Notation
 from slaterank.model.explain import explain
 from slaterank.model.ranker import Ranker
 from slaterank.model.request import CandidateList, RankRequest, check_against
+from slaterank.model.terms import Offers, Terms
 
 
 @dataclass
@@ -26,136 +27,180 @@ class Exploration:
 
 @dataclass
 class Answer:
-    """`items` are the answer's entries, and `sources` the request's own item of each."""
+    """`items` are the answer's entries. `sources`, `places` and `money` say more of each, for the log."""
 
     items: list[dict[str, Any]] = field(default_factory=list)
-    sources: list[Fields] = field(default_factory=list)
-    request_indexes: list[int] = field(default_factory=list)
-    prices: list[float] = field(default_factory=list)
+    sources: list[Fields] = field(default_factory=list)  # the request's own items
+    places: list[int] = field(default_factory=list)  # in the caller's order, from 0
+    money: dict[str, list[float]] = field(default_factory=dict)  # by column, with the catalogue's values filled in
     ignored: list[str] = field(default_factory=list)
     missing_rule_columns: list[str] = field(default_factory=list)
     candidate_count: int = 0
     issues: DataIssues = field(default_factory=DataIssues)
 
-    def fill(
-        self, item_column: str, candidates: CandidateList, rows: np.ndarray, columns: dict[str, np.ndarray]
-    ) -> None:
-        self.request_indexes = candidates.request_indexes[rows].tolist()
-        self.sources = [candidates.items[at] for at in self.request_indexes]
-        ids = (item[item_column] for item in self.sources)
+
+class PageRequest:
+    """A request, resolved against one model and its policy."""
+
+    def __init__(self, ranker: Ranker, request: RankRequest, listed: CandidateList | None = None) -> None:
+        config = ranker.config
+        check_against(config, request)
+        self._ranker = ranker
+        self._request = request
+        self._listed = listed or CandidateList.of(request, config.columns.item)
+        self._pinned_slots = self._listed.pinned_slots(request)
+        self._earlier = len(self._listed.shown)
+        self._last_slot = request.page_size and self._earlier + request.page_size
+        _fill_upstream_ranks(ranker, self._listed)
+
+        book = ranker.rule_book.with_request(request.rules, request.value)
+        self._terms = book.terms({name: self._context_cell(name) for name in book.when_columns})
+        self._parsers = [*ranker.encoder.parsers, *ranker.rule_columns(self._terms.rules)]
+        self._used = {*(parser.column.name for parser in self._parsers), *book.when_columns}
+        self._all_rules = book.rules
+
+    def answer(self, beam: int = 1, shortlist: int = 0, exploration: Exploration | None = None) -> Answer:
+        ranker = self._ranker
+        if not self._listed.ids:
+            return Answer(ignored=self._ignored(set()))
+        offers = self._offers()
+        candidates = self._candidates(offers, self._terms)
+        placed = build_pages(ranker.scorer, candidates, ranker.search(self._last_slot, beam, shortlist))
+        placed, shuffled = self._explored(candidates, placed, exploration)
+        if shuffled.any():
+            placed = _scored_again(ranker, candidates, placed)
+
+        placed = placed.take(np.s_[self._earlier :])
+        scores = {"value": placed.value, **ranker.label_columns(placed.probabilities)}
+        answer = self._answer(offers, self._terms, placed, scores, shuffled[self._earlier :])
+        if self._request.explain:
+            parts = explain(ranker, candidates, placed)
+            for at, entry in enumerate(answer.items):
+                entry["why"] = {part: float(values[at]) for part, values in parts.items()}
+        return answer
+
+    def answer_in_request_order(self, exploration: Exploration | None = None) -> Answer:
+        """The `upstream` arm: pins and the policy's rules hold, and there are no scores.
+
+        The other rules do not arrange its page, but a shuffle leaves alone what they hold.
+        """
+        ranker = self._ranker
+        if not self._listed.ids:
+            return Answer(ignored=self._ignored(set()))
+        offers = self._offers()
+        of_policy = set(ranker.rule_book.policy_rules)
+        terms = self._terms._replace(rules=[rule for rule in self._terms.rules if rule in of_policy])
+        candidates = self._candidates(offers, terms)
+        placed = build_in_order(ranker.encoder.layout, candidates, self._listed.places, self._last_slot)
+        placed, shuffled = self._explored(self._candidates(offers, self._terms), placed, exploration)
+
+        placed = placed.take(np.s_[self._earlier :])
+        scores = dict.fromkeys(
+            ("value", *(f"p_{label}" for label in ranker.config.labels)), np.full(len(placed.row), None)
+        )
+        return self._answer(offers, terms, placed, scores, shuffled[self._earlier :])
+
+    def _context_cell(self, name: str) -> list[str] | None:
+        """A caller that sends its shared values with every item, as a file has them, is understood too."""
+        holders = (self._request.context or {}, *self._request.items[:1])
+        given = next((fields[name] for fields in holders if fields.get(name) is not None), None)
+        return parse_field(given, f"context.{name}", RuleColumn(self._ranker.config, name).parse)
+
+    def _offers(self) -> Offers:
+        notation = self._ranker.notation
+        return self._ranker.offers(
+            block_of_request(self._request.context or {}, self._listed.items, self._parsers, notation)
+        )
+
+    def _candidates(self, offers: Offers, terms: Terms) -> Candidates:
+        candidates = offers.candidates(self._ranker.encoder.layout.targets, [terms])
+        constraints = candidates.constraints
+        constraints.earlier_slots = self._earlier
+        for row, slot in self._pinned_slots.items():
+            constraints.pinned_slots[row] = slot
+            constraints.excluded[row] &= slot >= self._earlier  # what was shown has been seen, whatever holds now
+        return candidates
+
+    @staticmethod
+    def _explored(candidates: Candidates, placed: Placed, exploration: Exploration | None) -> tuple[Placed, np.ndarray]:
+        """The page with some slots shuffled, and which those are."""
+        if not exploration or len(placed.row) < 2:
+            return placed, np.zeros(len(placed.row), bool)
+        order, shuffled = shuffle_page(candidates.constraints.take(placed.row), exploration.top, exploration.rng)
+        return placed.take(order)._replace(slot=placed.slot), shuffled
+
+    def _answer(
+        self, offers: Offers, terms: Terms, placed: Placed, scores: dict[str, np.ndarray], shuffled: np.ndarray
+    ) -> Answer:
+        config = self._ranker.config
+        columns = {"rank": placed.slot + 1, **scores, "shuffled": shuffled}
+        is_scored = scores["value"].dtype != object
+        if terms.rules or (self._request.pins and is_scored):
+            columns |= {"breaks_rule": placed.breaks_rule, "rule": placed.rule}
+        candidates = list(self._listed.items.values())
+        sources = [candidates[row] for row in placed.row.tolist()]
+        ids = (item[config.columns.item] for item in sources)
         entries = zip(ids, *(values.tolist() for values in columns.values()), strict=True)
-        self.items = [dict(zip((item_column, *columns), entry, strict=True)) for entry in entries]
+
+        encoded = offers.encoded
+        encoded.issues.update(self._ranker.encoder.count_outliers(offers.block, encoded))
+        return Answer(
+            items=[dict(zip((config.columns.item, *columns), entry, strict=True)) for entry in entries],
+            sources=sources,
+            places=self._listed.places[placed.row].tolist(),
+            money={config.money[name]: amounts[placed.row].tolist() for name, amounts in encoded.money.items()},
+            ignored=self._ignored(offers.block.fields),
+            missing_rule_columns=offers.empty_columns(terms.rules),
+            candidate_count=len(candidates),
+            issues=encoded.issues,
+        )
+
+    def _ignored(self, item_fields: set[str]) -> list[str]:
+        request = self._request
+        unused = (item_fields | set(request.context or {})) - self._used - _role_names(self._ranker.config)
+        if unused:
+            unused -= {own.rule.column for own in self._all_rules}
+        return sorted(unused | set(request.model_extra or {}))
 
 
 def answer_request(
-    ranker: Ranker, request: RankRequest, beam: int = 1, shortlist: int = 0, exploration: Exploration | None = None
+    ranker: Ranker,
+    request: RankRequest,
+    beam: int = 1,
+    shortlist: int = 0,
+    exploration: Exploration | None = None,
+    listed: CandidateList | None = None,
 ) -> Answer:
-    config = ranker.config
-    check_against(config, request)
-    fill_upstream_ranks(ranker, request)
-    candidates = CandidateList.of(request, config.columns.item)
-    pinned_slots = candidates.pinned_slots(request)
-    rules = [*config.rank.rules, *(request.rules or [])]
-    parsers = [*ranker.encoder.parsers, *ranker.rule_columns(rules)]
-    answer = Answer(ignored=_ignored(config, request, {parser.column.name for parser in parsers}))
-    if not candidates.ids:
-        return answer
-
-    notation = Notation(config.data.csv.decimal, config.data.csv.date_format)
-    block = block_of_request(request.context or {}, candidates.items, parsers, notation)
-    encoded = ranker.encoder.encode(block)
-    constraints, answer.missing_rule_columns = ranker.constraints(rules, block, encoded)
-    constraints.pinned_slots[list(pinned_slots)] = list(pinned_slots.values())
-    weights = value_weights(ranker.encoder.layout, encoded, request.value or config.value)
-    search = ranker.search(request.page_size, beam, shortlist)
-    placed = build_pages(ranker.scorer, Candidates(encoded.inputs, block.lengths, weights, constraints), search)
-    shuffled = np.zeros(len(placed.row), bool)
-    if exploration and len(placed.row) > 1:
-        placed, shuffled = _explored(ranker, encoded, weights, constraints, placed, exploration)
-
-    columns = {"rank": placed.slot + 1, "value": placed.value, **ranker.label_columns(placed.probabilities)}
-    columns["shuffled"] = shuffled
-    if rules or request.pins:
-        columns |= {"breaks_rule": placed.breaks_rule, "rule": placed.rule}
-    answer.fill(config.columns.item, candidates, placed.row, columns)
-    if request.explain:
-        parts = explain(ranker, encoded.inputs.take(placed.row), weights[placed.row], placed.logits, placed.value)
-        for at, entry in enumerate(answer.items):
-            entry["why"] = {part: float(values[at]) for part, values in parts.items()}
-    answer.prices = encoded.prices[placed.row].tolist()
-    answer.candidate_count = block.rows
-    answer.issues = encoded.issues
-    return answer
+    return PageRequest(ranker, request, listed).answer(beam, shortlist, exploration)
 
 
-def answer_in_request_order(ranker: Ranker, request: RankRequest, exploration: Exploration | None = None) -> Answer:
-    """The `upstream` arm: pins hold, but there are no rules or scores. The model only says how the columns read."""
-    config = ranker.config
-    check_against(config, request)
-    fill_upstream_ranks(ranker, request)
-    candidates = CandidateList.of(request, config.columns.item)
-    pinned_slots = candidates.pinned_slots(request)
-    answer = Answer(ignored=_ignored(config, request, {parser.column.name for parser in ranker.encoder.parsers}))
-    if not candidates.ids:
-        return answer
-    notation = Notation(config.data.csv.decimal, config.data.csv.date_format)
-    block = block_of_request(request.context or {}, candidates.items, ranker.encoder.parsers, notation)
-    constraints = Constraints.none(len(candidates.ids))
-    constraints.pinned_slots[list(pinned_slots)] = list(pinned_slots.values())
-    order = [row for row in np.argsort(candidates.request_indexes).tolist() if row not in pinned_slots]
-    for row in sorted(pinned_slots, key=pinned_slots.__getitem__):
-        order.insert(pinned_slots[row], row)
-    rows = np.array(order[: request.page_size])
-    shuffled = np.zeros(len(rows), bool)
-    if exploration:
-        moves, shuffled = shuffle_page(constraints.take(rows), exploration.top, exploration.rng)
-        rows = rows[moves]
-    nulls = np.full(len(rows), None)
-    columns = {"rank": np.arange(len(rows)) + 1, "value": nulls, **{f"p_{label}": nulls for label in config.labels}}
-    answer.fill(config.columns.item, candidates, rows, columns | {"shuffled": shuffled})
-    answer.prices = ranker.encoder.prices(block)[rows].tolist()
-    answer.candidate_count = block.rows
-    return answer
+def _fill_upstream_ranks(ranker: Ranker, listed: CandidateList) -> None:
+    """Where the config has that role, and no item that was sent has a rank, the caller's order is the rank.
 
-
-def fill_upstream_ranks(ranker: Ranker, request: RankRequest) -> None:
-    """Where the config has that role and no item has a rank, the items' own order is their rank."""
+    An earlier page's item that comes as a bare id stood above all that are left.
+    """
     name = ranker.config.columns.upstream_rank
-    if name is None or any(item.get(name) is not None for item in request.items):
+    if name is None:
+        return
+    sent = [item.get(name) for where, item in listed.items.items() if where.startswith("items")]
+    are_ranked = any(rank is not None for rank in sent)
+    if are_ranked and not listed.shown:
         return
     feature = ranker.encoder.features.declared.get(name)
-    counts_from_zero = isinstance(feature, Number) and len(feature.knots) > 0 and feature.knots[0] == 0
-    for rank, item in enumerate(request.items, 0 if counts_from_zero else 1):
-        item[name] = rank
+    first = 0 if isinstance(feature, Number) and len(feature.knots) > 0 and feature.knots[0] == 0 else 1
+    for (where, item), place in zip(listed.items.items(), listed.places.tolist(), strict=True):
+        if item.get(name) is None and (where.startswith("shown") or not are_ranked):
+            item[name] = first + place
 
 
-def _explored(
-    ranker: Ranker,
-    encoded: Encoded,
-    weights: np.ndarray,
-    constraints: Constraints,
-    placed: Placed,
-    exploration: Exploration,
-) -> tuple[Placed, np.ndarray]:
-    """The page with some slots shuffled, and scored again as it will be shown."""
-    order, shuffled = shuffle_page(constraints.take(placed.row), exploration.top, exploration.rng)
-    rows = placed.row[order]
-    decoded = min(len(rows), ranker.config.rank.depth)
-    logits = placed.logits[order]
-    logits[:decoded] = ranker.scorer.shown_logits(encoded.inputs.take(rows[:decoded]), np.array([decoded]))
-    probabilities = ranker.scorer.probabilities(logits, placed.slot)
-    value = (probabilities * weights[rows]).sum(axis=1)
-    return Placed(
-        rows, placed.slot, logits, probabilities, value, placed.rule[order], placed.breaks_rule[order]
-    ), shuffled
+def _scored_again(ranker: Ranker, candidates: Candidates, placed: Placed) -> Placed:
+    """A shuffled page, as it will be shown."""
+    decoded = min(len(placed.row), ranker.config.rank.depth)
+    logits = placed.logits.copy()
+    logits[:decoded] = ranker.scorer.shown_logits(candidates.inputs.take(placed.row[:decoded]), np.array([decoded]))
+    return placed._replace(logits=logits, probabilities=ranker.scorer.probabilities(logits, placed.slot))
 
 
-def _ignored(config: Config, request: RankRequest, used: set[str]) -> list[str]:
-    fields = field_names([request.context or {}, *request.items])
-    roles = {
-        config.columns.upstream_rank,
-        config.columns.user or "user_id",
-        config.columns.page,
-        config.columns.time or "time",
-    }
-    return sorted((fields - used - roles) | set(request.model_extra or {}))
+def _role_names(config: Config) -> set[str | None]:
+    roles = config.columns
+    return {roles.upstream_rank, roles.user or "user_id", roles.page, roles.time or "time"}

@@ -9,22 +9,23 @@ import numpy as np
 import polars as pl
 
 from slaterank.decoding.decode import Search
-from slaterank.decoding.rules.constraints import Constraints
-from slaterank.decoding.search import Candidates, build_pages, value_weights
+from slaterank.decoding.rules.matching import BoundRule
+from slaterank.decoding.search import Candidates, build_pages
 from slaterank.errors import ConfigError
 from slaterank.features.block import block_of_frame
-from slaterank.features.columns import feature_columns, optional_where_listed
-from slaterank.features.encoder import DataIssues, Encoded
+from slaterank.features.columns import Cell, RuleColumn, feature_columns, optional_where_listed
+from slaterank.features.encoder import DataIssues
 from slaterank.io.columns import Column
 from slaterank.io.external_sort import KEY, ExternalSort
 from slaterank.io.progress import track
 from slaterank.io.reading import Source
-from slaterank.logs.pages import CHUNK_ROWS, FIRST, ROW, Log, Pages, shown_order
+from slaterank.logs.pages import CHUNK_ROWS, FIRST, ROW, Log, Pages, page_of_rows, shown_order
 from slaterank.logs.positions import first_slots
-from slaterank.logs.roles import echo_columns, item_column
+from slaterank.logs.roles import echo_columns, item_column, rule_column
 from slaterank.model.explain import explain
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import PortableRanker
+from slaterank.model.terms import Terms
 from slaterank.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ _ISSUE_NOTES = {
     "unlisted": "have an unknown item, with no row in the catalogue",
     "unpriced": "have a missing or negative price, so their gmv is 0",
     "repeated": "repeat an item of their page, which is placed once",
+    "no amount": "lack an amount that the value uses, which counts as 0",
     "broken": "break a rule that could not be met; see breaks_rule",
+    "gave up": "break a rule on a page where the search for a way to meet all rules gave up; see breaks_rule",
     "excluded": "are excluded by a rule",
 }
 Result = tuple[pl.DataFrame, DataIssues]
@@ -57,28 +60,60 @@ def predict_frames(ranker: Ranker, source: Source, workers: Workers) -> Iterator
 def rank_frames(
     ranker: Ranker, source: Source, search: Search, explains: bool, workers: Workers
 ) -> Iterator[pl.DataFrame]:
+    for sentence in ranker.mismatched_rules():
+        log.warning(sentence)
     pages = Log(source, ranker.config, [*echo_columns(ranker.config), *ranking_columns(ranker)], within=[])
     return _in_input_order(workers.map(_rank_pages, _RankJob(PortableRanker(ranker), search, explains), pages), pages)
 
 
 def ranking_columns(ranker: Ranker) -> list[Column]:
-    """What building a page reads: the features, the price, the boost and the rules' columns."""
+    """What building a page reads: the features, the money, the boost and the rules' columns."""
     encoder = ranker.encoder
-    config = ranker.config
+    book = ranker.rule_book
+    needed = {ranker.config.columns.boost, *(ranker.config.money.get(term) for term in book.value_terms)}
     columns = feature_columns(encoder.features)
-    for role, view in encoder.value_views.items():
-        columns.append(replace(view.parser.column, optional=role == "price" and "gmv" not in config.value))
-    columns += [parser.column for parser in ranker.rule_columns(config.rank.rules)]
+    columns += [replace(view.parser.column, optional=name not in needed) for name, view in encoder.value_views.items()]
+    for own in book.rules:  # a policy serves many files, and a rule with a `when` may be about none of these pages
+        is_optional = own in book.policy_rules or bool(own.rule.when)
+        columns.append(replace(rule_column(ranker.config, own.rule.column), optional=is_optional))
+    columns += [replace(rule_column(ranker.config, name), optional=True) for name in book.when_columns]
     return optional_where_listed(columns, encoder.catalogue)
 
 
-def encode_with_rules(ranker: Ranker, pages: Pages) -> tuple[Encoded, Constraints]:
-    rules = ranker.config.rank.rules
-    block = block_of_frame(pages.frame, pages.lengths, [*ranker.encoder.parsers, *ranker.rule_columns(rules)])
-    encoded = ranker.encoder.encode(block)
-    constraints, empty_columns = ranker.constraints(rules, block, encoded)
-    encoded.issues.update({("no rule values", name): block.rows for name in empty_columns})
-    return encoded, constraints
+class FileOffers:
+    """A chunk of a file's pages, with the terms of each. A `when` looks at the page's first row in the file."""
+
+    def __init__(self, ranker: Ranker, pages: Pages) -> None:
+        book = ranker.rule_book
+        when_parsers = [RuleColumn(ranker.config, name) for name in book.when_columns]
+        parsers = [*ranker.encoder.parsers, *ranker.rule_columns(book.rules), *when_parsers]
+        self.offers = ranker.offers(block_of_frame(pages.frame, pages.lengths, parsers))
+        self.encoded = self.offers.encoded
+        self._targets = ranker.encoder.layout.targets
+
+        first_rows = np.lexsort((pages.frame[ROW].to_numpy(), page_of_rows(pages.lengths)))[pages.starts].tolist()
+        columns = [parser.cells(self.offers.block, None, self.encoded.catalogue_rows) for parser in when_parsers]
+        contexts = [tuple(tuple(cells[row] or ()) for cells in columns) for row in first_rows]
+        numbers = {context: at for at, context in enumerate(dict.fromkeys(contexts))}
+        self.terms = [book.terms(dict(zip(book.when_columns, map(list, own), strict=True))) for own in numbers]
+        self._terms_of_row = pages.spread(np.array([numbers[context] for context in contexts]))
+        self._count_idle_rules(ranker, columns)
+
+    def candidates(self, without: BoundRule | None = None, value: dict[str, float] | None = None) -> Candidates:
+        terms = [Terms([rule for rule in own.rules if rule is not without], value or own.value) for own in self.terms]
+        return self.offers.candidates(self._targets, terms, self._terms_of_row)
+
+    def _count_idle_rules(self, ranker: Ranker, when_cells: list[list[Cell]]) -> None:
+        book = ranker.rule_book
+        rows = self.offers.block.rows
+        empty = self.offers.empty_columns(book.rules)
+        empty += [name for name, cells in zip(book.when_columns, when_cells, strict=True) if not any(cells)]
+        self.encoded.issues.update({("no rule values", name): rows for name in empty})
+        for own in book.rules:
+            is_listed = ranker.encoder.catalogue and ranker.encoder.catalogue.key_of(own.rule.column)
+            is_open = own.rule.column == ranker.config.columns.item or own.rule.column in ranker.config.features
+            if not is_listed and not is_open and (sentence := own.mismatch(self.offers.cells(own.rule.column).values)):
+                self.encoded.issues["mismatch", sentence] += rows
 
 
 def shown_slots(ranker: Ranker, pages: Pages) -> np.ndarray:
@@ -101,7 +136,9 @@ def report_issues(issues: DataIssues, origin: str, rows: int) -> None:
         log.warning(f"{origin}: these features are missing in every row: {', '.join(empty)}.")
     if empty := [name for (what, name), count in issues.items() if what == "no rule values" and count == rows]:
         log.warning(f"{origin}: no candidate has a value in these rules' columns: {', '.join(empty)}.")
-    for (what, _), count in issues.items():
+    for (what, name), count in issues.items():
+        if what == "mismatch" and count == rows:
+            log.warning(f"{origin}: {name}")
         if count and what in _ISSUE_NOTES:
             log.warning(f"{origin}: {count:,} rows {_ISSUE_NOTES[what]}.")
 
@@ -111,7 +148,7 @@ def _predict_pages(model: PortableRanker, pages: Pages) -> Result:
     encoded = ranker.encoder.encode_pages(pages)
     logits = ranker.scorer.shown_logits(encoded.inputs, pages.lengths)
     probabilities = ranker.scorer.probabilities(logits, shown_slots(ranker, pages))
-    issues = DataIssues({key: rows for key, rows in encoded.issues.items() if key[0] != "unpriced"})
+    issues = DataIssues({key: rows for key, rows in encoded.issues.items() if key[0] not in ("unpriced", "no amount")})
     return _result(ranker, pages.frame, pages.frame[ROW].to_numpy(), ranker.label_columns(probabilities)), issues
 
 
@@ -120,27 +157,28 @@ def _rank_pages(job: _RankJob, pages: Pages) -> Result:
     item_key = item_column(job.model.ranker.config).key
     frame = pages.frame[order_by_id(pages, item_key)].with_columns(pages.frame[FIRST])
     distinct = Pages(frame.filter(frame[FIRST] | frame[item_key].ne_missing(frame[item_key].shift(1))))
-    encoded, constraints = encode_with_rules(ranker, distinct)
-    weights = value_weights(ranker.encoder.layout, encoded, ranker.config.value)
-    placed = build_pages(ranker.scorer, Candidates(encoded.inputs, distinct.lengths, weights, constraints), job.search)
+    offers = FileOffers(ranker, distinct)
+    candidates = offers.candidates()
+    placed = build_pages(ranker.scorer, candidates, job.search)
 
     columns: dict[str, Any] = {"rank": placed.slot + 1, "value": placed.value}
     columns |= ranker.label_columns(placed.probabilities)
-    if ranker.config.rank.rules:
+    if rules := ranker.rule_book.rules:
         columns["breaks_rule"] = placed.breaks_rule
-        if job.explains or any(rule.form != "at_most" for rule in ranker.config.rank.rules):
+        if job.explains or any(rule.form != "at_most" for rule in rules):
             columns["rule"] = pl.Series(placed.rule.tolist(), dtype=pl.String)
     if job.explains:
-        parts = explain(ranker, encoded.inputs.take(placed.row), weights[placed.row], placed.logits, placed.value)
-        columns |= {f"why_{part}": values for part, values in parts.items()}
+        columns |= {f"why_{part}": values for part, values in explain(ranker, candidates, placed).items()}
     counts = {
         "repeated": len(frame) - len(distinct.frame),
-        "broken": placed.breaks_rule.sum(),
-        "excluded": constraints.excluded.sum(),
+        "broken": (placed.breaks_rule & ~placed.gave_up).sum(),
+        "gave up": (placed.breaks_rule & placed.gave_up).sum(),
+        "excluded": candidates.constraints.excluded.sum(),
     }
-    encoded.issues.update({(what, ""): int(count) for what, count in counts.items()})
+    issues = offers.encoded.issues
+    issues.update({(what, ""): int(count) for what, count in counts.items()})
     page_order = distinct.spread(pages.per_page(ROW))[placed.row]
-    return _result(ranker, distinct.frame[placed.row], page_order, columns), encoded.issues
+    return _result(ranker, distinct.frame[placed.row], page_order, columns), issues
 
 
 def _result(ranker: Ranker, rows: pl.DataFrame, order: np.ndarray, columns: dict[str, Any]) -> pl.DataFrame:

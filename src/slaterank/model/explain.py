@@ -1,23 +1,25 @@
-"""Splitting an item's value into parts that add up to it: a base, each group, the items above and the slot."""
+"""An item's value in parts that add up to it: a base, each group, the items above, the slot and any charge."""
 
 import numpy as np
 
-from slaterank.decoding.backend import STACK_ROWS, KVCache
+from slaterank.decoding.backend import STACK_ROWS
 from slaterank.decoding.scorer import Scorer
+from slaterank.decoding.search import Candidates, Placed
 from slaterank.features.layout import Inputs
 from slaterank.model.ranker import Ranker
 
 _PATHS = 12  # orders of the groups that are averaged. Each starts from another training row, and has its reverse
 
 
-def explain(
-    ranker: Ranker, inputs: Inputs, value_weights: np.ndarray, logits: np.ndarray, values: np.ndarray
-) -> dict[str, np.ndarray]:
-    """For placed items, with their relevance logits and values on the page.
+def explain(ranker: Ranker, candidates: Candidates, placed: Placed) -> dict[str, np.ndarray]:
+    """Per placed item.
 
     The groups' parts are sampled Shapley values of the item alone in the first slot. They start from a typical
     training row, which gives the base, and put the item's own groups in, one after another.
     """
+    inputs = candidates.inputs.take(placed.row)
+    value_weights = candidates.value_weights[placed.row]
+    values = (placed.probabilities * value_weights).sum(axis=1)
     scorer = ranker.scorer
     layout = ranker.encoder.layout
     groups = list(layout.groups)
@@ -39,8 +41,9 @@ def explain(
             after = own_value if group == order[-1] else value_alone(mixed)
             parts[group] += (after - before) / _PATHS
             before = after
-    in_context = (scorer.probabilities(logits, 0) * value_weights).sum(axis=1)
-    return parts | {"@above": in_context - own_value, "@slot": values - in_context}
+    in_context = (scorer.probabilities(placed.logits, 0) * value_weights).sum(axis=1)
+    parts |= {"@above": in_context - own_value, "@slot": values - in_context}
+    return parts | {"@competition": placed.value - values} if candidates.charge else parts
 
 
 def _orders(groups: list[str]) -> list[list[str]]:
@@ -50,10 +53,7 @@ def _orders(groups: list[str]) -> list[list[str]]:
 
 
 def _logits_alone(scorer: Scorer, inputs: Inputs) -> np.ndarray:
-    backend = scorer.backend
     logits = [np.zeros((0, len(scorer.layout.targets)))]
     for start in range(0, len(inputs.ids), STACK_ROWS):
-        states = backend.encode(inputs.take(np.s_[start : start + STACK_ROWS]))
-        rows = np.arange(len(states.vector))[None]
-        logits.append(backend.step(states, rows, KVCache.allocate(1, 0, backend.cache_widths))[0][0])
+        logits.append(scorer.logits_on_top(scorer.backend.encode(inputs.take(np.s_[start : start + STACK_ROWS]))))
     return np.concatenate(logits)

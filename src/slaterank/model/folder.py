@@ -37,7 +37,9 @@ ReadFile = Callable[[Place, str], Buffer]  # from the file and its expected chec
 class Manifest(BaseModel):
     format: int
     files: dict[str, str] = {}  # name: SHA-256. The config has none, since its `rank` section may be edited
-    rank: dict[str, Any] | None = None  # that section as training gave it, so that edits can be told
+    rank: dict[str, Any] | None = (
+        None  # that section's keys and `gate` as training gave them, so that edits can be told
+    )
     prefix: str | None = None  # in object storage, where the files are
     earlier_prefix: str | None = None  # kept until the next write, for readers that are half way
 
@@ -95,7 +97,7 @@ def check_target(place: Place) -> None:
     check_writable(place, is_folder=True)
 
 
-def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None) -> None:
+def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None) -> Manifest:
     """A second writer waits for the first."""
     checksums = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items()) if name != CONFIG}
     manifest = Manifest(format=FORMAT, files=checksums, rank=rank)
@@ -103,7 +105,7 @@ def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None)
         if isinstance(place, S3Path):
             check_target(place)
             _write_objects(place, files, manifest)
-            return
+            return manifest
         restore_stranded(place)
         check_target(place)
         with locked_folder(place, wait=True):
@@ -112,6 +114,7 @@ def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None)
             _move_into_place(place)
     except OSError as error:
         raise ModelError(f"{place} could not be written: {error.strerror or error}. What was there is whole.") from None
+    return manifest
 
 
 def restore_stranded(place: Place) -> None:

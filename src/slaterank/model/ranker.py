@@ -1,26 +1,36 @@
 """The internal model: everything that a folder holds, and the scorer made of it."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 
 import numpy as np
 from pydantic import BaseModel
 
 from slaterank.config import Config
-from slaterank.config.rules import Rule
+from slaterank.config.policy import Policy
 from slaterank.decoding.decode import Search
 from slaterank.decoding.pair_effects import PairEffects
-from slaterank.decoding.rules.constraints import Constraints
+from slaterank.decoding.revenue import RevenueFactors
+from slaterank.decoding.rules.matching import BoundRule
 from slaterank.decoding.scorer import PositionBias, Scorer
-from slaterank.features.block import Block, Ids
+from slaterank.features.block import Block
 from slaterank.features.columns import RuleColumn
-from slaterank.features.encoder import Encoded, Encoder
+from slaterank.features.encoder import Encoder
+from slaterank.features.kinds.category import Category
 from slaterank.features.layout import Inputs
 from slaterank.io.arrays import Arrays, Buffer
+from slaterank.io.notation import Notation
 from slaterank.model.migrations.v1 import made_up_rows
 from slaterank.model.seen import SeenPages
+from slaterank.model.terms import Offers, RuleBook
+
+log = logging.getLogger(__name__)
+
+_MANY_VALUES = 200_000  # a column with more is not searched for a rule's values
 
 
 class Record(BaseModel):
@@ -30,12 +40,19 @@ class Record(BaseModel):
     parameters: int = 0  # id tables aside
     steps: list[dict[str, float | None]] = []  # the training curve
     rounds: list[dict[str, float | None]] = []  # validation after each epoch, or each day before it was trained on
+    validation: dict[str, float | None] = {}  # of the weights that were kept
     energy: dict[str, float] = {}  # each group's running RMS
     gates: dict[str, float] = {}  # how open each gate is, on average
     missing_rates: dict[str, float] = {}  # per feature, for the warnings of drift
     unknown_rates: dict[str, float] = {}
     int8: bool = False
+    competition: dict[str, tuple[float, float]] = {}  # per label: λ as the shuffles measured it, and its standard error
     graph_format: int | None = None  # set where the graphs were exported by an earlier release
+
+
+def cautious_competition(record: Record, label: str) -> float:
+    estimate, error = record.competition.get(label, (0, 0))
+    return float(np.clip(estimate - error, 0, 1))
 
 
 @dataclass
@@ -66,6 +83,8 @@ class Ranker:
     sample: Inputs | None = None  # some encoded training rows, for the export's check and for explanations
     training: TrainingState | None = None
     export: Export | None = None
+    revenue: RevenueFactors = field(default_factory=RevenueFactors)
+    policy: Policy | None = None  # it is the shop's, and is never saved with the model
     version: str = "unsaved"
     threads: int | None = None
     _scorers: dict[int, Scorer] = field(default_factory=dict, init=False, repr=False)
@@ -73,6 +92,11 @@ class Ranker:
     @property
     def config(self) -> Config:
         return self.encoder.config
+
+    @property
+    def notation(self) -> Notation:
+        """How numbers and dates that come as text are written."""
+        return Notation(self.config.data.csv.decimal, self.config.data.csv.date_format)
 
     @property
     def scorer(self) -> Scorer:
@@ -84,18 +108,43 @@ class Ranker:
     def search(self, page_size: int | None, beam: int = 1, shortlist: int = 0) -> Search:
         return Search(page_size, beam, shortlist, self.config.rank.depth)
 
-    def rule_columns(self, rules: Sequence[Rule]) -> list[RuleColumn]:
-        return [RuleColumn(self.config, name) for name in dict.fromkeys(rule.column for rule in rules)]
+    @cached_property
+    def rule_book(self) -> RuleBook:
+        return RuleBook(self.config, self.policy)
 
-    def constraints(self, rules: Sequence[Rule], block: Block, encoded: Encoded) -> tuple[Constraints, list[str]]:
-        """And the rules' columns in which no row has a value. `block` must hold the `rule_columns`."""
+    @property
+    def competition(self) -> float:
+        """The λ that items are charged by. Too high a one costs more than too low a one, so `auto` is cautious."""
+        setting = self.config.rank.competition
+        if setting != "auto":
+            return setting or 0.0
+        return cautious_competition(self.record, self.config.labels[-1])
 
-        @cache
-        def values_of(name: str) -> Ids:
-            return RuleColumn(self.config, name).values(block, self.encoder.catalogue, encoded.catalogue_rows)
+    def under(self, policy: Policy | None) -> "Ranker":
+        """The same model, with its backend shared, under a policy. What cannot hold is warned of."""
+        ranker = copy(self)
+        ranker.policy = policy
+        ranker.rule_book = RuleBook(self.config, policy)
+        for problem in ranker.rule_book.skipped:
+            log.warning(f"The policy's {problem.rstrip('.')}. That entry is skipped, and the rest holds.")
+        return ranker
 
-        names = dict.fromkeys(rule.column for rule in rules)
-        return Constraints.of(rules, values_of, block.rows), [name for name in names if not values_of(name).given.any()]
+    def mismatched_rules(self) -> list[str]:
+        """A sentence for each rule that no item of the catalogue, or else of the training log, could match."""
+        known = {
+            name: self._known_values(name) for name in {own.rule.column for own in self.rule_book.rules if own.selector}
+        }
+        return list(filter(None, (own.mismatch(known.get(own.rule.column, ())) for own in self.rule_book.rules)))
+
+    def rule_columns(self, rules: Sequence[BoundRule]) -> list[RuleColumn]:
+        return [RuleColumn(self.config, name) for name in dict.fromkeys(own.rule.column for own in rules)]
+
+    def offers(self, block: Block) -> Offers:
+        encoded = self.encoder.encode(block)
+        money = encoded.money
+        if self.revenue.tables:
+            money = money | {"gmv": money["gmv"] * self.revenue.of(encoded.inputs, self.encoder.layout)}
+        return Offers(self.config, block, encoded, self.encoder.catalogue, money, self.competition)
 
     def label_columns(self, probabilities: np.ndarray) -> dict[str, np.ndarray]:
         targets = self.encoder.layout.targets
@@ -104,6 +153,26 @@ class Ranker:
     def sample_rows(self) -> Inputs:
         """Encoded rows that are typical of its training."""
         return self.sample or made_up_rows(self.encoder.layout)
+
+    def _known_values(self, name: str) -> Collection[str]:
+        """Nothing for ids and numbers, of which a new one is usual."""
+        catalogue = self.encoder.catalogue
+        feature = self.encoder.features.declared.get(name)
+        if name == self.config.columns.item or (feature and feature.nature == "number"):
+            return ()
+        if catalogue and (key := catalogue.key_of(name)):
+            values = catalogue.column(key)
+        elif isinstance(feature, Category) and feature.spec.kind != "text":
+            values = feature.vocabulary.table["id"].combine_chunks()
+        else:
+            return ()
+        distinct = (values.flatten() if hasattr(values, "offsets") else values).unique()
+        parse = RuleColumn(self.config, name).parse
+        return (
+            {text for value in distinct.to_pylist() for text in parse(value) or ()}
+            if len(distinct) < _MANY_VALUES
+            else ()
+        )
 
     def _open_scorer(self, threads: int | None) -> Scorer:
         """Each backend is imported only when it is used, since PyTorch may be absent."""

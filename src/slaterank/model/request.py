@@ -8,11 +8,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, 
 from pydantic_core import from_json
 
 from slaterank import limits
-from slaterank.config import Config, check_rules, check_value
+from slaterank.config import Config, check_value
 from slaterank.config.rules import Rule
+from slaterank.config.section import UNION_TAGS
 from slaterank.errors import ConfigError, DataError, shown
 from slaterank.features.block import Fields, parse_field
 from slaterank.io.cells import to_id
+from slaterank.model.terms import check_servable
 
 _LARGEST_WEIGHT = 1e30
 
@@ -39,59 +41,78 @@ class RankRequest(BaseModel):
     value: dict[str, Weight] | None = None
     pins: Annotated[dict[str, Slot], Field(max_length=limits.REQUEST_ITEMS)] | None = None
     explain: StrictBool | None = None
+    shown: Annotated[list[Any], Field(max_length=limits.REQUEST_ITEMS)] | None = None
+    arm: Any = None  # these two were free names before, so a value that means nothing here is ignored
+    explore: Any = None
 
 
-def parse_request(body: bytes) -> RankRequest:
+def parse_object(body: bytes, key: str) -> Fields:
     try:
         parsed = from_json(body, cache_strings="keys")  # refuses nesting beyond 200 levels
     except ValueError as error:
         raise DataError(f"body: is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
-        raise DataError('body: must be a JSON object, such as {"items": [...]}.')
+        raise DataError(f'body: must be a JSON object, such as {{"{key}": [...]}}.')
+    return parsed
+
+
+def parse_request(body: bytes) -> RankRequest:
     try:
-        return RankRequest.model_validate(parsed)
+        return RankRequest.model_validate(parse_object(body, "items"))
     except ValidationError as error:
         raise DataError(_describe(error.errors()[0])) from None
 
 
 @dataclass
 class CandidateList:
-    """A request's distinct items, in the order of their ids: whole numbers by size, then text."""
+    """A request's distinct items, with those that earlier pages showed, in the order of their ids.
+
+    Whole numbers go by size, and then text.
+    """
 
     ids: list[str]
-    items: dict[int, Fields]  # in that order, each under its index in the request
-
-    @property
-    def request_indexes(self) -> np.ndarray:
-        return np.array(list(self.items))
+    items: dict[str, Fields]  # in that order, each under its place in the request, such as `items[3]`
+    places: np.ndarray  # each one's place in the caller's order, from 0. Shown items that it lacks come first
+    shown: list[str]
 
     @classmethod
     def of(cls, request: RankRequest, item_column: str) -> "CandidateList":
-        first: dict[str, int] = {}
+        sent: dict[str, tuple[int, str, Fields]] = {}
         for at, item in enumerate(request.items):
-            given = item.get(item_column)
-            text = str(given) if type(given) is int else parse_field(given, f"items[{at}].{item_column}", to_id)
-            if text is None:
-                raise DataError(f"items[{at}].{item_column}: is missing. Every item needs its id.")
-            first.setdefault(text, at)
-        ids = sorted(
-            first, key=lambda text: (0, len(text), text) if text.isdigit() and text.isascii() else (1, 0, text)
-        )
-        return cls(ids, {first[text]: request.items[first[text]] for text in ids})
+            sent.setdefault(_id_of(item, "items", at, item_column), (at, f"items[{at}]", item))
+        earlier: dict[str, tuple[str, Fields]] = {}
+        for at, entry in enumerate(request.shown or []):
+            item = entry if isinstance(entry, dict) else {item_column: entry}
+            earlier.setdefault(_id_of(item, "shown", at, item_column), (f"shown[{at}]", item))
+
+        absent = [text for text in earlier if text not in sent]
+        for text, (where, item) in earlier.items():
+            if text in sent and len(item) > 1:
+                sent[text] = sent[text][0], where, sent[text][2] | item
+        sent |= {text: (at - len(absent), *earlier[text]) for at, text in enumerate(absent)}
+        ids = sorted(sent, key=lambda text: (0, len(text), text) if text.isdigit() and text.isascii() else (1, 0, text))
+        entries = [sent[text] for text in ids]
+        places = np.array([place for place, _, _ in entries], int) + len(absent)
+        return cls(ids, {where: item for _, where, item in entries}, places, list(earlier))
 
     def pinned_slots(self, request: RankRequest) -> dict[int, int]:
-        """The slot, from 0, of each candidate that the prefix or a pin places."""
+        """The slot, from 0, of each candidate that an earlier page, the prefix or a pin places."""
         prefix = [parse_field(value, f"prefix[{at}]", to_id) for at, value in enumerate(request.prefix or [])]
-        prefix = list(dict.fromkeys(prefix))
-        wanted = [("prefix", text, slot) for slot, text in enumerate(prefix, 1)]
-        wanted += [("pins", to_id(key), slot) for key, slot in (request.pins or {}).items()]
+        earlier = dict.fromkeys(self.shown)
+        wanted = [
+            ("shown" if text in earlier else "prefix", text, slot)
+            for slot, text in enumerate(earlier | dict.fromkeys(prefix), 1)
+        ]
+        wanted += [
+            ("pins", to_id(key), slot) for key, slot in (request.pins or {}).items() if to_id(key) not in earlier
+        ]
         row_of = {text: row for row, text in enumerate(self.ids)} if wanted else {}
         slots: dict[int, int] = {}
         holders: dict[int, str] = {}
         for where, text, slot in wanted:
             if text not in row_of:
                 raise DataError(f"{where}: {shown(text)} is not among the items. Add it to them.")
-            if request.page_size and slot > request.page_size:
+            if request.page_size and slot > len(earlier) + request.page_size:
                 raise DataError(f"{where}: {shown(text)} would take slot {slot}, but page_size is {request.page_size}.")
             if holders.setdefault(slot, text) != text:
                 raise DataError(
@@ -102,16 +123,26 @@ class CandidateList:
         return slots
 
 
+def _id_of(item: Fields, field: str, at: int, item_column: str) -> str:
+    given = item.get(item_column)
+    if type(given) is int:  # the usual case, which is spared the cost of naming its place
+        return str(given)
+    text = parse_field(given, f"{field}[{at}].{item_column}", to_id)
+    if text is None:
+        raise DataError(f"{field}[{at}].{item_column}: is missing. Every item needs its id.")
+    return text
+
+
 def check_against(config: Config, request: RankRequest) -> None:
     try:
         check_value(config, request.value or {}, "value")
-        check_rules(config, request.rules or [], "rules")
+        check_servable(config, request.rules or [], "rules")
     except ConfigError as error:
         raise DataError(str(error)) from None
 
 
 def _describe(problem: Any) -> str:
-    head, *steps = problem["loc"]
+    head, *steps = (step for step in problem["loc"] if step not in UNION_TAGS)
     where = head + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps[:2])
     if problem["type"] == "missing":
         return f"{where}: is missing."

@@ -9,7 +9,9 @@ import yaml
 from pydantic import BaseModel
 
 from slaterank.config import Config, parse_config
+from slaterank.config.policy import Policy
 from slaterank.decoding.pair_effects import PairEffects
+from slaterank.decoding.revenue import RevenueFactors
 from slaterank.decoding.scorer import PositionBias
 from slaterank.errors import ModelError
 from slaterank.features.catalogue import Catalogue
@@ -21,15 +23,15 @@ from slaterank.io.arrays import Arrays, Buffer, arrays_of, arrays_to_bytes
 from slaterank.io.atomic import locked_folder
 from slaterank.io.reading import Source
 from slaterank.io.storage import Place
-from slaterank.model.edits import with_edits_of
+from slaterank.model.edits import editable_keys, with_edits_of
 from slaterank.model.folder import CONFIG, Files, ReadFile, read_folder, version_of, write_folder
 from slaterank.model.migrations import upgrade_files
 from slaterank.model.ranker import Export, Ranker, Record, TrainingState
 from slaterank.model.seen import SeenPages
 
 STATE = "state.json"
-# `rank` may be edited in place. It does not come last, so that a half-written file always lacks a section.
-_SECTIONS = ("data", "columns", "labels", "gains", "groups", "model", "rank", "train")
+# `rank` and `gate` may be edited in place. They do not come last, so that a half-written file always lacks a section.
+_SECTIONS = ("data", "columns", "labels", "gains", "amounts", "groups", "model", "rank", "gate", "train")
 
 
 class State(BaseModel):
@@ -37,15 +39,14 @@ class State(BaseModel):
     record: Record
 
 
-def save_ranker(ranker: Ranker, place: Place, keeps_edits: bool = False) -> None:
-    """With `keeps_edits`, what was edited in the `rank` section of the model at `place` stays."""
-    trained_rank = ranker.config.rank.model_dump(mode="json")
+def save_ranker(ranker: Ranker, place: Place, keeps_edits: bool = False) -> str:
+    """Gives the saved version. With `keeps_edits`, what was edited in `rank` and `gate` at `place` stays."""
+    as_trained = editable_keys(ranker.config)
     with locked_folder(place, wait=True) if keeps_edits else nullcontext():
-        write_folder(
-            place,
-            to_files(with_config(ranker, with_edits_of(place, ranker.config)) if keeps_edits else ranker),
-            trained_rank,
-        )
+        if keeps_edits:
+            ranker = with_config(ranker, with_edits_of(place, ranker.config))
+        files = to_files(ranker)
+        return version_of(write_folder(place, files, as_trained), files)
 
 
 def open_ranker(
@@ -87,6 +88,7 @@ def to_files(ranker: Ranker) -> dict[str, Buffer]:
     arrays: dict[str, Arrays] = {
         "position-bias": vars(ranker.position_bias) if ranker.position_bias else {},
         "pair-effects": ranker.pair_effects.tables,
+        "revenue": ranker.revenue.tables,
         "sample": ranker.sample._asdict() if ranker.sample else {},
     }
     graphs = {}
@@ -112,7 +114,7 @@ def of_files(files: Files) -> Ranker:
         raise ModelError(f"{CONFIG} lacks its `rank` or `train` section, so it seems to be half written.")
     if state.network_digest not in (network_digest(config), ""):
         raise ModelError(
-            f"{CONFIG} has been changed in its columns, labels, groups or model. Only `rank` may be edited."
+            f"{CONFIG} has been changed in its columns, labels, groups or model. Edit only `rank` and `gate`."
         )
 
     def arrays(name: str) -> Arrays:
@@ -132,6 +134,7 @@ def of_files(files: Files) -> Ranker:
         Inputs(**{name: array.copy() for name, array in sample.items()}) if sample else None,
         training,
         Export(graphs, arrays("tables"), arrays("native")) if graphs else None,
+        RevenueFactors(dict(sorted(arrays("revenue").items()))),
     )
 
 
@@ -160,9 +163,10 @@ class PortableRanker:
     def __init__(self, ranker: Ranker) -> None:
         self.ranker = ranker
 
-    def __getstate__(self) -> dict[str, bytes]:
-        return {name: bytes(data) for name, data in to_files(self.ranker).items() if name != "optimiser.safetensors"}
+    def __getstate__(self) -> tuple[dict[str, bytes], Policy | None]:
+        files = {name: bytes(data) for name, data in to_files(self.ranker).items() if name != "optimiser.safetensors"}
+        return files, self.ranker.policy
 
-    def __setstate__(self, files: dict[str, bytes]) -> None:
-        self.ranker = of_files(files)
-        self.ranker.threads = 1
+    def __setstate__(self, state: tuple[dict[str, bytes], Policy | None]) -> None:
+        files, policy = state
+        self.ranker = replace(of_files(files), policy=policy, threads=1)

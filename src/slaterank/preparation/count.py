@@ -25,7 +25,7 @@ from slaterank.io.atomic import write_bytes
 from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets, row_weights, weighted_outcomes
 from slaterank.logs.pages import HASH, Pages, page_of_rows
-from slaterank.logs.positions import ShuffleCounts, add_padded, first_slots, shuffled_rows
+from slaterank.logs.positions import ShuffleCounts, add_padded, answer_lengths, first_slots, shuffled_rows
 from slaterank.preparation.regroup import read_pages
 from slaterank.preparation.runs import DAY
 from slaterank.preparation.selection import Selection
@@ -177,7 +177,7 @@ class _Counter:
         per_slot = np.stack([np.bincount(slots, column) for column in outcomes.T], axis=1)
         self.counts.slots = add_padded(self.counts.slots, per_slot)
         clicks = Targets(config).logged(pages)[:, 0] * row_weights(pages, config)
-        self.counts.shuffles += ShuffleCounts.count(slots, pages.lengths, shuffled_rows(pages, config), clicks)
+        self.counts.shuffles += ShuffleCounts.count(slots, answer_lengths(pages), shuffled_rows(pages, config), clicks)
 
     def _observe_features(self, pages: Pages, rows: CodedRows) -> None:
         priorities = combine(combine(pages.frame[HASH].to_numpy() | 1, pages.slots), pages.slots * 0)

@@ -157,8 +157,8 @@ class _Preparation:
     def _columns(self) -> list[Column]:
         config = self.config
         columns = feature_columns(FeatureSet(config))
-        # A log of the past may well lack today's boosts.
-        columns += [replace(view.parser.column, optional=role == "boost") for role, view in value_views(config).items()]
+        for name, view in value_views(config).items():  # a log of the past may well lack today's boosts and amounts
+            columns.append(replace(view.parser.column, optional=name != config.columns.price))
         columns = [
             replace(c, size=self._widths.get(c.key, c.size)) for c in optional_where_listed(columns, self._catalogue)
         ]
@@ -223,7 +223,7 @@ class _Preparation:
                 log.warning(
                     f"The rules' column '{column}' is not in the log or the catalogue. Candidates must bring it."
                 )
-        for role in ("shuffled", "upstream_rank"):
+        for role in ("shuffled", "upstream_rank", "revenue"):
             if (name := getattr(self.config.columns, role)) and not find_name(name, names):
                 log.warning(f"{self._origin} has no column '{name}', which columns.{role} names.")
 

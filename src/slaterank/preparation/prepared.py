@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from typing import Any
@@ -24,7 +24,7 @@ from slaterank.preparation.merge import Merged
 from slaterank.preparation.parse import InputFile, input_files
 from slaterank.preparation.regroup import FINGERPRINT, read_index, read_pages
 from slaterank.preparation.selection import Selection
-from slaterank.preparation.shards import Chunk, RecordFormat, ShardReader
+from slaterank.preparation.shards import Chunk, Examples, RecordFormat, ShardReader
 from slaterank.preparation.workspace import FORMAT, MANIFEST, Workspace
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,8 @@ class Manifest(BaseModel):
 
 def settings_of(config: Config) -> dict[str, Any]:
     return {
-        "columns": config.columns.model_dump(),
+        "columns": config.columns.model_dump(exclude=None if config.columns.revenue else {"revenue"}),
+        "data.skip_unshown": config.data.skip_unshown or None,  # these two are absent from folders of format 2
         "labels": config.labels,
         "gains": config.model_dump(mode="json")["gains"],
         "groups": [
@@ -194,6 +195,13 @@ class Prepared:
             yield from (
                 pages.select(self._selection.is_held_out(page_index(pages))) if self.manifest.cut else pages
             ).chunks()
+
+    def latest_shards(self, share: Callable[[Sequence[Any]], Sequence[Any]]) -> Iterator[tuple[Pages, Examples]]:
+        """Training pages as they were logged, beside their encoded rows. A process takes its `share` of the shards."""
+        for shard in share([shard for shard in reversed(self.manifest.train) if shard.segments]):
+            pages = read_pages(self.workspace, shard.pages_key)
+            pages = pages.select(self._selection.is_trained_on(page_index(pages)))
+            yield pages, self.reader.examples(self._chunks([shard], None))
 
     def seen_after_training(self) -> SeenPages:
         """Only as many of the latest shards are read as the model can remember."""

@@ -16,7 +16,7 @@ from slaterank.io.string_views import batch_of
 from slaterank.logs.labels import page_fingerprints
 from slaterank.logs.pages import HASH, ROW, TIME, Pages, shown_order, to_pages
 from slaterank.logs.positions import count_top_positions, page_start_positions
-from slaterank.logs.roles import time_columns
+from slaterank.logs.roles import position_columns, time_columns
 from slaterank.logs.times import usual_days
 from slaterank.preparation.parse import Parsed
 from slaterank.preparation.runs import DAY, Batches, HashRange, RunIndex, hash_ranges, read_batches
@@ -78,15 +78,16 @@ def plan_shards(job: RegroupJob, parts: list[Parsed], columns: list[Column], wor
     for task in tasks:
         task.usual_days = (first, last) if task.days[0] < first or task.days[-1] > last else None
         moved = sorted(task.moved.items())
-        task.key = key_of(
-            task.days, task.hashes, task.batches, moved, task.usual_days, job.config.columns, job.config.labels
-        )
+        settings = job.config.columns, job.config.labels, job.config.data.skip_unshown
+        task.key = key_of(task.days, task.hashes, task.batches, moved, task.usual_days, settings)
     return tasks
 
 
 def regroup(job: RegroupJob, task: RegroupTask) -> Regrouped:
     frame = _read_rows(job.workspace, task)
     config = job.config
+    if len(frame) and config.data.skip_unshown:
+        frame = frame.drop_nulls([column.key for column in position_columns(config)])
     if not len(frame):
         return job.workspace.finish("pages", task.key, Regrouped(key=task.key))
     pages = to_pages(frame, config, job.origin, [DAY, HASH], shown_order(config))

@@ -1,18 +1,21 @@
 """The routes."""
 
 import base64
+import ipaddress
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from secrets import compare_digest
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from slaterank.errors import DataError
-from slaterank.serving.admission import Admission
+from slaterank.errors import DataError, StoreUnavailable
+from slaterank.io.cells import to_id
+from slaterank.serving.admission import Admission, unavailable
 from slaterank.serving.schema import Json, describe, openapi
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
@@ -72,6 +75,61 @@ async def rank(request: Request) -> Response:
         service.monitor.requests.labels(status).inc()
 
 
+@router.post("/events")
+async def events(request: Request) -> Json:
+    service = request.app.state.service
+    return await _write(request, "events", service.add_events, service.stored or service.event_log)
+
+
+@router.post("/items")
+async def items(request: Request) -> Json:
+    service = request.app.state.service
+    return await _write(request, "items", partial(service.write, "items"), service.stored)
+
+
+@router.post("/users")
+async def users(request: Request) -> Json:
+    service = request.app.state.service
+    return await _write(request, "users", partial(service.write, "users"), service.stored)
+
+
+@router.delete("/users/{id:path}")
+async def forget(request: Request, id: str) -> Json:
+    stored = request.app.state.service.stored
+
+    def work(_: bytes) -> int:
+        stored.forget(to_id(id) or "")
+        return 1
+
+    return await _write(request, "users", work, stored)
+
+
+async def _write(request: Request, kind: str, work: Callable[[bytes], int], keeper: object) -> Json:
+    if keeper is None:
+        raise HTTPException(404, "This server keeps nothing. Start it with --store.")
+    await _authorise(request)
+    if not request.app.state.key and not _is_local(request):
+        raise HTTPException(403, "Without SLATERANK_API_KEY, only programs on the server's own machine may write.")
+    monitor = request.app.state.service.monitor
+    try:
+        count = await request.app.state.admission.write(request, work)
+    except DataError as error:
+        raise HTTPException(422, str(error)) from None
+    except StoreUnavailable as error:
+        monitor.store_failures.labels("write").inc()
+        raise unavailable(str(error)) from None
+    monitor.writes.labels(kind).inc(count)
+    return {"written": count}
+
+
+def _is_local(request: Request) -> bool:
+    """A browser sends an Origin, and would post to loopback for any web page."""
+    with suppress(ValueError):
+        address = ipaddress.ip_address(request.client.host if request.client else "")
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback and "origin" not in request.headers
+    return False
+
+
 @router.get("/health")
 async def health(request: Request) -> Json:
     return {"status": "ok", "model": request.app.state.service.main.version}
@@ -91,12 +149,14 @@ async def model(request: Request) -> Json:
 
 @router.get("/metrics", dependencies=_KEYED)
 async def metrics(request: Request) -> Response:
-    return Response(request.app.state.service.monitor.text(), media_type=CONTENT_TYPE_LATEST)
+    service = request.app.state.service
+    models = {arm: (ranker, service.models[arm].written_at) for arm, ranker in service.rankers.items()}
+    return Response(service.monitor.text(models), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/openapi.json", dependencies=_KEYED)
 async def schema(request: Request) -> Json:
-    return openapi(request.app.state.service.main, bool(request.app.state.key))
+    return openapi(request.app.state.service, bool(request.app.state.key))
 
 
 @router.get("/docs")

@@ -1,4 +1,8 @@
-"""Bounding connections: a silent one is closed, and at the cap the longest silent one makes room for a new one."""
+"""Bounding connections: a silent one is closed, and at the cap the longest silent one makes room for a new one.
+
+uvicorn only times out a connection between two requests, and at its own cap refuses the new one. So this leans on the
+private parts of its protocol, and pyproject.toml bounds its version.
+"""
 
 import asyncio
 import resource
@@ -53,9 +57,14 @@ class BoundedProtocol(H11Protocol):
         self.connections.discard(self)
         self.transport.abort()
 
+    def _unsupported_upgrade_warning(self) -> None:
+        """Java's client offers HTTP/2 with every request, and goes on in HTTP/1.1 when it is not taken up."""
+
     def _close_if_silent(self) -> None:
-        left = self.heard_at + limits.SILENT_SECONDS - self.loop.time()
+        is_kept_alive = self.cycle is not None and self.cycle.response_complete
+        patience = self.config.timeout_keep_alive if is_kept_alive else limits.SILENT_SECONDS
+        left = self.heard_at + patience - self.loop.time()
         if left > 0 or self.is_being_answered:
-            self._timer = self.loop.call_later(max(left, 0.1), self._close_if_silent)
+            self._timer = self.loop.call_later(min(max(left, 0.1), limits.SILENT_SECONDS), self._close_if_silent)
         else:
             self.drop()

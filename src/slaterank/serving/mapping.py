@@ -3,14 +3,17 @@
 A model's own files are not mapped: someone may copy over them in place, which would crash the server.
 """
 
+import errno
 import hashlib
 import mmap
 import multiprocessing
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from slaterank.errors import SlaterankError
 from slaterank.features.saving import CODED_ITEMS, ITEMS, catalogue_files, catalogue_of_files
 from slaterank.io.arrays import Buffer
 from slaterank.io.atomic import locked_folder, replacing, write_bytes
@@ -32,7 +35,7 @@ class FileCache:
     def read(self, file: Place, checksum: str) -> Buffer:
         if size_and_time(file)[0] < LARGE_BYTES or not checksum.isalnum():
             return read_checked(file, checksum)
-        with locked_folder(self._folder, wait=True):
+        with self._locked():
             if not (copy := self._folder / checksum).exists():
                 digest = hashlib.sha256()
                 with replacing(copy, durable=False) as partial, partial.open("wb") as sink, file.open("rb") as source:
@@ -45,13 +48,23 @@ class FileCache:
     def use_catalogue(self, ranker: Ranker, items: Place, name: str) -> None:
         """The first worker has it coded in a process of its own, which gives all that memory back when it ends."""
         paths = {file: self._folder / f"{name}-{file}" for file in (ITEMS, CODED_ITEMS)}
-        with locked_folder(self._folder, wait=True):
+        with self._locked():
             if not all(path.exists() for path in paths.values()):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exit_with_parent) as helper:
                     helper.submit(_code_catalogue, PortableRanker(ranker), items, paths).result()
             catalogue = catalogue_of_files({file: self._map(path) for file, path in paths.items()})
         assert catalogue
         use_catalogue(ranker, catalogue)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            with locked_folder(self._folder, wait=True):
+                yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise SlaterankError(f"There is no room for a copy in {self._folder}. Free some, or set TMPDIR.") from None
 
     def _map(self, path: Path) -> Buffer:
         path.touch()

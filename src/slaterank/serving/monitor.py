@@ -4,20 +4,28 @@ Each labelled counter starts at 0, or `rate()` would miss it.
 """
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess, values
+from prometheus_client.core import GaugeMetricFamily
 
+from slaterank.features.kinds.number import Number
 from slaterank.model.answer import Answer
 from slaterank.model.ranker import Ranker
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_PROBABILITIES = (0.0003, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75)
 _STATUSES = (200, 400, 401, 413, 422, 499, 500, 503)
 _ISSUES = {
     "missing": "Candidates with no value for a feature.",
     "unknown": "Candidates with an id that training never saw.",
     "unlisted": "Candidates with no row in the catalogue.",
     "unpriced": "Candidates with a missing or negative price.",
+    "outside": "Candidates with a number outside its training range.",
 }
 _ARM_COUNTS = {
     "requests": "Pages served.",
@@ -26,63 +34,120 @@ _ARM_COUNTS = {
     "broken_rules": "Slots where a rule gave way.",
 }
 _OTHER_COLUMN = "(request)"  # requests may name any column, and labels must stay few
+_SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
 
 class Monitor:
     def __init__(self, arms: Sequence[str]) -> None:
+        self._generation = 0
+        if _SHARED_FOLDER in os.environ:
+            values.ValueClass = values.MultiProcessValue(self._identifier)
         self._registry = own = CollectorRegistry()
 
-        def counter(name: str, text: str, label: str = "", values: Sequence[object] = ()) -> Counter:
+        def counter(name: str, text: str, label: str = "", known: Sequence[object] = ()) -> Counter:
             made = Counter(f"slaterank_{name}", text, [label] if label else [], registry=own)
-            for value in values:
+            for value in known:
                 made.labels(value)
             return made
 
         timed = "Time to build a page, queue included."
         self._seconds = Histogram("slaterank_request_seconds", timed, buckets=_SECONDS, registry=own)
         self._arm_seconds = Histogram("slaterank_arm_request_seconds", timed, ["arm"], buckets=_SECONDS, registry=own)
+        predicted = "A page's mean predicted probability."
+        self._predictions = Histogram(
+            "slaterank_prediction", predicted, ["arm", "label"], buckets=_PROBABILITIES, registry=own
+        )
         self._by_arm = {name: counter(f"arm_{name}", text, "arm", arms) for name, text in _ARM_COUNTS.items()}
         self.requests = counter("requests", "Answers to POST /rank. 499 is a client that left.", "status", _STATUSES)
         self.reloads = counter("reloads", "Attempts to take up a new model.", "result", ("ok", "failed"))
+        self.policy_reloads = counter("policy_reloads", "Attempts to take up a new policy.", "result", ("ok", "failed"))
         self.log_rows = counter("log_rows", "Rows of served pages.", "result", ("written", "dropped"))
+        self.store_failures = counter(
+            "store_failures", "Pages built without the store, and refused writes.", "of", ("read", "write")
+        )
+        self.writes = counter("writes", "Rows that were acknowledged.", "kind", ("events", "items", "users"))
         self._candidates = counter("candidates", "Candidates ranked.")
         self._issues = {what: counter(what, text, "feature") for what, text in _ISSUES.items()}
         self._rule_columns = counter(
             "missing_rule_columns", "Requests in which no candidate had a rule's column.", "column", [_OTHER_COLUMN]
         )
+        self._labelled = cache(lambda metric, *labels: metric.labels(*labels))  # `labels` takes a lock, and checks
         for arm in arms:
             self._arm_seconds.labels(arm)
 
-    def meet(self, ranker: Ranker) -> None:
-        """Start the counters of a model's own features and rules."""
+    def meet(self, arm: str, ranker: Ranker) -> None:
+        """Start the counters of a model's own features, labels and rules."""
         roles = ranker.config.columns
         for name, field in ranker.encoder.layout.declared.items():
-            for what in ("missing", "unknown") if field.table else ("missing",):
-                self._issues[what].labels(name)
+            self._issues["missing"].labels(name)
+            if field.table:
+                self._issues["unknown"].labels(name)
+            if type(ranker.encoder.features.declared[name]) is Number:
+                self._issues["outside"].labels(name)
         for what, name in (("unknown", roles.item), ("unlisted", roles.item), ("unpriced", roles.price or "")):
             self._issues[what].labels(name or roles.item)
-        for rule in ranker.config.rank.rules:
-            self._rule_columns.labels(rule.column)
+        for own in ranker.rule_book.rules:
+            self._rule_columns.labels(own.rule.column)
+        for label in ranker.config.labels:
+            self._predictions.labels(arm, label)
 
     def count(self, arm: str, ranker: Ranker, answer: Answer, seconds: float) -> None:
+        items = answer.items
         self._seconds.observe(seconds)
-        self._arm_seconds.labels(arm).observe(seconds)
+        self._labelled(self._arm_seconds, arm).observe(seconds)
         self._candidates.inc(answer.candidate_count)
-        is_shuffled = any(item["shuffled"] for item in answer.items)
-        broken = sum(item.get("breaks_rule", 0) for item in answer.items)
-        for counter, amount in zip(
-            self._by_arm.values(), (1, answer.candidate_count, int(is_shuffled), broken), strict=True
-        ):
-            counter.labels(arm).inc(amount)
+        amounts = {
+            "requests": 1,
+            "candidates": answer.candidate_count,
+            "shuffled_pages": int(any(item["shuffled"] for item in items)),
+            "broken_rules": sum(item.get("breaks_rule", 0) for item in items),
+        }
+        for name, amount in amounts.items():
+            self._labelled(self._by_arm[name], arm).inc(amount)
+        for label in ranker.config.labels if items and items[0]["value"] is not None else ():
+            self._labelled(self._predictions, arm, label).observe(
+                sum(item[f"p_{label}"] for item in items) / len(items)
+            )
         for (what, name), rows in answer.issues.items():
-            if rows:
-                self._issues[what].labels(name).inc(rows)
+            if rows and what in self._issues:
+                self._labelled(self._issues[what], name).inc(rows)
         for column in answer.missing_rule_columns:
-            is_the_models = any(rule.column == column for rule in ranker.config.rank.rules)
-            self._rule_columns.labels(column if is_the_models else _OTHER_COLUMN).inc()
+            is_known = any(own.rule.column == column for own in ranker.rule_book.rules)
+            self._rule_columns.labels(column if is_known else _OTHER_COLUMN).inc()
 
-    def text(self) -> bytes:
-        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-            return generate_latest(self._registry)
-        multiprocess.MultiProcessCollector(shared := CollectorRegistry())
-        return generate_latest(shared)
+    def restore_files(self) -> None:
+        """If a cleaner has removed this worker's files, it starts new ones. Its counters then start again from 0."""
+        if _SHARED_FOLDER not in os.environ:
+            return
+        folder = Path(os.environ[_SHARED_FOLDER])
+        if not all((folder / f"{kind}_{self._identifier()}.db").exists() for kind in ("counter", "histogram")):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._generation += 1
+            self._candidates.inc(0)  # the client opens its files anew when it sees the new identifier
+
+    def text(self, models: dict[str, tuple[Ranker, float]]) -> bytes:
+        """`models` gives each arm's model, and when it was written, as this worker has them."""
+        registry = self._registry
+        if _SHARED_FOLDER in os.environ:
+            self.restore_files()
+            multiprocess.MultiProcessCollector(registry := CollectorRegistry())
+        gauges: Any = _Gauges(models)
+        return generate_latest(registry) + generate_latest(gauges)
+
+    def _identifier(self) -> str:
+        return f"{os.getpid()}-{self._generation}"
+
+
+class _Gauges:
+    def __init__(self, models: dict[str, tuple[Ranker, float]]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        info = GaugeMetricFamily("slaterank_model_info", "What each arm serves.", labels=["arm", "model", "policy"])
+        age = GaugeMetricFamily("slaterank_model_age_seconds", "Since its folder was written.", labels=["arm"])
+        skipped = GaugeMetricFamily("slaterank_policy_skipped", "Entries that its model cannot serve.", labels=["arm"])
+        for arm, (ranker, written_at) in self._models.items():
+            info.add_metric([arm, ranker.version, ranker.rule_book.version or ""], 1)
+            age.add_metric([arm], time.time() - written_at)
+            skipped.add_metric([arm], len(ranker.rule_book.skipped))
+        yield from (info, age, skipped)

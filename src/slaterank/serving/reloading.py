@@ -1,28 +1,93 @@
-"""One arm's model, and its replacement while requests go on."""
+"""The models and the policy, and their replacement while requests go on."""
 
 import hashlib
 import logging
+import math
+import time
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
+from slaterank.config.policy import load_policy
 from slaterank.errors import DataError, SlaterankError
 from slaterank.io.discovery import COMPRESSIONS, format_of, list_files
 from slaterank.io.storage import Place, locate, size_and_time
 from slaterank.model.answer import answer_request
-from slaterank.model.folder import signature
+from slaterank.model.folder import locate_file, read_manifest, signature
 from slaterank.model.ranker import Ranker
 from slaterank.model.request import RankRequest
-from slaterank.model.storing import open_ranker, read_newer_catalogue, use_catalogue
+from slaterank.model.storing import STATE, open_ranker, read_newer_catalogue, use_catalogue
 from slaterank.serving.mapping import LARGE_BYTES, FileCache
 from slaterank.serving.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _SHRUNK = 0.75  # a catalogue that was rewritten in place, and has less than this share of its bytes, is half written
+_FIRST_RETRY_SECONDS = 5  # the wait doubles with each failure
+_LONGEST_RETRY_SECONDS = 300
 FileState = tuple[Place, int, int, int]  # the file, its size, when it was written, and its inode
 
 
-class FollowedModel:
+class Followed(ABC):
+    """Something on disk that is taken up again when it changes. Until that succeeds, the old one stays."""
+
+    def __init__(self) -> None:
+        self._tried = self._last_seen = self._signature()
+        self._retry_at = math.inf
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+
+    def poll(self) -> str | None:
+        """Take up a change once it has stood still since the last poll. Gives `ok` or `failed` if there was one.
+
+        A failure is tried again, since its cause may lie elsewhere, as in a full disk.
+        """
+        before = self._last_seen
+        self._last_seen = self._signature()
+        is_new = self._last_seen != self._tried
+        if self._last_seen != before or not (is_new or time.monotonic() >= self._retry_at):
+            return None
+        self._tried = self._last_seen
+        self._retry_seconds = _FIRST_RETRY_SECONDS if is_new else min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+        try:
+            self._take_up()
+        except Exception as error:  # whatever is wrong with the new one, the old one must go on
+            log.warning(f"Still serving {self._describe()}, because the new one cannot be used: {error}")
+            self._retry_at = time.monotonic() + self._retry_seconds
+            return "failed"
+        self._retry_at = math.inf
+        log.info(f"Now serving {self._describe()}.")
+        return "ok"
+
+    @abstractmethod
+    def _signature(self) -> object: ...
+
+    @abstractmethod
+    def _take_up(self) -> None: ...
+
+    @abstractmethod
+    def _describe(self) -> str: ...
+
+
+class FollowedPolicy(Followed):
+    def __init__(self, path: str | Path) -> None:
+        self._path = Path(path)
+        super().__init__()
+        self._take_up()
+
+    def _signature(self) -> object:
+        with suppress(OSError):
+            stat = self._path.stat()
+            return stat.st_ino, stat.st_size, stat.st_mtime_ns
+        return None
+
+    def _take_up(self) -> None:
+        self.policy = load_policy(self._path)
+
+    def _describe(self) -> str:
+        return f"the policy {self.policy.version} from {self._path}"
+
+
+class FollowedModel(Followed):
     """A request takes `ranker` once, and keeps it to the end."""
 
     def __init__(self, model: str | Path, settings: Settings) -> None:
@@ -30,24 +95,17 @@ class FollowedModel:
         self._settings = settings
         self._items = locate(settings.items) if settings.items else None
         self._cache = FileCache(settings.cache) if settings.cache else None
-        self._tried = self._last_seen = self._signature()
         self._item_files: list[FileState] = []
-        self.ranker = self._open()
+        super().__init__()
+        self._take_up()
 
-    def poll(self) -> str | None:
-        """Take up a change once it has stood still since the last poll. Gives `ok` or `failed` if there was one."""
-        before = self._last_seen
-        self._last_seen = self._signature()
-        if self._last_seen != before or self._last_seen == self._tried:
-            return None
-        self._tried = self._last_seen
-        try:
-            self.ranker = self._open()
-        except Exception as error:  # whatever is wrong with the new model, the old one must go on
-            log.warning(f"Still serving {self.ranker.version}, because the new model is broken: {error}")
-            return "failed"
-        log.info(f"Now serving {self.ranker.version} from {self._place}.")
-        return "ok"
+    def _take_up(self) -> None:
+        ranker = self._open()
+        self.written_at = size_and_time(locate_file(self._place, read_manifest(self._place), STATE))[1] / 1e9
+        self.ranker = ranker
+
+    def _describe(self) -> str:
+        return f"{self.ranker.version} from {self._place}"
 
     def _open(self) -> Ranker:
         """It answers one request before any user's, which both warms and proves it."""

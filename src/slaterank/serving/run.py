@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
-import tempfile
+import sys
 import threading
 from dataclasses import replace
 from multiprocessing.connection import wait
@@ -16,8 +16,8 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI
 
-from slaterank import limits
-from slaterank.errors import ConfigError
+from slaterank.errors import ConfigError, ModelError
+from slaterank.io.scratch import scratch_folder
 from slaterank.serving.app import create_app
 from slaterank.serving.connections import BACKLOG, BoundedProtocol
 from slaterank.serving.service import Service
@@ -25,11 +25,12 @@ from slaterank.serving.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# After SIGTERM: /ready says 503 for a moment, requests in flight may finish, and then the process ends regardless.
-_NOTICE_SECONDS = 1
+# After SIGTERM and the drain, requests in flight may finish, and then the process ends regardless.
 _GRACE_SECONDS = 25
-_LAST_SECONDS = 28
+_LAST_SECONDS = 27
 _RESTART_SECONDS = 1
+_FAILED_STARTS = 3  # in a row, of one worker, after which the server gives up
+_CANNOT_START = 3  # a worker's exit code
 
 
 def serve(settings: Settings, host: str, port: int, workers: int) -> None:
@@ -43,8 +44,8 @@ def serve(settings: Settings, host: str, port: int, workers: int) -> None:
         raise ConfigError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
         ) from None
-    with listener, tempfile.TemporaryDirectory(prefix="slaterank-") as folder:
-        settings = replace(settings, cache=Path(folder) / "cache")
+    with listener, scratch_folder() as folder:
+        settings = replace(settings, cache=folder / "cache")
         announcement = f"Serving {settings.model} on http://{host}:{port}"
         if workers == 1:
             app = create_app(settings)
@@ -52,7 +53,7 @@ def serve(settings: Settings, host: str, port: int, workers: int) -> None:
             _Server(app).run([listener])
         else:
             Service(settings)  # a broken model is reported once, here, and not by each worker in turn
-            os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
             log.info(announcement)
             _supervise(settings, listener, workers)
 
@@ -60,22 +61,30 @@ def serve(settings: Settings, host: str, port: int, workers: int) -> None:
 class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI) -> None:
         self._service: Service = app.state.service
-        config = uvicorn.Config(app, http=BoundedProtocol, ws="none", backlog=BACKLOG, log_level="warning")
-        config.timeout_keep_alive = limits.SILENT_SECONDS
-        config.timeout_graceful_shutdown = _GRACE_SECONDS
+        config = uvicorn.Config(
+            app,
+            http=BoundedProtocol,
+            ws="none",
+            backlog=BACKLOG,
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=self._service.settings.keep_alive,
+            timeout_lame_duck=self._service.settings.drain,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """During the drain, /ready says 503, and uvicorn answers but asks clients to close. Ctrl-C skips it."""
         if self._service.is_draining:
             return
         self._service.is_draining = True
-        for seconds, action in ((_NOTICE_SECONDS * (sig == signal.SIGTERM), self._stop), (_LAST_SECONDS, self._end)):
-            timer = threading.Timer(seconds, action)
-            timer.daemon = True
-            timer.start()
-
-    def _stop(self) -> None:
+        if sig != signal.SIGTERM:
+            self.config.timeout_lame_duck = 0
         self.should_exit = True
+        timer = threading.Timer(self.config.timeout_lame_duck + _LAST_SECONDS, self._end)
+        timer.daemon = True
+        timer.start()
 
     def _end(self) -> None:
         """A page that is still being built, or a disk that hangs, must not keep the process alive."""
@@ -87,18 +96,22 @@ class _Server(uvicorn.Server):
 
 def _supervise(settings: Settings, listener: socket.socket, count: int) -> None:
     def start() -> BaseProcess:
-        (worker := multiprocessing.get_context("spawn").Process(target=_work, args=(settings, listener))).start()
+        worker = multiprocessing.get_context("spawn").Process(target=_work, args=(settings, listener))
+        worker.start()
         return worker
 
     stop = threading.Event()
     workers = [start() for _ in range(count)]
+    failed_starts = [0] * count
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    while not stop.is_set():
+    # One worker that cannot start is tried again for as long as another serves the model that it has in memory.
+    while not stop.is_set() and min(failed_starts) < _FAILED_STARTS:
         wait([worker.sentinel for worker in workers], timeout=0.1)
         for at, worker in enumerate(workers):
             if not worker.is_alive() and not stop.is_set():
                 log.warning(f"The worker {worker.pid} died, with exit code {worker.exitcode}. Another takes its place.")
+                failed_starts[at] = failed_starts[at] + 1 if worker.exitcode == _CANNOT_START else 0
                 if not stop.wait(_RESTART_SECONDS):
                     workers[at] = start()
     listener.close()
@@ -106,6 +119,8 @@ def _supervise(settings: Settings, listener: socket.socket, count: int) -> None:
         worker.terminate()
     for worker in workers:
         worker.join()
+    if not stop.is_set():
+        raise ModelError(f"No worker can start on {settings.model}, so the server ends. Their messages are above.")
 
 
 def _work(settings: Settings, listener: socket.socket) -> None:
@@ -119,4 +134,10 @@ def _work(settings: Settings, listener: socket.socket) -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
-    _Server(create_app(settings)).run([listener])
+    try:
+        Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]).mkdir(mode=0o700, parents=True, exist_ok=True)
+        app = create_app(settings)
+    except Exception as error:
+        log.error(f"Error: {error}")
+        sys.exit(_CANNOT_START)
+    _Server(app).run([listener])

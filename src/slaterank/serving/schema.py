@@ -21,6 +21,7 @@ _KEYED_ROUTES = {"/model": "The model being served", "/metrics": "Prometheus met
 _TEXT = {"type": "string"}
 _NUMBER = {"type": "number"}
 _BOOLEAN = {"type": "boolean"}
+_RULE = Rule.model_json_schema(ref_template="#/components/schemas/{model}")
 
 
 def describe(service: Service) -> Json:
@@ -29,6 +30,7 @@ def describe(service: Service) -> Json:
     encoder = ranker.encoder
     config = ranker.config
     backend = ranker.scorer.backend.name
+    book = ranker.rule_book
     listed = encoder.catalogue.keys if encoder.catalogue else {}
     shares = {MAIN: max(0.0, round(1 - sum(arm.share for arm in arms), 9))} | {arm.name: arm.share for arm in arms}
     versions = {name: model.ranker.version for name, model in service.models.items()}
@@ -48,6 +50,9 @@ def describe(service: Service) -> Json:
             for name, spec in members.items()
         },
         "rank": config.rank.model_dump(),
+        "competition": ranker.competition,
+        "policy": {"version": book.version, "skipped": book.skipped} if book.policy else None,
+        "mismatched_rules": service.mismatched_rules,
         "arms": {name: {"model": versions.get(name, UPSTREAM), "share": share} for name, share in shares.items()},
         "limits": {
             "body_bytes": limits.BODY_BYTES,
@@ -59,7 +64,8 @@ def describe(service: Service) -> Json:
     }
 
 
-def openapi(ranker: Ranker, keyed: bool) -> Json:
+def openapi(service: Service, keyed: bool) -> Json:
+    ranker = service.main
     item = ranker.config.columns.item
     refusals = {status: _body({"detail": _TEXT}, text) for status, text in _REFUSALS.items()}
     example = {"items": [{item: "a"}, {item: "b"}], "page_size": 2}
@@ -69,7 +75,7 @@ def openapi(ranker: Ranker, keyed: bool) -> Json:
         "responses": {"200": _body(answer_fields(ranker), "The page."), **refusals},
     }
     responses = {"200": {"description": "Fine."}, "401": refusals["401"]}
-    paths: Json = {"/rank": {"post": rank}}
+    paths: Json = {"/rank": {"post": rank}, **_write_routes(service, refusals)}
     for path, text in (_OPEN_ROUTES | _KEYED_ROUTES).items():
         paths[path] = {
             "get": {"summary": text, "responses": responses, **({"security": []} if path in _OPEN_ROUTES else {})}
@@ -78,9 +84,43 @@ def openapi(ranker: Ranker, keyed: bool) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "slaterank", "version": ranker.version},
         "paths": paths,
-        "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}} if keyed else {}},
+        "components": {
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}} if keyed else {},
+            "schemas": _RULE["$defs"],
+        },
         "security": [{"key": []}] if keyed else [],
     }
+
+
+def _write_routes(service: Service, refusals: Json) -> Json:
+    roles = service.main.config.columns
+    user = roles.user or "user_id"
+    responses = {"200": _body({"written": {"type": "integer"}}, "All of it is written."), **refusals}
+    responses["403"] = _body({"detail": _TEXT}, "Without a key, only the server's own machine may write.")
+
+    def post(kind: str, summary: str, required: list[str], fields: Json) -> Json:
+        row = {"type": "object", "required": required, "properties": fields}
+        rows = {"type": "array", "maxItems": limits.WRITE_ROWS, "items": row}
+        body = {"required": True, **_body({kind: rows}, "", required=[kind])}
+        return {"post": {"summary": summary, "requestBody": body, "responses": responses}}
+
+    routes = {}
+    if service.stored or service.event_log:
+        ids = dict.fromkeys((user, roles.item, roles.page), ID_SCHEMA)
+        fields = {
+            "label": {"enum": service.main.config.labels},
+            **ids,
+            roles.time or "time": {"type": ["number", "string"]},
+        }
+        routes["/events"] = post("events", "Add clicks, orders and other events", ["label", roles.item], fields)
+    if service.stored:
+        routes["/items"] = post("items", "Change some fields of items", [roles.item], {roles.item: ID_SCHEMA})
+        routes["/users"] = post("users", "Change some fields of users", [user], {user: ID_SCHEMA})
+        parameter = {"name": "id", "in": "path", "required": True, "schema": _TEXT}
+        routes["/users/{id}"] = {
+            "delete": {"summary": "Forget a user", "parameters": [parameter], "responses": responses}
+        }
+    return routes
 
 
 def request_fields(ranker: Ranker) -> Json:
@@ -103,11 +143,22 @@ def request_fields(ranker: Ranker) -> Json:
         "prefix": optional("array", "Ids among `items` that take the first slots.", items=ID_SCHEMA),
         "page_id": optional("string", "Names this page view in the log. One is made up if it is absent."),
         "rules": optional(
-            "array", "Added to the model's.", items=Rule.model_json_schema(), maxItems=limits.REQUEST_RULES
+            "array",
+            "Added to the model's.",
+            items={key: own for key, own in _RULE.items() if key != "$defs"},
+            maxItems=limits.REQUEST_RULES,
         ),
         "value": optional("object", "Weights in place of the model's rank.value.", additionalProperties=_NUMBER),
         "pins": optional("object", "The slot of each pinned id.", additionalProperties=slot),
         "explain": optional("boolean", "Adds `why` to each item."),
+        "shown": optional(
+            "array",
+            "The items of earlier pages, in order.",
+            items={"anyOf": [ID_SCHEMA, candidate]},
+            maxItems=limits.REQUEST_ITEMS,
+        ),
+        "arm": optional("string", "One of the server's arms, in place of its own choice."),
+        "explore": optional("boolean", "With false, this page is never shuffled."),
     }
 
 
@@ -130,6 +181,8 @@ def answer_fields(ranker: Ranker) -> Json:
         "items": items,
         "ignored": names,
         "missing_rule_columns": names,
+        "policy": _TEXT,
+        "store": {"enum": ["unavailable"]},
     }
 
 

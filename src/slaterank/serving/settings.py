@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from slaterank import limits
 from slaterank.decoding.decode import Search
 from slaterank.errors import ConfigError
 
@@ -40,16 +41,27 @@ class Settings:
     log: str | Path | None = None
     deadline_ms: float | None = None
     cache: Path | None = None  # where large files are kept, to be mapped by all the workers
+    policy: str | Path | None = None
+    store: str | None = field(default=None, repr=False)  # a URL may hold a password
+    histories: dict[str, str] = field(default_factory=dict)  # each column's label
+    event_log: str | Path | None = None
+    keep_alive: int = limits.KEEP_ALIVE_SECONDS
+    drain: int = limits.DRAIN_SECONDS
 
     def __post_init__(self) -> None:
         Search(beam=self.beam, shortlist=self.shortlist)
-        names = [MAIN, *(arm.name for arm in self.arms)]
-        if len(set(names)) < len(names):
+        if self.histories and not self.store:
+            raise ConfigError("--history needs --store, which keeps the events.")
+        if len(set(self.arm_names)) < len(self.arm_names):
             raise ConfigError(f"--arm: each needs a name of its own, and MODEL's is `{MAIN}`.")
         if (total := sum(arm.share for arm in self.arms)) > 1 + _ROUNDING:
             raise ConfigError(f"--arm: the shares add up to {total:g}. They may add up to 1 at most.")
         if not 0 <= self.explore <= 1:
             raise ConfigError(f"--explore must be a share from 0 to 1, not {self.explore}.")
+
+    @property
+    def arm_names(self) -> list[str]:
+        return [MAIN, *(arm.name for arm in self.arms)]
 
     def arm_of(self, unit: str) -> str:
         """By a hash of the user and the salt alone, so it is the same in every worker and after every restart."""

@@ -13,17 +13,18 @@ import numpy as np
 import torch
 
 from slaterank.config import Config, changed, resolve
-from slaterank.decoding.rules.constraints import Constraints
-from slaterank.decoding.search import Candidates, build_pages, value_weights
+from slaterank.decoding.search import build_pages
 from slaterank.errors import DataError
 from slaterank.evaluation.comparison import Variant, compare
-from slaterank.evaluation.evaluate import Evaluation, evaluate_pages
+from slaterank.evaluation.evaluate import evaluate_pages
 from slaterank.evaluation.report import write_report
+from slaterank.evaluation.results import Evaluation
 from slaterank.features.encoder import Encoder
 from slaterank.features.layout import Layout
 from slaterank.io.atomic import locked_folder, write_bytes
 from slaterank.io.storage import Place
 from slaterank.logs.pages import Pages
+from slaterank.model.batch import FileOffers
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker
 from slaterank.nn.network import Network
@@ -160,9 +161,7 @@ def _latency(ranker: Ranker, data: Prepared) -> float:
     """Median milliseconds to order one validation page, from encoded arrays."""
     times = []
     for _, page in zip(range(_TIMED_PAGES), next(data.validation_pages()).chunks(1), strict=False):
-        encoded = ranker.encoder.encode_pages(page)
-        weights = value_weights(ranker.encoder.layout, encoded, ranker.config.value)
-        candidates = Candidates(encoded.inputs, page.lengths, weights, Constraints.none(len(weights)))
+        candidates = FileOffers(ranker, page).candidates()
         start = time.perf_counter()
         build_pages(ranker.scorer, candidates, ranker.search(None))
         times.append(time.perf_counter() - start)

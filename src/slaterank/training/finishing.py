@@ -7,16 +7,19 @@ import numpy as np
 import torch
 
 from slaterank.decoding.pair_effects import PairEffects
+from slaterank.decoding.revenue import RevenueFactors
 from slaterank.decoding.scorer import Scorer
 from slaterank.features.encoder import Encoder
 from slaterank.io.arrays import Arrays
 from slaterank.model.ranker import Ranker, TrainingState
 from slaterank.preparation.shards import Chunk, Examples
+from slaterank.training.competition import measure_competition, report_competition
 from slaterank.training.loop import Trainer
 from slaterank.training.pair_effects import fit_pair_effects
 from slaterank.training.rank_prior import estimate_prior, fit_tail_slope, slope_of_top_ranks
 from slaterank.training.record import complete_record
 from slaterank.training.residuals import ScoredRows
+from slaterank.training.revenue import fit_revenue
 from slaterank.training.scaling import does_without_rates
 from slaterank.training.validation import in_batches, logits_of, measure
 
@@ -56,12 +59,25 @@ def finish(trainer: Trainer, start: Ranker | None, running_sums: Arrays) -> Rank
         pair_effects, sums = fit_pair_effects(network.layout, bias, rows, earlier, data.decay)
         running_sums = running_sums | sums
 
+    scorer.pair_effects = pair_effects
+    knows_theta = len(bias.examination) > 1 and not trainer.position_plan.is_assumed
+    competition, sums = measure_competition(data, scorer, trainer.processes, earlier, knows_theta)
+    running_sums = running_sums | sums
+    revenue = RevenueFactors()
+    if encoder.config.columns.revenue:
+        revenue, sums = fit_revenue(data, trainer.processes, earlier)
+        running_sums = running_sums | sums
+
     kept_rows = np.random.default_rng(0).permutation(len(sample.weights))[:_KEPT_ROWS]
     training = TrainingState(
         _arrays(network.state_dict()), _arrays(trainer.optimiser.state), running_sums, data.seen_after_training()
     )
     record = complete_record(trainer, scorer, sample)
-    return Ranker(encoder, record, bias, pair_effects, sample.inputs.take(kept_rows), training)
+    record.competition = competition
+    ranker = Ranker(encoder, record, bias, pair_effects, sample.inputs.take(kept_rows), training, revenue=revenue)
+    if log.isEnabledFor(logging.INFO):
+        report_competition(ranker, data, trainer.processes)
+    return ranker
 
 
 def _with_priors(trainer: Trainer, sample: Examples, start: Ranker | None) -> Encoder:

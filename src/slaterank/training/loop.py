@@ -87,7 +87,9 @@ class Trainer:
                 progress.batch = 0
                 self._save()
         if by_day and self.data.manifest.valid:
-            log.info(f"Validation: {_describe(self._measure_valid())}")
+            quality = self._measure_valid()
+            progress.record.validation = quality.figures()
+            log.info(f"Validation: {_describe(quality)}")
         return self._best_weights or self.optimiser.averaged()
 
     def step(self, step: Step) -> None:
@@ -121,6 +123,7 @@ class Trainer:
         progress.worse = 0 if is_progress else progress.worse + 1
         if is_better:
             progress.best = quality.logloss
+            progress.record.validation = quality.figures()
             self._best_ndcgs = torch.from_numpy(quality.ndcgs)
             self._best_weights = {
                 name: tensor.to("cpu", copy=True) for name, tensor in self.optimiser.averaged().items()

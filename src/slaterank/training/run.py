@@ -2,25 +2,25 @@
 
 import hashlib
 import logging
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from slaterank.config import Config, changed
-from slaterank.errors import ModelError, TrainingError
+from slaterank.config import Config
+from slaterank.errors import ConfigError, ModelError, TrainingError
 from slaterank.io.arrays import Arrays
 from slaterank.io.atomic import locked_folder
+from slaterank.io.scratch import scratch_folder
 from slaterank.io.storage import Place
 from slaterank.model.folder import check_target, is_model, restore_stranded
 from slaterank.model.migrations import encoder_to_resume
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker, with_config
+from slaterank.model.terms import check_servable
 from slaterank.nn.network import Network
 from slaterank.preparation.prepare import Sources, following, prepare
 from slaterank.preparation.prepared import Prepared, has_same_network, open_prepared
@@ -68,15 +68,19 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
             raise TrainingError("The processes read different data or configs. Give each the whole of the same log.")
         if data is None:
             assert start
-            log.warning("There is nothing new to train on, so the model stays as it is, with the config's `rank`.")
-            ranker = with_config(start, changed(start.config, rank=dict(config.rank)))
+            log.warning(
+                "There is nothing new to train on, so the model stays as it is, with the config's `rank` and `gate`."
+            )
+            ranker = with_config(start, start.config.model_copy(update={"rank": config.rank, "gate": config.gate}))
         elif out and options.resume and not checkpoint and (finished := _finished(out, name, config)):
             log.info("This run had already finished.")
             ranker = finished
         else:
             ranker = fit(data, processes, name, start, place, checkpoint, tracker)
+        for problem in _rule_problems(ranker):
+            log.warning(problem)
         if out and place:
-            processes.run_on_first(lambda: save_ranker(ranker, out))
+            processes.run_on_first(lambda: setattr(ranker, "version", save_ranker(ranker, out)))
             place.unlink(missing_ok=True)
     return ranker
 
@@ -87,9 +91,9 @@ def prepared_data(config: Config, sources: Sources | None, options: Options) -> 
     if options.prepared:
         yield open_prepared(options.prepared, config, options.start)
         return
-    with tempfile.TemporaryDirectory(prefix="slaterank-") as folder:
+    with scratch_folder() as folder:
         with open_workers(options.workers) as workers:
-            data = prepare(config, sources or Sources.of(config), Path(folder), workers, options.start)
+            data = prepare(config, sources or Sources.of(config), folder, workers, options.start)
         yield data
 
 
@@ -155,7 +159,12 @@ def new_trainer(
 
 def run_name(data: Prepared, start: Ranker | None = None) -> str:
     """What must be the same for a checkpoint to be continued."""
-    free: dict[str, Any] = {"data": True, "rank": True, "train": {"epochs", "patience", "checkpoint_steps"}}
+    free: dict[str, Any] = {
+        "data": True,
+        "rank": True,
+        "gate": True,
+        "train": {"epochs", "patience", "checkpoint_steps"},
+    }
     config = data.encoder.config.model_dump_json(exclude=free, exclude_defaults=True)  # later keys change nothing
     described = f"{config}{data.digest}{data.encoder.layout.tables}{start and start.version}"
     return hashlib.sha256(described.encode()).hexdigest()[:16]
@@ -170,6 +179,14 @@ def follow_residual(config: Config, checkpoint: Checkpoint | None, start: Ranker
     how = "train again without --resume" if checkpoint else "set model.residual: true"
     log.warning(f"The {whose} has model.residual: false, and this run follows it. To switch to the better form, {how}.")
     return following(config, earlier)
+
+
+def _rule_problems(ranker: Ranker) -> list[str]:
+    try:
+        check_servable(ranker.config, ranker.config.rank.rules, "rank.rules")
+    except ConfigError as error:
+        return [str(error)]
+    return ranker.mismatched_rules()
 
 
 def _claim(out: Place, options: Options, stack: ExitStack) -> None:

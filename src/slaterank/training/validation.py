@@ -9,8 +9,8 @@ from slaterank.decoding.backend import stacks
 from slaterank.decoding.decode import Search
 from slaterank.decoding.rules.constraints import Constraints
 from slaterank.decoding.scorer import Scorer
-from slaterank.decoding.search import Candidates
-from slaterank.evaluation.metrics import NDCG, log_loss, ndcg_per_page, reranked_slots, slots_by_score
+from slaterank.decoding.search import Candidates, build_pages
+from slaterank.evaluation.metrics import NDCG, TOP, log_loss, ndcg_per_page, reranked_slots, slots_by_score
 from slaterank.logs.pages import page_of_rows
 from slaterank.preparation.shards import Chunk, Examples, ShardReader
 from slaterank.training.processes import ProcessGroup
@@ -122,5 +122,6 @@ def _ndcgs(scorer: Scorer, examples: Examples, pointwise: np.ndarray) -> np.ndar
         )
     weights = np.broadcast_to(gains_of_targets, examples.positives.shape)
     candidates = Candidates(examples.inputs, lengths, weights, Constraints.none(len(gains)))
-    slots = reranked_slots(scorer, candidates, np.lexsort((noise, page_of_rows(lengths))), gains, Search())
+    order = np.lexsort((noise, page_of_rows(lengths)))
+    slots = reranked_slots(lambda own, _: build_pages(scorer, own, Search(TOP)), candidates, order, gains)
     return ndcg_per_page(slots, gains, lengths)

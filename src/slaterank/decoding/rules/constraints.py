@@ -1,55 +1,80 @@
 """A config's or a request's rules and pins, applied to some candidates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from slaterank.config.rules import Rule
 from slaterank.decoding.rules.forms import FORMS, UNPINNED, Form, Grid, Partial
-from slaterank.features.block import Ids
-from slaterank.logs.roles import rule_value
+from slaterank.decoding.rules.matching import BoundRule
+from slaterank.features.columns import Cells
 
 PIN = "pin"  # what an answer names, where a pin placed an item
+_MANY_TAGS = 64
 
 
 @dataclass
 class Constraints:
-    """Per candidate row. `rules` are in the order in which they win a conflict."""
+    """Per candidate row. `rules` are those that constrain the order, in the order in which they win a conflict."""
 
     rules: list[Rule]
     keys: list[np.ndarray]  # per rule, [rows, n]
+    applies: np.ndarray  # [rows, rules]: whether the rule's `when` holds on the row's page
     excluded: np.ndarray
+    boosts: np.ndarray
     pinned_slots: np.ndarray  # from 0, or UNPINNED
+    earlier_slots: int = 0  # that earlier pages have filled. Their items are pinned, and break no rule
 
     @classmethod
     def none(cls, rows: int) -> "Constraints":
-        return cls([], [], np.zeros(rows, bool), np.full(rows, UNPINNED))
+        return cls([], [], np.ones((rows, 0), bool), np.zeros(rows, bool), np.ones(rows), np.full(rows, UNPINNED))
 
     @classmethod
-    def of(cls, rules: Sequence[Rule], values_of: Callable[[str], Ids], rows: int) -> "Constraints":
-        excluded = np.zeros(rows, bool)
-        for rule in (rule for rule in rules if rule.exclude):
-            excluded |= _is_member(values_of(rule.column), rule.exclude or [])
-        ordered = [rule for form in FORMS for rule in rules if rule.form == form]
-        keys = [_keys(rule, values_of(rule.column)) for rule in ordered]
-        return cls(ordered, keys, excluded, np.full(rows, UNPINNED))
+    def of(
+        cls, rules: Mapping[BoundRule, np.ndarray | bool], cells_of: Callable[[str], Cells], rows: int
+    ) -> "Constraints":
+        """Each rule comes with the rows that it applies to."""
+        own = cls.none(rows)
+        ordering = []
+        for bound, applies in rules.items():
+            cells = cells_of(bound.rule.column)
+            members = bound.selector.members(cells) if bound.selector else None
+            if bound.selector is None:
+                ordering.append((bound, _shared_values(cells), applies))
+            elif members is None:
+                if bound.form == "at_least":  # the only form that an item can be missing from
+                    ordering.append((bound, np.zeros((rows, 1), np.int32), applies))
+            elif bound.form == "exclude":
+                own.excluded |= members & applies
+            elif bound.form == "boost":
+                own.boosts[members & applies] *= bound.rule.boost
+            else:
+                ordering.append((bound, members[:, None].astype(np.int32), applies))
+
+        ordering.sort(key=lambda entry: list(FORMS).index(entry[0].form))
+        own.applies = np.empty((rows, len(ordering)), bool)
+        for at, (bound, keys, applies) in enumerate(ordering):
+            own.rules.append(bound.rule)
+            own.keys.append(keys)
+            own.applies[:, at] = applies
+        return own
 
     def take(self, rows: np.ndarray) -> "Constraints":
-        keys = [own[rows] for own in self.keys]
-        return replace(self, keys=keys, excluded=self.excluded[rows], pinned_slots=self.pinned_slots[rows])
+        per_row = {name: getattr(self, name)[rows] for name in ("applies", "excluded", "boosts", "pinned_slots")}
+        return replace(self, keys=[own[rows] for own in self.keys], **per_row)
 
 
 class StackRules:
-    """The constraints on one stack of pages, whose candidates are `rows` [pages, candidates]."""
+    """The constraints on a stack of pages with the same rules, whose candidates are `rows` [pages, candidates]."""
 
     def __init__(self, constraints: Constraints, rows: np.ndarray, real: np.ndarray, sizes: np.ndarray) -> None:
         wanted_slots = np.where(real, constraints.pinned_slots[rows], UNPINNED)
         self.grid = _grid(wanted_slots, sizes)
         self._wanted_slots = wanted_slots
+        rules = zip(constraints.rules, constraints.keys, constraints.applies[rows[0, 0]], strict=True)
         self.forms: list[Form] = [
-            FORMS[rule.form](rule, keys[rows], self.grid)
-            for rule, keys in zip(constraints.rules, constraints.keys, strict=True)
+            FORMS[rule.form](rule, keys[rows], self.grid) for rule, keys, applies in rules if applies
         ]
         self.has_pins = bool(self.grid.is_pinned.any())
 
@@ -110,19 +135,22 @@ def _grid(wanted_slots: np.ndarray, sizes: np.ndarray) -> Grid:
     return Grid(sizes, pins, is_pinned)
 
 
-def _is_member(ids: Ids, values: Sequence[object]) -> np.ndarray:
-    """Whether a row has any of `values`. A null among them stands for having no value."""
-    wanted = set(map(rule_value, values))
-    is_wanted = np.array([False, *(text in wanted for text in ids.values)])
-    return is_wanted[ids.codes].any(axis=1) | (~ids.codes.any(axis=1) & (None in wanted))
+def _shared_values(cells: Cells) -> np.ndarray:
+    """[rows, n]: each row's values as numbers from 1. A tag given twice counts once.
 
-
-def _keys(rule: Rule, ids: Ids) -> np.ndarray:
-    if rule.values:
-        return _is_member(ids, rule.values)[:, None].astype(np.int32)
-    if ids.codes.shape[1] == 1:
-        return ids.codes
-    order = ids.codes.argsort(axis=1, kind="stable")
-    is_repeat = np.zeros(ids.codes.shape, bool)
-    np.put_along_axis(is_repeat, order, np.diff(np.take_along_axis(ids.codes, order, 1), prepend=-1) == 0, 1)
-    return np.where(is_repeat, 0, ids.codes)  # a tag given twice counts once
+    Tags that just the same items hold are alike to a rule. Where an item has very many, only one of those is kept,
+    so that it does not widen every row.
+    """
+    rows, codes = cells.rows, cells.codes
+    if (rows[1:] == rows[:-1]).any():
+        alphabetical = np.argsort(np.array(cells.values, object)).argsort()  # so that other pages cannot reorder them
+        rows, codes = np.divmod(np.unique(rows * len(cells.values) + alphabetical[codes]), len(cells.values))
+    if np.bincount(rows).max(initial=0) > _MANY_TAGS:
+        holders = np.zeros(len(cells.values), np.int64)
+        np.add.at(holders, codes, np.random.default_rng(0).integers(2**62, size=cells.count)[rows])
+        is_kept = np.isin(codes, np.unique(holders, return_index=True)[1])
+        rows, codes = rows[is_kept], codes[is_kept]
+    places = np.arange(len(rows)) - rows.searchsorted(rows)
+    keys = np.zeros((cells.count, places.max(initial=0) + 1), np.int32)
+    keys[rows, places] = codes + 1
+    return keys

@@ -1,4 +1,4 @@
-"""The forms of rule that constrain an order. `exclude` is not among them, since it only removes candidates.
+"""The forms of rule that constrain an order. `exclude` and `boost` only change the candidates.
 
 Each is built for the candidates [pages, candidates] of one stack.
 """
@@ -175,7 +175,7 @@ class Slots:
         return np.take_along_axis(self._members, pages, 1) & self.is_reserved
 
     def allows_any_order(self, page: np.ndarray, slots: list[int]) -> bool:
-        return len(set(self._members[0, page[slots]].tolist())) == 1
+        return not self._members[0, page[slots]].any()
 
 
 # In the order in which they win a conflict.

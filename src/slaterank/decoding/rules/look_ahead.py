@@ -35,14 +35,21 @@ class LookAhead:
         # What the leading pins break among themselves cannot be helped, and must not switch a rule off below them.
         self._start = self._kind_of[pins[: [*pins, UNPINNED].index(UNPINNED)]].tolist()
         self.kept: list[Form] = list(rules.forms)
+        self.gave_up = False  # the budget ran out, so a rule that was dropped might have been met after all
         self._budget = _ALL_RULES_BUDGET
         self._dead_ends = set[tuple[bytes, tuple[int, ...]]]()
-        self._plan = self._finish(self._start) or self._plan_for_subset()
+        self._plan = self._finish(self._start) or []
+        if not self._plan:
+            self.gave_up = self._budget <= 0
+            self._plan = self._plan_for_subset()
         self._budget = _REPLANNING_BUDGET
 
     def planned(self, slot: int, free: np.ndarray) -> np.ndarray:
         """[candidates]: those with which the plan goes on."""
-        return free & (self._kind_of == self._plan[slot])
+        planned = np.zeros(len(free), bool)
+        if slot < self._size:
+            planned[self._members[self._plan[slot]]] = True
+        return planned & free
 
     def choose(self, slot: int, preferred: Sequence[int]) -> int:
         """The index of the first `preferred` candidate after which the page can still be finished."""

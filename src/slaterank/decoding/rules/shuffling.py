@@ -17,7 +17,10 @@ def shuffle_page(constraints: Constraints, top: int | None, rng: np.random.Gener
     size = len(constraints.excluded)
     order = np.arange(size)
     rules = StackRules(constraints, order[None], np.ones((1, size), bool), np.array([size]))
-    movable = rng.permutation(np.flatnonzero(constraints.pinned_slots[:top] == UNPINNED)).tolist()
+    is_movable = constraints.pinned_slots == UNPINNED
+    for form in rules.forms:
+        is_movable &= ~form.places(order[None])[0]
+    movable = rng.permutation(np.flatnonzero(is_movable[: top and constraints.earlier_slots + top])).tolist()
     slots = _legal_set(rules, movable, size) if rules.forms else movable
     shuffled = np.isin(order, slots if len(slots) > 1 else [])
     order[shuffled] = rng.permutation(order[shuffled])

@@ -1,0 +1,184 @@
+"""Ours: measuring how far a page's items compete, from its shuffles, which are a randomised experiment.
+
+Where the position-based model says that an order multiplies a label's total by s, the real total Y grows by s^(1−λ).
+Let Z be the same outcomes, reweighted to an order in which every slot is examined alike, and less the model's context
+effects. Under the position-based model no order changes Z, and Y / Z is s. With competition, Z falls by s^(−λ). So for
+any instrument that is independent of the shopper and the items,
+
+    λ = − (its relative effect on Z) / (its relative effect on Y − its relative effect on Z)
+
+There are two instruments: whether a page was shuffled at all, and how lucky its shuffle was by the model's scores.
+The model's own errors only weaken the second, and do not bias it.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from slaterank.config import Config
+from slaterank.evaluation.sums import BUCKETS, DRAWS, resampling
+from slaterank.logs.pages import Pages, page_of_rows
+from slaterank.logs.positions import add_padded, answer_lengths, shuffled_rows
+from slaterank.logs.roles import ARM, SHUFFLE_CHANCE, SHUFFLE_SET
+
+LARGEST_ERROR = 0.5  # with a larger standard error, λ counts as not measured
+_FEWEST_POSITIVES = 30  # on shuffled pages; with fewer, resampling cannot judge the noise
+_CONTRASTS = 2
+_Y, _Z, _Y_LEVEL, _Z_LEVEL = range(4)  # the sums: each total times the instrument, and times the instrument's size
+
+
+class Predicted(NamedTuple):
+    """[rows, labels]: the model's expected gains for the first slot."""
+
+    pointwise: np.ndarray
+    as_shown: np.ndarray  # given the items above
+
+
+class Competition(NamedTuple):
+    """Of one label. Estimates from several logs add up by these two sums."""
+
+    score: float  # λ times the information
+    information: float  # one over λ's variance
+    draws: np.ndarray | None = None  # λ, and its resampled values
+
+    @property
+    def is_measured(self) -> bool:
+        return self.information > LARGEST_ERROR**-2
+
+    @property
+    def estimate(self) -> tuple[float, float]:
+        """With its standard error."""
+        return self.score / self.information, self.information**-0.5
+
+    def draws_for_lift(self) -> np.ndarray:
+        """If it is not measured: 0, and draws that span all that it could be."""
+        if self.draws is None or not self.is_measured:
+            return np.arange(1 + DRAWS) % 2.0
+        return self.draws.clip(0, 1)
+
+
+@dataclass
+class ShuffleSums:
+    """They add up over chunks and workers."""
+
+    sums: np.ndarray  # [buckets, contrasts, 4, labels]
+    slopes: np.ndarray  # [slots, contrasts, 4, labels]: how the sums change with each slot's log θ
+    positives: np.ndarray  # [labels], on shuffled pages
+
+    @classmethod
+    def empty(cls, labels: int) -> "ShuffleSums":
+        return cls(np.zeros((BUCKETS, _CONTRASTS, 4, labels)), np.zeros((1, _CONTRASTS, 4, labels)), np.zeros(labels))
+
+    def __add__(self, other: "ShuffleSums") -> "ShuffleSums":
+        return ShuffleSums(
+            self.sums + other.sums, add_padded(self.slopes, other.slopes), self.positives + other.positives
+        )
+
+    @classmethod
+    def of(
+        cls,
+        pages: Pages,
+        config: Config,
+        slots: np.ndarray,
+        theta: np.ndarray,
+        gains: np.ndarray,
+        predicted: Predicted,
+        is_sampled: np.ndarray | bool = True,
+    ) -> "ShuffleSums":
+        """Per row: `theta` is NaN where it is unknown, and `gains` [rows, labels] and `predicted` are weighted.
+
+        The unit is one answer. Of those that were not shuffled, only the rows that `is_sampled` count.
+        """
+        lengths = answer_lengths(pages)
+        starts = lengths.cumsum() - lengths
+        answer = page_of_rows(lengths)
+        is_known = ~np.isnan(theta)
+        shuffled = shuffled_rows(pages, config) & is_known
+
+        def mean_theta(rows: np.ndarray) -> np.ndarray:
+            sums = np.add.reduceat(np.where(rows, theta, 0), starts)
+            return (sums / np.maximum(np.add.reduceat(rows, starts, dtype=int), 1))[answer]
+
+        even_theta = mean_theta(is_known)
+        reweighted = gains * np.where(is_known, even_theta / theta, 1)[:, None]
+        context = (predicted.as_shown - predicted.pointwise) * (even_theta * is_known)[:, None]
+        totals, even_totals, contexts = (np.add.reduceat(own, starts) for own in (gains, reweighted, context))
+
+        is_shuffled = np.logical_or.reduceat(shuffled, starts)
+        counts = is_shuffled | np.broadcast_to(is_sampled, len(answer))[starts]
+        gained = np.add.reduceat(
+            predicted.pointwise * np.where(shuffled, theta - mean_theta(shuffled), 0)[:, None], starts
+        )
+        luck = gained / (np.add.reduceat(predicted.pointwise * even_theta[:, None], starts) + 1e-30)
+        strata = np.where(counts, 1 + _strata(pages, config, starts), 0)
+        instruments = [
+            _centred(np.broadcast_to((is_shuffled & counts)[:, None], luck.shape), strata),
+            _centred(luck * is_shuffled[:, None], is_shuffled.astype(int)),
+        ]
+
+        own = cls.empty(gains.shape[1])
+        own.slopes = np.zeros((slots[is_known].max(initial=0) + 1, *own.slopes.shape[1:]))
+        own.positives = ((totals > 0) & is_shuffled[:, None]).sum(axis=0).astype(float)
+        buckets = pages.units(config)[starts] % BUCKETS
+        rows = np.flatnonzero(is_known & gains.any(axis=1))
+        for contrast, (instrument, groups) in enumerate(
+            zip(instruments, (strata, is_shuffled.astype(int)), strict=True)
+        ):
+            size = np.abs(instrument)
+            moments = [instrument * _centred(totals, groups), instrument * _centred(even_totals - contexts, groups)]
+            np.add.at(own.sums[:, contrast], buckets, np.stack([*moments, size * totals, size * even_totals], axis=1))
+            for at, weights in ((_Z, instrument), (_Z_LEVEL, size)):
+                np.add.at(own.slopes[:, contrast, at], slots[rows], -weights[answer[rows]] * reweighted[rows])
+        return own
+
+    def estimates(self, log_theta_draws: np.ndarray | None = None) -> list[Competition]:
+        """Per label. `log_theta_draws` [1 + DRAWS, slots] are the deviations of log θ in the same resamplings."""
+        totals = np.tensordot(resampling(), self.sums, 1)
+        if log_theta_draws is not None:
+            totals += np.tensordot(
+                log_theta_draws.take(np.arange(len(self.slopes)), axis=1, mode="clip"), self.slopes, 1
+            )
+        return [
+            _pooled(totals[..., label]) if positives >= _FEWEST_POSITIVES else Competition(0, 0)
+            for label, positives in enumerate(self.positives)
+        ]
+
+
+def _pooled(totals: np.ndarray) -> Competition:
+    """From [1 + DRAWS, contrasts, 4], by two-step GMM: each contrast counts by its precision."""
+    totals = totals[:, (totals[:, :, [_Y_LEVEL, _Z_LEVEL]] > 0).all(axis=(0, 2))]
+    if not totals.shape[1]:
+        return Competition(0, 0)
+    lost = -totals[..., _Z] / totals[..., _Z_LEVEL]
+    implied = totals[..., _Y] / totals[..., _Y_LEVEL] + lost
+    estimate = 0.5
+    for _ in range(2):
+        weights = implied[0] / ((lost - estimate * implied)[1:].var(axis=0) + 1e-12)
+        strength = weights @ implied[0]
+        if strength <= 0:
+            return Competition(0, 0)
+        estimate = weights @ lost[0] / strength
+    draws = estimate + (lost - estimate * implied) @ weights / strength
+    information = 1 / (draws[1:].var() + 1e-8)
+    return Competition(float(estimate * information), float(information), draws)
+
+
+def _strata(pages: Pages, config: Config, rows: np.ndarray) -> np.ndarray:
+    """Numbers that are equal for answers with the same chance of a shuffle, of one day and arm."""
+    keys = [f"number:{SHUFFLE_CHANCE}", f"number:{SHUFFLE_SET}", f"id:{ARM}"]
+    known = pages.frame.select(*(key for key in keys if key in pages.frame.columns), pl.zeros(pl.len()).alias("day"))[
+        rows
+    ]
+    if (times := pages.frame.get_column(f"time:{config.columns.time}", default=None)) is not None:
+        known = known.with_columns(day=times.gather(rows).floor())
+    return known.select(pl.struct(pl.all()).rank("dense")).to_series().to_numpy().astype(int)
+
+
+def _centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """[answers, labels] less their group's mean. The group 0 does not count, and gives zeros."""
+    sums = np.zeros((groups.max() + 1, values.shape[1]))
+    np.add.at(sums, groups, values)
+    means = sums / np.maximum(np.bincount(groups), 1)[:, None]
+    return (values - means[groups]) * (groups > 0)[:, None]

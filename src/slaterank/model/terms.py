@@ -1,0 +1,151 @@
+"""What decides a page besides the model: its rules and its value, from the model, the policy and the request.
+
+They are resolved here alone, for requests, files and evaluation. So what is evaluated is what is served.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from slaterank.config import Config, check_comparable, check_rules, check_value
+from slaterank.config.policy import Policy
+from slaterank.config.rules import Rule
+from slaterank.decoding.competition import Charge
+from slaterank.decoding.rules.constraints import Constraints
+from slaterank.decoding.rules.matching import BoundRule, Condition, Context, as_number
+from slaterank.decoding.search import Candidates
+from slaterank.errors import ConfigError, shown
+from slaterank.features.block import Block
+from slaterank.features.catalogue import Catalogue
+from slaterank.features.columns import Cells, RuleColumn
+from slaterank.features.encoder import Encoded
+from slaterank.logs.labels import Targets
+from slaterank.logs.roles import rule_value
+
+
+class Terms(NamedTuple):
+    """Of one page."""
+
+    rules: list[BoundRule]
+    value: dict[str, float]
+
+
+class RuleBook:
+    """A model's rules and value, with a policy's. An entry of the policy that the model cannot serve is `skipped`."""
+
+    def __init__(self, config: Config, policy: Policy | None = None) -> None:
+        self.policy = policy
+        self.version = policy.version if policy else None
+        self.skipped: list[str] = []
+        self.rules = list(map(BoundRule, config.rank.rules))
+        self.policy_rules: list[BoundRule] = []
+        self._values: list[tuple[Condition, dict[str, float]]] = []
+        for at, rule in enumerate(policy.rules if policy else []):
+            try:
+                check_servable(config, [rule], f"rules[{at}]")
+                self.policy_rules.append(BoundRule(rule))
+            except ConfigError as error:
+                self.skipped.append(str(error))
+        for at, entry in enumerate(policy.values if policy else []):
+            try:
+                check_value(config, entry.value, f"values[{at}]")
+                check_comparable(config, entry.when or {}, f"values[{at}]")
+                self._values.append((Condition(entry.when), entry.value))
+            except ConfigError as error:
+                self.skipped.append(str(error))
+        self._values.append((Condition(None), config.value))
+        self.rules += self.policy_rules
+        self.when_columns = self._when_columns()
+
+    @property
+    def value_terms(self) -> set[str]:
+        return {term for _, value in self._values for term in value}
+
+    def with_request(self, rules: Sequence[Rule] | None, value: dict[str, float] | None) -> "RuleBook":
+        book = copy(self)
+        if value:
+            book._values = [(Condition(None), value)]  # noqa: SLF001
+        if rules:
+            book.rules = [*self.rules, *map(BoundRule, rules)]
+            book.when_columns = list({*self.when_columns, *(name for rule in rules for name in rule.when or {})})
+        return book
+
+    def terms(self, context: Context) -> Terms:
+        rules = [rule for rule in self.rules if rule.condition.holds(context)]
+        return Terms(rules, next(value for condition, value in self._values if condition.holds(context)))
+
+    def _when_columns(self) -> list[str]:
+        conditions = [*(rule.condition for rule in self.rules), *(condition for condition, _ in self._values)]
+        return list(dict.fromkeys(name for condition in conditions for name in condition.selectors))
+
+
+def check_servable(config: Config, rules: Sequence[Rule], where: str) -> None:
+    """As `check_rules`, and that a number is not compared with words. A stored model's own rules are only warned of."""
+    check_rules(config, rules, where)
+    for rule in rules:
+        feature = config.features.get(rule.column)
+        values = rule.exclude or rule.values
+        is_number = rule.column in config.money.values() or (feature is not None and feature.kind == "number")
+        for value in values if is_number and isinstance(values, list) else ():
+            text = rule_value(value)
+            if text is not None and as_number(text) is None and not text[0].isdigit():  # a date starts with a digit
+                raise ConfigError(
+                    f"{where}: '{rule.column}' is a number, which never equals {shown(value)}."
+                    ' For a range, write {"below": 0.5}, {"above": 2} or both in place of the list.'
+                )
+
+
+@dataclass
+class Offers:
+    """Encoded pages, with all that their rules and values may ask of them."""
+
+    config: Config
+    block: Block  # it holds the rules' columns
+    encoded: Encoded
+    catalogue: Catalogue | None
+    money: dict[str, np.ndarray]  # that an order is expected to bring, with the learned revenue factor
+    competition: float
+
+    _known_cells: dict[str, Cells] = field(default_factory=dict)
+
+    def weights(self, targets: Targets, value: dict[str, float]) -> np.ndarray:
+        """[rows, targets]: what makes a slot's value of its probabilities, before any boost or charge."""
+        weights = np.tile(targets.gains.dot([value.get(label, 0.0) for label in targets.labels]), (self.block.rows, 1))
+        for name, amounts in self.money.items():
+            if weight := value.get(name):
+                weights[:, targets.last] += weight * amounts
+        return weights
+
+    def candidates(
+        self, targets: Targets, terms: Sequence[Terms], terms_of_row: np.ndarray | None = None
+    ) -> Candidates:
+        """`terms_of_row` says which of the `terms` each row's page has, if there are several."""
+        applies: dict[BoundRule, np.ndarray | bool] = dict.fromkeys(terms[0].rules, True)
+        weights = self.weights(targets, terms[0].value)
+        if terms_of_row is not None and len(terms) > 1:
+            for rule in dict.fromkeys(rule for own in terms for rule in own.rules):
+                applies[rule] = np.array([rule in own.rules for own in terms])[terms_of_row]
+            for at, own in enumerate(terms):
+                if own.value is not terms[0].value:
+                    weights[terms_of_row == at] = self.weights(targets, own.value)[terms_of_row == at]
+        constraints = Constraints.of(applies, self.cells, self.block.rows)
+
+        rule_boosts = constraints.boosts[:, None]
+        boosts = self.encoded.boosts[:, None] * np.where(weights < 0, 1 / rule_boosts, rule_boosts)
+        charge = (
+            Charge(self.competition, weights[:, targets.last], boosts[:, targets.last]) if self.competition else None
+        )
+        return Candidates(self.encoded.inputs, self.block.lengths, weights * boosts, constraints, charge)
+
+    def empty_columns(self, rules: Sequence[BoundRule]) -> list[str]:
+        """The rules' columns in which no row has a value."""
+        return [name for name in dict.fromkeys(own.rule.column for own in rules) if not self.cells(name).any_given]
+
+    def cells(self, name: str) -> Cells:
+        if name not in self._known_cells:
+            column = RuleColumn(self.config, name)
+            self._known_cells[name] = Cells.of(column.cells(self.block, self.catalogue, self.encoded.catalogue_rows))
+        return self._known_cells[name]

@@ -1,0 +1,88 @@
+"""Estimating `RevenueFactors` from the ordered rows, by empirical Bayes. Most inputs tell nothing, and get no table."""
+
+import logging
+
+import numpy as np
+
+from slaterank.decoding.revenue import MEAN, RevenueFactors, classes
+from slaterank.features.layout import Field, Layout
+from slaterank.features.vocabulary import RESERVED
+from slaterank.io.arrays import Arrays
+from slaterank.preparation.prepared import Prepared
+from slaterank.training.processes import ProcessGroup
+
+log = logging.getLogger(__name__)
+
+_KEPT_ORDERS = 200_000  # the latest, over all warm starts
+_CAP_QUANTILE = 0.99  # of revenue over price. An order counts for at most twice that
+_SIGNIFICANT = 3.0  # standard errors
+_RATIOS = "revenue/@ratio"
+
+
+def fit_revenue(data: Prepared, processes: ProcessGroup, earlier: Arrays) -> tuple[RevenueFactors, Arrays]:
+    """And the orders behind them, which a warm start continues."""
+    layout = data.encoder.layout
+    fields = [own for own in layout.declared.values() if own.form == "category" or own.array == "numbers"]
+    parts = [part for own in processes.all_gather(_orders(data, processes, fields)) for part in own]
+    if _RATIOS in earlier:
+        parts.append({name: earlier.get(name, np.zeros(len(earlier[_RATIOS]), np.int32)) for name in parts[0]})
+    orders = {name: np.concatenate([part[name] for part in parts])[:_KEPT_ORDERS] for name in parts[0]}
+    ratios = orders[_RATIOS].astype(np.float64)
+    if not (ratios > 0).any():
+        log.warning(f"No ordered row has a revenue in '{layout.config.columns.revenue}', so gmv goes by the price.")
+        return RevenueFactors(), {}
+
+    ratios = ratios.clip(0, 2 * np.quantile(ratios[ratios > 0], _CAP_QUANTILE, method="lower"))
+    factors = _factors(ratios, {own.name: orders[f"revenue/{own.name}"] for own in fields}, layout)
+    telling = [f"'{name}'" for name in factors.tables if name != MEAN]
+    detail = f" It differs by {', '.join(telling)}, and items are valued for that." if telling else ""
+    log.info(f"Over {len(ratios):,} orders, the revenue is {ratios.mean():.2f} times the price.{detail}")
+    return factors, orders
+
+
+def _orders(data: Prepared, processes: ProcessGroup, fields: list[Field]) -> list[Arrays]:
+    """Per shard, newest first: each order's revenue over its price, and its class in each field."""
+    parts: list[Arrays] = []
+    for pages, examples in data.latest_shards(processes.share):
+        prices = data.encoder.prices(pages)
+        revenue = pages.numbers(data.encoder.config.columns.revenue)
+        is_order = examples.positives[:, data.encoder.layout.targets.last] & (examples.weights > 0)
+        rows = np.flatnonzero(is_order & (prices > 0) & ~np.isnan(revenue))
+        inputs = examples.inputs.take(rows)
+        part = {f"revenue/{own.name}": classes(inputs, own).astype(np.int32) for own in fields}
+        parts.append(part | {_RATIOS: (revenue[rows] / prices[rows]).clip(-1e6, 1e6).astype(np.float32)})
+        if sum(len(own[_RATIOS]) for own in parts) * processes.size >= _KEPT_ORDERS:
+            break
+    return parts
+
+
+def _factors(ratios: np.ndarray, classes_of: Arrays, layout: Layout) -> RevenueFactors:
+    """The input with the strongest evidence goes first, and each later one explains only what is left."""
+    tables: Arrays = {MEAN: np.array([ratios.mean()])}
+    expected = np.full(len(ratios), ratios.mean())
+    while left := classes_of.keys() - tables.keys():
+        fits = {name: _shrunk(ratios / expected - 1, classes_of[name]) for name in sorted(left)}
+        name = max(fits, key=lambda name: fits[name][0])
+        evidence, table = fits[name]
+        if evidence < _SIGNIFICANT:
+            break
+        if layout.declared[name].array == "ids":
+            table[:RESERVED] = 1  # rare ids have nothing in common
+        tables[name] = np.append(table, 1).astype(np.float32)  # the last holds for ids without an order
+        expected *= table[classes_of[name]]
+    return RevenueFactors(tables)
+
+
+def _shrunk(residuals: np.ndarray, own: np.ndarray) -> tuple[float, np.ndarray]:
+    """How clearly the classes' mean residuals differ, in standard errors; and each class's factor."""
+    counts = np.bincount(own)
+    sums = np.bincount(own, residuals - residuals.mean())
+    pairs = float((counts * (counts - 1.0)).sum())
+    if not pairs or not residuals.any():
+        return 0.0, np.ones(len(counts))
+    variance = residuals.var()
+    between = (np.square(sums).sum() - len(residuals) * variance) / pairs  # the covariance of two orders of one class
+    if between <= 0:
+        return 0.0, np.ones(len(counts))
+    effects = sums / (counts + max(variance - between, 1e-3 * variance) / between)
+    return float(between / variance * np.sqrt(pairs / 2)), np.maximum(1 + effects, 0.02)
