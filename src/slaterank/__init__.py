@@ -1,9 +1,41 @@
 """slaterank learns from a shop's impression log and builds the page that earns most, slot by slot."""
 
-from slaterank.api import convert, evaluate, join, prepare, train
+from slaterank.api import (
+    ablate,
+    abtest,
+    convert,
+    evaluate,
+    export,
+    init,
+    join,
+    predict,
+    prepare,
+    push,
+    rank,
+    simulate,
+    train,
+)
 from slaterank.config import Config
 from slaterank.errors import SlaterankError
 from slaterank.model.model import Model, load
 
-__version__ = "0.2.0"
-__all__ = ["Config", "Model", "SlaterankError", "convert", "evaluate", "join", "load", "prepare", "train"]
+__version__ = "0.3.0"
+__all__ = [
+    "Config",
+    "Model",
+    "SlaterankError",
+    "ablate",
+    "abtest",
+    "convert",
+    "evaluate",
+    "export",
+    "init",
+    "join",
+    "load",
+    "predict",
+    "prepare",
+    "push",
+    "rank",
+    "simulate",
+    "train",
+]

@@ -1,5 +1,6 @@
 """Running tasks in this process, in a local process pool or on a Dask cluster, through `concurrent.futures`."""
 
+import logging
 import multiprocessing
 import os
 import pickle
@@ -8,13 +9,15 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from slaterank.errors import ConfigError, SlaterankError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS")
@@ -27,8 +30,13 @@ _unpacking = threading.Lock()
 @dataclass
 class Workers:
     executor: Executor | None = None
-    size: int = 1
+    count: Callable[[], int] = lambda: 1  # a cluster may start empty, and grow
     send: Callable[[bytes], Any] = bytes  # hands a large value to the workers once, and returns its handle
+    lost_worker: type[Exception] = BrokenExecutor  # what the executor raises when a task's worker has died
+
+    @property
+    def size(self) -> int:
+        return max(1, self.count())
 
     @property
     def are_elsewhere(self) -> bool:
@@ -49,7 +57,7 @@ class Workers:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
-        except BrokenExecutor:
+        except (self.lost_worker, CancelledError):
             raise SlaterankError(
                 "A worker process died. If memory ran out, use fewer workers. In a script, call this under"
                 " `if __name__ == '__main__':`. Running `prepare` again continues where it stopped."
@@ -88,7 +96,7 @@ def _process_pool(count: int) -> Iterator[Workers]:
                 (path := Path(folder) / uuid.uuid4().hex).write_bytes(data)
                 return path
 
-            yield Workers(pool, count, send)
+            yield Workers(pool, lambda: count, send)
     finally:
         for name in unset:
             del os.environ[name]
@@ -97,7 +105,7 @@ def _process_pool(count: int) -> Iterator[Workers]:
 @contextmanager
 def _dask(address: str) -> Iterator[Workers]:
     try:
-        from distributed import Client
+        from distributed import Client, KilledWorker
     except ImportError:
         raise ConfigError('--cluster needs the `dask` extra: pip install "dask[distributed]"') from None
     try:
@@ -105,9 +113,14 @@ def _dask(address: str) -> Iterator[Workers]:
     except (OSError, ValueError) as error:
         raise ConfigError(f"--cluster {address}: no Dask scheduler answers there: {error}") from None
     with client:
-        # Unlike scattered data, a task's result is made again if the worker that holds it dies.
-        size = max(1, sum(client.nthreads().values()))
-        yield Workers(client.get_executor(pure=False), size, lambda data: client.submit(bytes, data, pure=False))
+        if not client.nthreads():
+            log.warning(f"The cluster at {address} has no workers yet. The tasks wait for them.")
+        yield Workers(
+            client.get_executor(pure=False),
+            count=lambda: sum(client.nthreads().values()),
+            send=lambda data: client.submit(bytes, data, pure=False),  # unlike scattered data, it outlives a worker
+            lost_worker=KilledWorker,
+        )
 
 
 def exit_with_parent() -> None:

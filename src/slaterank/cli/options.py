@@ -1,4 +1,4 @@
-"""The arguments and options that several commands share, and the checks of where a command writes."""
+"""The arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,14 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from slaterank.errors import ConfigError
-from slaterank.io.atomic import check_writable
-from slaterank.io.discovery import list_files
-from slaterank.io.storage import Place, locate
 
 # Places are `str`, since `Path` would turn s3://bucket into s3:/bucket.
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A trained or exported model folder.")]
 ConfigPath = Annotated[Path, Argument(metavar="CONFIG", help="A config, as `init` writes it.")]
-LogPath = Annotated[str, Argument(metavar="LOG", help="A file, folder, glob or s3:// URL: Parquet, CSV or JSON Lines.")]
+LogPath = Annotated[str, Argument(metavar="LOG", help="A file, folder, glob or URL: Parquet, CSV or JSON Lines.")]
 OutFile = Annotated[str, Option(help="The file to write: .parquet, .csv, .tsv or .jsonl.")]
 OutFolder = Annotated[str, Option(help="The folder to write.")]
 Items = Annotated[str | None, Option(help="A newer item catalogue, in place of the model's own.")]
@@ -43,19 +40,3 @@ def pairs(flag: str, given: list[str] | None, example: str) -> dict[str, str]:
         if found.setdefault(name, value) != value:
             raise ConfigError(f"{flag} names '{name}' twice. Give it once; a folder or glob can hold several files.")
     return found
-
-
-def output(out: str | Path, *inputs: str | None, is_folder: bool = False) -> Place:
-    """Before the work starts, refuse an output that cannot be written, or that is an input or a file of one."""
-    place = locate(out)
-    for source in (locate(source) for source in inputs if source and place.exists()):
-        if any(_is_same(place, other) for other in [source, *([] if is_folder else list_files(source))]):
-            raise ConfigError(f"{out} is also an input, and would be lost. Write to another place.")
-    check_writable(place, is_folder)
-    return place
-
-
-def _is_same(one: Place, other: Place) -> bool:
-    if isinstance(one, Path) and isinstance(other, Path):
-        return other.exists() and one.samefile(other)
-    return one == other

@@ -44,18 +44,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def draft(found: Draft) -> None:
-    print(f"Roles: {', '.join(f'{role} = {name}' for role, name in found.roles.items())}")
+    _say(f"Roles: {', '.join(f'{role} = {name}' for role, name in found.roles.items())}")
     if lacking := [role for role in ("position", "user", "time", "price") if role not in found.roles]:
         print(f"Not found, and optional: {', '.join(f'--{role}' for role in lacking)}")
-    print(f"Labels (above 0 is positive): {', '.join(found.labels)}")
+    _say(f"Labels (above 0 is positive): {', '.join(found.labels)}")
     for label, gains in found.gains.items():
-        print(f"Gains of {label}: {', '.join(f'{grade:g} → {gain:g}' for grade, gain in gains.items())}")
+        _say(f"Gains of {label}: {', '.join(f'{grade:g} → {gain:g}' for grade, gain in gains.items())}")
     for group, members in found.groups.items():
-        print(f"Group {group}: {', '.join(f'{guess.name} ({guess.kind})' for guess in members)}")
+        _say(f"Group {group}: {', '.join(f'{guess.name} ({guess.kind})' for guess in members)}")
     for name, reason in found.left_out.items():
-        print(f"Left out {name}: {reason}.")
-    if found.upstream_advice:
-        print(found.upstream_advice)
+        _say(f"Left out {name}: {reason}.")
+    for advice in filter(None, (found.upstream_advice, found.revenue_advice)):
+        _say(advice)
     for warning in found.warnings:
         log.warning(warning)
 
@@ -201,3 +201,7 @@ def points(row: dict[str, Any]) -> str:
     if None in (row["diff"], row["diff_low"], row["diff_high"]):
         return ""
     return f"{100 * row['diff']:+.2f} ({_range(100 * row['diff_low'], 100 * row['diff_high'], '{:+.2f}')})"
+
+
+def _say(text: str) -> None:
+    print(printable(text))

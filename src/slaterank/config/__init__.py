@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -15,13 +16,13 @@ from slaterank.config.section import Count, Section, describe_problems
 from slaterank.config.yaml_text import apply_override, read_text, read_yaml
 from slaterank.errors import ConfigError, nearest, shown
 
-S3_PREFIX = "s3://"
+URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 DERIVED_GROUPS = ("@matches", "@rates", "@relative")
 
 Kind = Literal["number", "category", "tags", "history", "vector", "text"]  # each names a module of features/kinds
 Gate = Literal["x", "q", "k", "out"]
 Derived = Literal["matches", "rates", "relative", "above"]
-PathOrUrl = Annotated[str | Path, AfterValidator(lambda text: text if str(text).startswith(S3_PREFIX) else Path(text))]
+PathOrUrl = Annotated[str | Path, AfterValidator(lambda text: text if URL.match(str(text)) else Path(text))]
 
 
 class Csv(Section):
@@ -61,6 +62,7 @@ class Feature(Section):
     min_count: Count = 5
     max_ids: Count = 1_000_000
     model: str | None = None
+    prompt: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -71,6 +73,8 @@ class Feature(Section):
     def _model_embeds_text(self) -> Self:
         if self.model and self.kind != "text":
             raise ValueError(f"`model` embeds text, and this feature is a {self.kind}. Set kind: text")
+        if self.prompt is not None and not self.model:
+            raise ValueError("`prompt` goes before the text that a `model` embeds, and this feature names no model")
         return self
 
 

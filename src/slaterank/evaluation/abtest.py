@@ -19,6 +19,7 @@ from slaterank.io.database import Database, open_database
 from slaterank.io.formats.raw import find_name, fold
 from slaterank.io.reading import Source, column_names, describe
 from slaterank.io.typed import TypedReader
+from slaterank.logs.pages import key_column
 
 _SAMPLE_RATIO_P = 0.001
 _AA_P = 0.05
@@ -121,8 +122,13 @@ class _Test:
         if all(arm and arm.count() >= 2 and arm.mean(denominator) for arm in (control, treatment)):
             test = self._tt.RatioOfMeans(numerator, denominator, self._before.get(metric))
             found = test.analyze({False: control, True: treatment}, False, True)
-            interval = (found.rel_effect_size_ci_lower, found.rel_effect_size_ci_upper)
-            figures = [found.control, found.treatment, found.rel_effect_size, *interval, found.pvalue]
+            lift = [found.rel_effect_size, found.rel_effect_size_ci_lower, found.rel_effect_size_ci_upper]
+            if found.control * found.treatment < 0:  # a ratio has no interval there, but the difference does
+                difference = (found.effect_size, found.effect_size_ci_lower, found.effect_size_ci_upper)
+                lift = [own / abs(found.control) for own in difference]
+            elif found.control < 0:  # a smaller loss is a gain
+                lift = [-lift[0], -lift[2], -lift[1]]
+            figures = [found.control, found.treatment, *lift, found.pvalue]
         finite = (float(figure) if figure is not None and math.isfinite(figure) else None for figure in figures)
         return dict(zip(("control", "treatment", "lift", "low", "high", "p"), finite, strict=True))
 
@@ -175,7 +181,7 @@ class _Test:
 
     def _frames(self, source: Source) -> Iterator[pl.DataFrame]:
         design = self._design
-        columns = {"unit": id_column(design.unit), "bucket": id_column(design.bucket)}
+        columns = {"unit": key_column(design.unit), "bucket": id_column(design.bucket)}
         columns |= {"slice": id_column(design.by)} if design.by else {}
         columns |= {alias: number_column(name) for name, alias in self._summed.items()}
         columns |= {alias: number_column(design.before[metric]) for metric, alias in self._before.items()}

@@ -32,7 +32,8 @@ def encoder_to_files(encoder: Encoder) -> dict[str, Buffer]:
             own_files[ending] = file_of_content.setdefault(sha256(data).digest(), f"feature-{at}-{ending}")
             files[own_files[ending]] = data
         features[name] = {"values": state.values, "files": own_files}
-    files[FEATURES] = json.dumps({"statistics": encoder.statistics.model_dump(), "features": features}).encode()
+    stored = {"statistics": encoder.statistics.model_dump(), "features": features, "folding": encoder.features.folding}
+    files[FEATURES] = json.dumps(stored).encode()
     return files | catalogue_files(encoder)
 
 
@@ -51,7 +52,7 @@ def catalogue_of_files(files: Files) -> Catalogue | None:
 
 def encoder_of_files(config: Config, files: Files) -> Encoder:
     stored = json.loads(bytes(files[FEATURES]))
-    features = FeatureSet(config)
+    features = FeatureSet(config, stored.get("folding", 1))
     for name, feature in features.all.items():
         entry = stored["features"][name]
         feature.load(SavedState(entry["values"], {ending: files[file] for ending, file in entry["files"].items()}))
@@ -68,7 +69,7 @@ def code_catalogue(encoder: Encoder, earlier: Encoder | None) -> None:
         old = earlier.features.declared.get(feature.name) if earlier else None
         listed = earlier.catalogue if earlier else None
         if listed and feature.column.key in listed.keys and isinstance(old, TextVector) and old.model is feature.model:
-            texts = listed.column(feature.column.key).to_pylist()
+            texts = [text and old.prompt + text for text in listed.column(feature.column.key).to_pylist()]
             feature.model.known |= zip(texts, listed.coded(View.of(old))[:-1, :-1], strict=True)
     encoder.catalogue.coded_arrays(encoder.views)
     for feature in embedded:

@@ -20,6 +20,7 @@ _DTYPES = {
     "U16": "<u2",
     "I8": "i1",
     "U8": "u1",
+    "BF16": "<u2",  # the upper half of a float32, which NumPy has no type for
 }
 
 
@@ -36,6 +37,8 @@ def arrays_of(data: Buffer) -> Arrays:
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
         flat = np.frombuffer(memoryview(data)[start + begin : start + end], _DTYPES[entry["dtype"]])
+        if entry["dtype"] == "BF16":
+            flat = (flat.astype(np.uint32) << 16).view(np.float32)
         arrays[name] = flat.reshape(entry["shape"])
     return arrays
 

@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from slaterank.errors import ConfigError
-from slaterank.io.storage import Place, S3Path, s3
+from slaterank.io.objects import ObjectPath
+from slaterank.io.storage import Place
 
 _held_folders: set[tuple[Path, int]] = set()  # with the thread that holds each, which may take it again
 
@@ -20,10 +21,10 @@ _held_folders: set[tuple[Path, int]] = set()  # with the thread that holds each,
 @contextmanager
 def replacing(place: Place, durable: bool = True) -> Iterator[Path]:
     """A local path to write to. It takes the place of `place` once it is complete and, if `durable`, on the disk."""
-    if isinstance(place, S3Path):
+    if isinstance(place, ObjectPath):
         with tempfile.TemporaryDirectory() as folder:
             yield (local := Path(folder) / "upload")
-            _upload(local, place)
+            place.upload(local)
         return
     place.parent.mkdir(parents=True, exist_ok=True)
     partial = place.with_name(f".{place.name}.partial")  # one fixed name, so the next run clears a killed run's
@@ -47,7 +48,7 @@ def locked_folder(place: Place, wait: bool = False) -> Iterator[None]:
 
     A folder that this call made is removed again if it stays empty. Object storage has no locks.
     """
-    if isinstance(place, S3Path) or (holder := (place.resolve(), threading.get_ident())) in _held_folders:
+    if isinstance(place, ObjectPath) or (holder := (place.resolve(), threading.get_ident())) in _held_folders:
         yield
         return
     folder = holder[0]
@@ -71,9 +72,9 @@ def locked_folder(place: Place, wait: bool = False) -> Iterator[None]:
 def check_writable(place: Place, is_folder: bool = False) -> None:
     """Fail before the work starts, and not after it."""
     try:
-        if isinstance(place, S3Path):
+        if isinstance(place, ObjectPath):
             probe = (place if is_folder else place.parent) / f".probe-{uuid.uuid4().hex}"
-            s3().open_output_stream(probe.key).close()
+            write_bytes(probe, b"")
             probe.unlink()
             return
         if place.exists() and place.is_dir() != is_folder:
@@ -123,15 +124,3 @@ def _publish(partial: Path, target: Path, durable: bool) -> None:
             raise
         shutil.copyfile(partial, target)  # the target is itself a mount point, and can only be filled
         partial.unlink()
-
-
-def _upload(local: Path, target: S3Path) -> None:
-    """An upload that fails half way still publishes its part, so it goes to a hidden key and is then copied."""
-    hidden = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with local.open("rb") as source, s3().open_output_stream(hidden.key, compression=None) as sink:
-            shutil.copyfileobj(source, sink, 8 << 20)
-        s3().copy_file(hidden.key, target.key)
-    finally:
-        with suppress(OSError):
-            hidden.unlink()

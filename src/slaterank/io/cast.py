@@ -10,7 +10,7 @@ from slaterank import limits
 from slaterank.errors import BadValue
 from slaterank.io import cells
 from slaterank.io.columns import Column
-from slaterank.io.notation import DAY_SECONDS, Notation, to_number
+from slaterank.io.notation import CURRENCY_CODE, DAY_SECONDS, Notation, to_number
 from slaterank.io.string_views import array_of
 
 ID_LIST = pl.List(pl.String)
@@ -40,8 +40,9 @@ def number_column(name: str, optional: bool = False) -> Column:
     return Column("number", name, _numbers, optional)
 
 
-def label_column(name: str) -> Column:
-    return Column("label", name, _non_negative_numbers, filled=True)
+def label_column(name: str, is_graded: bool = False) -> Column:
+    """A grade below the lowest that has a gain is allowed to be negative, as junk often is."""
+    return Column("label", name, _grades if is_graded else _non_negative_numbers, filled=True)
 
 
 def time_column(name: str, optional: bool = False, filled: bool = False) -> Column:
@@ -114,8 +115,17 @@ def _numbers(series: pl.Series, column: Column, notation: Notation) -> pl.Series
         numbers = series.cast(pl.Float64, strict=False)
     else:
         numbers = convert_cells(series, lambda cell: to_number(cell, notation), pl.Float64)
+        if dtype == pl.String:
+            check_one_currency(series, column.name, notation)
     finite = numbers.is_finite()
     return numbers if finite.all() else pl.select(pl.when(finite).then(numbers)).to_series()
+
+
+def check_one_currency(texts: pl.Series, name: str, notation: Notation) -> None:
+    codes = texts.str.extract(CURRENCY_CODE.pattern, 0)
+    if len(given := codes.drop_nulls()):
+        first = notation.currencies.setdefault(name, given[0])
+        refuse(codes != first, f"is in another currency than the {first} above it. Convert the column to one")
 
 
 def _are_plain_numbers(texts: pl.Series, notation: Notation) -> bool:
@@ -124,8 +134,19 @@ def _are_plain_numbers(texts: pl.Series, notation: Notation) -> bool:
     return not texts.str.contains(_POINT_MAY_GROUP).any() or notation.decimal_mark() != ","
 
 
+def _label_values(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
+    try:
+        return _numbers(series, column, notation)
+    except BadRow as bad:
+        raise BadRow(bad.index, "is not a number. Write a label as 0 and 1, and grades as numbers") from None
+
+
+def _grades(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
+    return _label_values(series, column, notation).clip(0)
+
+
 def _non_negative_numbers(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
-    numbers = _numbers(series, column, notation)
+    numbers = _label_values(series, column, notation)
     refuse(numbers < 0, "is negative. Use 0 or more")
     return numbers
 

@@ -35,8 +35,12 @@ class Database:
     def value(self, sql: str, **parameters: Any) -> Any:
         return self.rows(sql, **parameters)[0][0]
 
-    def frames(self, sql: str) -> Iterator[pl.DataFrame]:
-        for batch in self._connection.sql(sql).to_arrow_reader(_BATCH_ROWS):
+    def frames(self, sql: str, starts_empty: bool = False) -> Iterator[pl.DataFrame]:
+        """With `starts_empty`, the first frame has the columns and no rows."""
+        reader = self._connection.sql(sql).to_arrow_reader(_BATCH_ROWS)
+        if starts_empty:
+            yield pl.DataFrame(reader.schema.empty_table())
+        for batch in reader:
             yield pl.DataFrame(batch)
 
 

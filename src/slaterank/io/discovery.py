@@ -4,20 +4,26 @@
 """
 
 import logging
+import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Literal
 from urllib.parse import unquote
 
 from slaterank.errors import DataError
-from slaterank.io.storage import Place, S3Path, locate
+from slaterank.io import table_logs
+from slaterank.io.objects import ObjectPath
+from slaterank.io.storage import Place, locate
+from slaterank.io.table_logs import LiveFile, Partitions
 
 log = logging.getLogger(__name__)
 
 Format = Literal["parquet", "csv", "json"]
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".csv", ".tsv", ".txt"), "csv"),
@@ -25,23 +31,42 @@ _FORMATS: dict[str, Format] = {
 }
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _NAMES_A_PART = re.compile(r"(part|data)[-_.]?\d|\d+(_|$)|.*\.(orc|avro|arrow|feather|snappy|lz4|xz|zip)$", re.I)
+SMALL_PART = re.compile(r"(.+)\.part-\d{3}\.parquet")  # of a served log, until it is merged
 
 
 def list_files(source: str | Place, any_text: bool = False) -> list[Place]:
+    return [file.place for file in find_files(source, any_text)]
+
+
+def find_files(source: str | Place, any_text: bool = False) -> list[LiveFile]:
     """Data files in name order. Hidden files and folders, such as `_temporary`, are left out."""
     place = locate(source)
     if place.is_file():
-        return [place]
-    matches = [place] if place.is_dir() else list(_matches(place))
-    in_folders = (file for match in matches if match.is_dir() for file in _walk(match, ()))
-    found = {
-        *(match for match in matches if match.is_file()),
-        *(file for file in in_folders if any_text or _is_data(file)),
-    }
-    files = sorted(_live(found), key=str)
+        return [LiveFile(place, _partition_values(place))]
+    found = _Found()
+    for match in [place] if place.is_dir() else _matches(place):
+        if match.is_dir():
+            found.walk(match.listed() if isinstance(match, ObjectPath) else match, any_text, ())
+        elif match.is_file():
+            found.add(match)
+    files = sorted(found.live(place), key=lambda file: str(file.place))
     if not files:
         raise DataError(f"{source}: no Parquet, CSV, TSV or JSON Lines file is there. Check the path.")
     return files
+
+
+def names_within(files: Sequence[LiveFile]) -> list[str]:
+    """A name of its own for each: with its partitions and, only where those do not suffice, its path in the source."""
+    short = [
+        "/".join([*(f"{name}={value}" for name, value in file.partitions.items()), file.place.name]) for file in files
+    ]
+    uses = Counter(short)
+    folders = zip(*(file.place.absolute().parts[:-1] for file in files), strict=False)
+    shared_parts = sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, folders))
+    return [
+        name if uses[name] == 1 else "/".join(file.place.absolute().parts[shared_parts:])
+        for name, file in zip(short, files, strict=True)
+    ]
 
 
 def format_of(file: Place) -> Format | None:
@@ -55,7 +80,7 @@ def format_of(file: Place) -> Format | None:
     return _FORMATS.get(name.with_suffix("").suffix) if name.suffix in COMPRESSIONS else None
 
 
-def partition_values(file: Place) -> dict[str, str | None]:
+def _partition_values(file: Place) -> Partitions:
     """The columns that folder names such as `day=2026-01-31` give."""
     pairs = (part.split("=", 1) for part in file.parts[:-1] if "=" in part)
     return {unquote(name): None if value == _HIVE_NULL else unquote(value) for name, value in pairs}
@@ -70,20 +95,80 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
-def _walk(folder: Place, above: tuple[Place, ...]) -> Iterator[Place]:
-    """Links are followed, except one that leads back to a folder above it."""
-    real = folder.resolve()
-    if real in above:
-        return
-    for entry in folder.iterdir():
-        if _is_hidden(entry.name):
-            continue
-        if entry.is_dir():
-            yield from _walk(entry, (*above, real))
-        elif entry.is_file():
-            yield entry
-        elif not entry.exists():
-            log.warning(f"{entry} is a link that leads nowhere, and is skipped.")
+class _Found:
+    """The files under a source, and the folders that they are in."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, Place] = {}  # by `_whole_path`
+        self._folders: dict[str, Place] = {}
+
+    def add(self, file: Place) -> None:
+        self._files[_whole_path(file)] = file
+        self._add_folder(file.absolute().parent)
+
+    def walk(self, folder: Place, any_text: bool, above: tuple[Place, ...]) -> None:
+        """Links are followed, except one that leads back to a folder above it."""
+        real = folder.resolve()
+        if real in above:
+            return
+        self._add_folder(folder.absolute())
+        for entry in folder.iterdir():
+            if _is_hidden(entry.name):
+                continue
+            if entry.is_dir():
+                self.walk(entry, any_text, (*above, real))
+            elif entry.is_file():
+                if any_text or _is_data(entry):
+                    self.add(entry)
+            elif isinstance(entry, Path) and entry.is_symlink():
+                log.warning(f"{entry} is a link that leads nowhere, and is skipped.")
+
+    def live(self, source: Place) -> list[LiveFile]:
+        """Less the files that were deleted, replaced or never committed."""
+        files = {path: LiveFile(file, _partition_values(file)) for path, file in self._files.items()}
+        for path, file in self._files.items():
+            if (part := SMALL_PART.fullmatch(file.name)) and _whole_path(file.with_name(part_name(part[1]))) in files:
+                del files[path]
+        of_jobs = {_whole_path(file.absolute().parent) for file in self._files.values() if "-tid-" in file.name}
+        for path, folder in self._folders.items():
+            table_logs.refuse_other_table_formats(folder)
+            if (folder / "_delta_log").is_dir():
+                files = _outside(path, files) | self._of_delta_table(folder, source)
+            elif (folder / "_spark_metadata").is_dir():
+                committed = table_logs.streamed_names(folder / "_spark_metadata")
+                files = _outside(path, files) | {at: own for at, own in files.items() if own.place.name in committed}
+            elif path in of_jobs:
+                for name in table_logs.uncommitted_names(folder):
+                    files.pop(f"{path}/{name}", None)
+        return list(files.values())
+
+    def _add_folder(self, folder: Place) -> None:
+        while (path := _whole_path(folder)) not in self._folders:
+            self._folders[path] = folder
+            folder = folder.parent
+
+    def _of_delta_table(self, table: Place, source: Place) -> dict[str, LiveFile]:
+        """Its live files that the source covers. A glob covers those that it found."""
+        is_whole = f"{_whole_path(table)}/".startswith(f"{_whole_path(source)}/")
+        files = {}
+        for place, partitions in table_logs.delta_files(table):
+            path = _whole_path(place)
+            is_covered = is_whole or path.startswith(f"{_whole_path(source)}/")
+            is_beside = _whole_path(place.absolute().parent) in self._folders
+            if path in self._files or (is_covered and place.is_file()):
+                found = self._files.get(path, place)
+                files[path] = LiveFile(found, _partition_values(found) | partitions)
+            elif is_covered or (is_beside and not place.exists()):
+                raise DataError(f"{table} is a Delta table whose file {place} is missing. Copy all of it again.")
+        return files
+
+
+def _whole_path(place: Place) -> str:
+    return os.path.abspath(place) if isinstance(place, Path) else str(place)
+
+
+def _outside(folder: str, files: dict[str, LiveFile]) -> dict[str, LiveFile]:
+    return {path: file for path, file in files.items() if not path.startswith(f"{folder}/")}
 
 
 def _matches(pattern: Place) -> Iterator[Place]:
@@ -115,61 +200,6 @@ def _expand(place: Place, steps: list[str], above: tuple[Place, ...]) -> Iterato
             yield from _expand(entry, rest, ())
 
 
-def _live(files: set[Place]) -> set[Place]:
-    """A table format keeps deleted files beside live ones. Delta's log tells them apart; the others are refused."""
-    folders: set[Place] = set()
-    for file in files:
-        folder = file.absolute().parent
-        while folder not in folders:
-            folders.add(folder)
-            folder = folder.parent
-    for folder in folders:
-        _refuse_other_table_formats(folder)
-        if (folder / "_delta_log").is_dir():
-            live = _delta_files(folder)
-            prefix = f"{folder}/"
-            files = {f for f in files if not str(f.absolute()).startswith(prefix) or f.resolve() in live}
-    return files
-
-
-def _refuse_other_table_formats(folder: Place) -> None:
-    metadata = folder / "metadata"
-    is_iceberg = metadata.is_dir() and any(".metadata.json" in entry.name for entry in metadata.iterdir())
-    if is_iceberg or (folder / ".hoodie").is_dir():
-        raise DataError(
-            f"{folder} is {'an Iceberg' if is_iceberg else 'a Hudi'} table. Its folder holds deleted rows too, so"
-            " reading the files would be wrong. Export the table to plain Parquet, or to Delta."
-        )
-
-
-def _delta_files(table: Place) -> set[Place]:
-    try:
-        import deltalake
-    except ImportError:
-        raise DataError(f"{table} is a Delta table, which needs the `delta` extra: pip install deltalake") from None
-    try:
-        delta = deltalake.DeltaTable(
-            str(table), storage_options={"allow_http": "true"} if isinstance(table, S3Path) else None
-        )
-        uris = delta.file_uris()
-        settings = delta.metadata().configuration
-    except (deltalake.exceptions.DeltaError, OSError) as error:
-        raise DataError(f"{table} cannot be read as a Delta table: {error}") from None
-    renamed = settings.get("delta.columnMapping.mode", "none") != "none"
-    if renamed or ("deletionVectors" in (delta.protocol().reader_features or []) and _has_deleted_rows(delta)):
-        raise DataError(f"{table} uses Delta's deletion vectors or column mapping. Export it to plain Parquet.")
-    places = [locate(uri.removeprefix("file://")) for uri in uris]
-    return {found.resolve() for place in places for found in (place, _unquoted(place))}
-
-
-def _has_deleted_rows(delta: Any) -> bool:
-    return any(batch.num_rows for batch in delta.deletion_vectors())
-
-
-def _unquoted(place: Place) -> Place:
-    return Path(unquote(str(place))) if isinstance(place, Path) else S3Path(unquote(place.key))
-
-
-def part_name(run: str, number: int | None) -> str:
-    """Of a served log's small part, or with None of the one that replaces all of that run's."""
+def part_name(run: str, number: int | None = None) -> str:
+    """Of a served log's small part, or without a number of the one that replaces all of that run's."""
     return f"{run}.parquet" if number is None else f"{run}.part-{number:03}.parquet"

@@ -13,10 +13,32 @@ from slaterank.errors import BadValue
 
 DAY_SECONDS = 86_400
 MISSING_WORDS = frozenset(
-    ["", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n", "-", "(not set)", "(none)", "(null)", "nil"]
+    [
+        "",
+        "na",
+        "n/a",
+        "#n/a",
+        "nan",
+        "null",
+        "none",
+        "nat",
+        "<na>",
+        "\\n",
+        "-",
+        "(not set)",
+        "(none)",
+        "(null)",
+        "nil",
+        "undefined",
+    ]
 )
 _LONGEST_NUMBER = 400
 _CURRENCIES = "$€£¥₹₫฿₱₩ \u00a0"
+_CODES = (
+    "AED|ARS|AUD|BDT|BGN|BHD|BRL|CAD|CHF|CLP|CNY|COP|CZK|DKK|EGP|EUR|GBP|HKD|HUF|IDR|ILS|INR|ISK|JOD|JPY|KES|KRW|KWD"
+    "|KZT|LKR|MAD|MXN|MYR|NGN|NOK|NZD|OMR|PEN|PHP|PKR|PLN|QAR|RMB|RON|RSD|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|USD|VND|ZAR"
+)
+CURRENCY_CODE = re.compile(f"^(?:{_CODES})|(?:{_CODES})$")  # as a product feed writes 40.39 USD
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "t": 1.0, "f": 0.0, "y": 1.0, "n": 0.0}
 _PLAIN = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.I)
 _DECIMAL_COMMA = re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?(e[+-]?\d+)?", re.I)
@@ -59,6 +81,7 @@ class Notation:
     decimal: str | None = None
     date_format: str | None = None
     evidence: Callable[[], Iterable[Evidence]] = tuple
+    currencies: dict[str, str] = field(default_factory=dict)  # the code that each column has had so far
 
     def decimal_mark(self) -> str | None:
         """Points win over commas, so that a stray 2,5 beside 19.99 does not turn 9.125 into 9125."""
@@ -83,6 +106,7 @@ def to_number(value: Any, notation: Notation) -> float:
 
 def _bare_digits(text: str) -> str:
     text = text.strip()
+    text = CURRENCY_CODE.sub("", text, count=1) or text
     return _GROUPING_SPACE.sub("", text.strip(_CURRENCIES) or text).replace("\u2212", "-")
 
 

@@ -1,25 +1,34 @@
 """Any source as batches of untyped columns."""
 
 import csv
+import shutil
+import uuid
 import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
 
 from slaterank.errors import DataError
-from slaterank.io.discovery import format_of, list_files, partition_values
+from slaterank.io.discovery import SMALL_PART, find_files, format_of
 from slaterank.io.formats.delimited import read_delimited
 from slaterank.io.formats.in_memory import TABLE, read_table
 from slaterank.io.formats.json_lines import read_json_lines
 from slaterank.io.formats.parquet import read_parquet
 from slaterank.io.formats.raw import IsHeader, RawBatch, Wanted
+from slaterank.io.objects import SMALL_BYTES, ObjectPath
+from slaterank.io.scratch import scratch_folder
 from slaterank.io.storage import Place
+from slaterank.io.table_logs import Partitions
 
-Source = Any  # a file, folder, glob or URL, or a Polars, pandas or Arrow table
+Source = Any  # a file, folder, glob or URL, a Polars, pandas or Arrow table, or `Fetched` files
+_FETCHING_THREADS = 16
+_LISTINGS = 3  # that are tried, while a server merges its log's parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +37,15 @@ class Split:
 
     source: Source
     row_groups: Sequence[int] | None = None
+    partitions: Partitions = field(default_factory=dict)
+
+
+@dataclass
+class Fetched:
+    """A source's files as they were at one moment, to be read several times."""
+
+    origin: str
+    splits: list[Split]
 
 
 def is_stored(source: Source) -> bool:
@@ -35,11 +53,47 @@ def is_stored(source: Source) -> bool:
 
 
 def describe(source: Source) -> str:
+    if isinstance(source, Fetched):
+        return source.origin
     return str(source) if is_stored(source) else TABLE
 
 
 def whole_files(source: Source) -> list[Split]:
-    return [Split(file) for file in list_files(source)] if is_stored(source) else [Split(source)]
+    if isinstance(source, Fetched):
+        return source.splits
+    if not is_stored(source):
+        return [Split(source)]
+    return [Split(file.place, partitions=file.partitions) for file in find_files(source)]
+
+
+@contextmanager
+def fetched(source: Source) -> Iterator[Source]:
+    """Small objects are downloaded once, in parallel. A served log's small parts are copied, since they soon vanish."""
+    if not is_stored(source):
+        yield source
+        return
+    with scratch_folder() as folder, ThreadPoolExecutor(_FETCHING_THREADS) as threads:
+        for attempt in range(1, _LISTINGS + 1):
+            try:
+                splits = list(threads.map(lambda split: _copied(split, folder), whole_files(source)))
+                break
+            except FileNotFoundError:
+                if attempt == _LISTINGS:
+                    raise
+        yield Fetched(str(source), splits)
+
+
+def _copied(split: Split, folder: Path) -> Split:
+    file = split.source
+    if isinstance(file, ObjectPath) and file.info().size <= SMALL_BYTES:
+        copy = folder / uuid.uuid4().hex
+        copy.write_bytes(file.read_bytes())
+        return replace(split, source=replace(file, copy=copy))
+    if isinstance(file, Path) and SMALL_PART.fullmatch(file.name):
+        copy = folder.joinpath(*file.resolve().parts[1:])
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        return replace(split, source=shutil.copyfile(file, copy))
+    return split
 
 
 def read_raw(split: Split, wanted: Wanted, is_header: IsHeader) -> Iterator[RawBatch]:
@@ -48,7 +102,7 @@ def read_raw(split: Split, wanted: Wanted, is_header: IsHeader) -> Iterator[RawB
         if not is_stored(split.source):
             yield from read_table(split.source, wanted)
             return
-        partitions = partition_values(split.source)
+        partitions = split.partitions
         for batch in _read_file(split, wanted, is_header):
             for name in [name for name in partitions if name not in batch.names]:
                 batch.names = [*batch.names, name]

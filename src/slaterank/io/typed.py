@@ -27,10 +27,12 @@ class TypedReader:
         self._csv = csv
         self.names: dict[str, None] = {}  # of all the columns in the splits read so far, in order
         self._wanted = {fold(column.name) for column in self.columns}
+        self._wanted |= {fold(column.stand_in.name) for column in self.columns if column.stand_in}
         required = [column for column in self.columns if not column.optional]
         self._header_names = {fold(column.name) for column in required[:2]}
         self._evidence: dict[str, Evidence] = {}
         self._shows_a_point = False
+        self._currencies: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
         for split in self._files:
@@ -38,10 +40,13 @@ class TypedReader:
         check_source(describe(self.source), self.columns, list(self.names))
 
     def read(self, split: Split) -> Iterator[pl.DataFrame]:
-        notation = Notation(self._csv.decimal, self._csv.date_format, partial(self._evidence_for, split))
+        notation = Notation(
+            self._csv.decimal, self._csv.date_format, partial(self._evidence_for, split), self._currencies
+        )
         self._shows_a_point = False
         for batch in self._raw(split):
             self._shows_a_point = self._shows_a_point or any(map(_has_plain_decimal, self._numeric(batch)))
+            _add_stand_ins(batch, self.columns)
             self.names |= dict.fromkeys(batch.names)
             _require([c for c in self.columns if c.filled or not batch.sparse], batch.names, batch.origin)
             frame = cast_batch(batch, self.columns, notation)
@@ -120,6 +125,15 @@ def cast_batch(batch: RawBatch, columns: Sequence[Column], notation: Notation) -
 def vector_width(vectors: pl.Series) -> int:
     lengths = vectors.list.len().drop_nulls()
     return lengths[0] if len(lengths) else 0
+
+
+def _add_stand_ins(batch: RawBatch, columns: Sequence[Column]) -> None:
+    for column in columns:
+        if not column.stand_in or any(find_name(name, batch.names) for name in (column.name, column.stand_in.unless)):
+            continue
+        if found := find_name(column.stand_in.name, batch.names):
+            batch.columns[column.name] = batch.columns[found]
+            batch.names = [*batch.names, column.name]
 
 
 def _has_plain_decimal(series: pl.Series) -> bool:

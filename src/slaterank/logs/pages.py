@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
+from uuid import UUID
 
 import numpy as np
 import polars as pl
@@ -11,8 +12,10 @@ import polars as pl
 from slaterank import limits
 from slaterank.config import Config
 from slaterank.errors import DataError
+from slaterank.io.cast import id_column
 from slaterank.io.columns import Column
 from slaterank.io.external_sort import KEY, ExternalSort
+from slaterank.io.notation import MISSING_WORDS, Notation
 from slaterank.io.reading import Source, describe
 from slaterank.io.typed import TypedReader
 from slaterank.logs.roles import item_column, page_column, position_columns
@@ -24,7 +27,7 @@ FIRST = "@first"  # true in the top row of each page
 TIME = "@time"  # the earliest time on the page, in days
 CHUNK_ROWS = 16_384
 # How exports spell a missing user or page, in lower case.
-NOBODY = ["null", "none", "nan", "\\n", "undefined", "(not set)", "00000000-0000-0000-0000-000000000000", "0" * 32]
+NOBODY = sorted(MISSING_WORDS - {"nat", "nil"} | {"anonymous", "guest", "0" * 32, str(UUID(int=0))})
 
 
 def is_nobody(text: str | None) -> bool:
@@ -34,6 +37,16 @@ def is_nobody(text: str | None) -> bool:
 def without_nobody(ids: pl.Series) -> pl.Series:
     """With null for each spelling of nobody."""
     return ids.set(ids.str.to_lowercase().is_in(NOBODY).fill_null(False), None)
+
+
+def key_column(name: str, optional: bool = False, filled: bool = False) -> Column:
+    """The id of a user or a page, in which nobody is missing."""
+    return Column("key", name, _keys, optional, filled)
+
+
+def _keys(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
+    ids = id_column(column.name).cast(series, column, notation)
+    return ids if series.dtype.is_integer() else without_nobody(ids)
 
 
 def stable_hash(ids: pl.Series) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The columns that have a role in a log, and how each is read."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -8,11 +9,13 @@ import polars as pl
 from slaterank.config import Config
 from slaterank.io import cells
 from slaterank.io.cast import ID_LIST, convert_cells, id_column, label_column, number_column, raw_column, time_column
-from slaterank.io.columns import Column
+from slaterank.io.columns import Column, StandIn
 from slaterank.io.notation import Notation
 
 # Columns of a served log.
 ARM = "arm"
+SHUFFLED = "shuffled"
+UPSTREAM_RANK = "upstream_rank"
 SHUFFLE_CHANCE = "shuffle_chance"
 SHUFFLE_SET = "shuffle_set"  # the first slot of the answer that a row was in
 
@@ -37,6 +40,14 @@ def position_columns(config: Config) -> list[Column]:
     return [number_column(config.columns.position)] if config.columns.position else []
 
 
+def upstream_rank_column(config: Config, column: Column) -> Column:
+    """A log from before the launch has neither of a served log's two columns. It is in the live ranker's order."""
+    position = config.columns.position
+    if column.name != UPSTREAM_RANK or not position:
+        return column
+    return replace(column, stand_in=StandIn(position, unless=config.columns.shuffled or SHUFFLED))
+
+
 def time_columns(config: Config) -> list[Column]:
     return [time_column(config.columns.time, filled=True)] if config.columns.time else []
 
@@ -44,7 +55,9 @@ def time_columns(config: Config) -> list[Column]:
 def outcome_columns(config: Config) -> list[Column]:
     """What training and evaluation read besides the features. Earlier days may lack all but the labels."""
     roles = config.columns
-    columns = [label_column(name) for name in (*config.labels, roles.weight) if name]
+    columns = [
+        label_column(name, min(config.gains.get(name, [0])) > 0) for name in (*config.labels, roles.weight) if name
+    ]
     ids = [roles.user]
     numbers = [roles.shuffled, roles.upstream_rank, roles.revenue]
     if roles.shuffled:

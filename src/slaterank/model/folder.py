@@ -22,7 +22,8 @@ from pydantic import BaseModel, ValidationError
 from slaterank.errors import ModelError
 from slaterank.io.arrays import Buffer
 from slaterank.io.atomic import check_writable, locked_folder, write_bytes
-from slaterank.io.storage import Place, S3Path, remove_tree, size_and_time
+from slaterank.io.objects import ObjectPath
+from slaterank.io.storage import Place, remove_tree, size_and_time
 from slaterank.model.migrations.v1 import stranded_folder
 
 FORMAT = 3
@@ -72,7 +73,7 @@ def check_digest(file: Place, found: str, expected: str) -> None:
 def signature(place: Place) -> tuple[object, ...]:
     """Changes whenever the model is written, or a link to it is moved."""
     with suppress(OSError, ModelError):
-        if isinstance(place, S3Path):
+        if isinstance(place, ObjectPath):
             manifest = read_manifest(place)
             return manifest, size_and_time(_files_folder(place, manifest) / CONFIG)
         files = [*place.iterdir(), place / STAGING / MANIFEST]
@@ -90,7 +91,7 @@ def is_model(place: Place) -> bool:
 
 def check_target(place: Place) -> None:
     """Refuse a place that holds something else, or that cannot be written."""
-    ignored = (OWN_PREFIX, f".{OWN_PREFIX}", "lost+found", *(["version-"] if isinstance(place, S3Path) else []))
+    ignored = (OWN_PREFIX, f".{OWN_PREFIX}", "lost+found", *(["version-"] if isinstance(place, ObjectPath) else []))
     is_empty = place.is_dir() and all(entry.name.startswith(ignored) for entry in place.iterdir())
     if place.exists() and not is_empty and not is_model(place):
         raise ModelError(f"{place} exists and is not a slaterank model, so it is left alone. Choose another place.")
@@ -102,7 +103,7 @@ def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None)
     checksums = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items()) if name != CONFIG}
     manifest = Manifest(format=FORMAT, files=checksums, rank=rank)
     try:
-        if isinstance(place, S3Path):
+        if isinstance(place, ObjectPath):
             check_target(place)
             _write_objects(place, files, manifest)
             return manifest
@@ -124,7 +125,7 @@ def restore_stranded(place: Place) -> None:
 
 def read_manifest(place: Place) -> Manifest:
     """That of the newest committed model."""
-    folders = [place] if isinstance(place, S3Path) else [place / STAGING, stranded_folder(place) or place]
+    folders = [place] if isinstance(place, ObjectPath) else [place / STAGING, stranded_folder(place) or place]
     for folder in folders:
         with suppress(FileNotFoundError, NotADirectoryError):
             try:
@@ -144,7 +145,7 @@ def locate_file(place: Place, manifest: Manifest, name: str) -> Place:
 def _files_folder(place: Place, manifest: Manifest) -> Place:
     if manifest.prefix:
         return place / Path(manifest.prefix).name
-    return place if isinstance(place, S3Path) else stranded_folder(place) or place
+    return place if isinstance(place, ObjectPath) else stranded_folder(place) or place
 
 
 def _read(place: Place, read_file: ReadFile) -> tuple[Manifest, Files]:
@@ -192,7 +193,7 @@ def _move_into_place(folder: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def _write_objects(place: S3Path, files: Files, manifest: Manifest) -> None:
+def _write_objects(place: ObjectPath, files: Files, manifest: Manifest) -> None:
     prefix = f"version-{uuid.uuid4().hex[:12]}"
     try:
         for name, data in files.items():

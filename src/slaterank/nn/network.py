@@ -65,7 +65,7 @@ class PointwiseHead(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[R, D] -> [R, L]"""
-        return self.out(self.norm(x + self.feed(x)))
+        return _in_float32(self.out, self.norm(x + self.feed(x)))
 
 
 class RankExtrapolation(nn.Module):
@@ -206,13 +206,22 @@ class Network(nn.Module):
 
         Otherwise, on a log in the old ranker's order, it learns an item's relevance from the items above it.
         """
-        if not self.pointwise:
-            return self.head(decoded)
-        return states.pointwise + self.head(decoded) if self.decoder.layers else states.pointwise
+        if self.pointwise and not self.decoder.layers:
+            return states.pointwise
+        logits = _in_float32(self.head, decoded)
+        return states.pointwise + logits if self.pointwise else logits
 
     def _first_projections(self, states: ItemStates) -> list[Tensor]:
         has_out_gate = "out" in self.layout.config.model.gates
         return [states.query, states.key, states.value, *([states.out_gate] if has_out_gate else [])]
+
+
+def _in_float32(head: nn.Linear, x: Tensor) -> Tensor:
+    """Autocast would round the logits to bfloat16, whose steps are coarser than the differences between items."""
+    if not torch.is_autocast_enabled(x.device.type):
+        return head(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return head(x.float())
 
 
 def _real_rows_per_page(gathered: Gathered, real: Tensor | None) -> Tensor:

@@ -20,6 +20,7 @@ from slaterank.features.derived.text_matches import document_frequencies, freque
 from slaterank.features.hashing import combine
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.kinds.protocol import FeatureKind, RowContext
+from slaterank.features.text.terms import FOLDING
 from slaterank.io.arrays import Arrays, arrays_of, arrays_to_bytes
 from slaterank.io.atomic import write_bytes
 from slaterank.logs.audit import Audit
@@ -56,6 +57,7 @@ class CountJob:
     by_day: bool  # rates come from earlier days, and else from other folds
     position_base: int | None
     settled_queries: Sequence[str] = ()  # those of the model that training continues from
+    folding: int = FOLDING
 
     @cached_property
     def catalogue(self) -> Catalogue | None:
@@ -139,7 +141,7 @@ def sum_tables(total: dict[Name, CountTable], new: dict[Name, CountTable]) -> No
 class _Counter:
     def __init__(self, job: CountJob) -> None:
         self._job = job
-        self._features = FeatureSet(job.config)
+        self._features = FeatureSet(job.config, job.folding)
         self.counts = ShardCounts()
         self.audit = Audit(job.config)
         self.has_seen = False
@@ -166,9 +168,8 @@ class _Counter:
         if queries:
             first_rows = np.unique(rows.item_hashes[:, 0], return_index=True)[1]
             searched = (f for f in self._unlisted if f.name not in (*queries, config.columns.item))
-            found = {
-                frequency_table_name(f.name): document_frequencies(rows[terms_view(f)][first_rows]) for f in searched
-            }
+            terms = {own.name: rows[terms_view(own, self._job.folding)][first_rows] for own in searched}
+            found = {frequency_table_name(name): document_frequencies(own) for name, own in terms.items()}
             sum_tables(self.counts.documents, found)
 
     def _count_slots(self, pages: Pages, outcomes: np.ndarray) -> None:

@@ -62,8 +62,8 @@ class Merge:
         """`earlier` is any encoder whose embedded texts may be used again."""
         config = self.job.config
         workspace = self.job.workspace
-        features = FeatureSet(config)
-        total = self._total(FeatureSet(config))
+        features = FeatureSet(config, self.job.folding)
+        total = self._total(FeatureSet(config, self.job.folding))
         for name, feature in features.all.items():
             feature.fit(total.summaries.get(name, pl.DataFrame()), self._warm_start(feature))
         statistics = self._statistics(features, total)

@@ -10,8 +10,9 @@ from pydantic import BaseModel
 from slaterank.config import Config
 from slaterank.io.atomic import replacing
 from slaterank.io.columns import Column
-from slaterank.io.discovery import format_of, list_files, partition_values
+from slaterank.io.discovery import find_files, format_of, names_within
 from slaterank.io.formats.parquet import row_group_sizes
+from slaterank.io.objects import SMALL_BYTES, ObjectPath
 from slaterank.io.reading import Source, Split, describe, is_stored, reading
 from slaterank.io.storage import Place, size_and_time
 from slaterank.io.typed import TypedReader, vector_width
@@ -27,16 +28,16 @@ _INDEX_ROW_GROUP = 16_384
 
 
 class InputFile(BaseModel):
+    """Named within its source, so that a log may move together with its prepared folder."""
+
     name: str
     size: int
     written: int
 
     @classmethod
-    def of(cls, file: Place) -> "InputFile":
-        """Named without its folder, so that a log may move together with its prepared folder."""
+    def of(cls, file: Place, name: str) -> "InputFile":
         size, written = size_and_time(file)
-        partitions = [f"{name}={value}" for name, value in partition_values(file).items()]
-        return cls(name="/".join([*partitions, file.name]), size=size, written=written // 10**6)
+        return cls(name=name, size=size, written=written // 10**6)
 
 
 class Parsed(BaseModel):
@@ -64,7 +65,8 @@ class ParseTask:
 
 
 def input_files(source: Source) -> list[InputFile]:
-    return [InputFile.of(file) for file in list_files(source)] if is_stored(source) else []
+    files = find_files(source) if is_stored(source) else []
+    return [InputFile.of(file.place, name) for file, name in zip(files, names_within(files), strict=True)]
 
 
 def parse_tasks(job: ParseJob, role: str) -> list[ParseTask]:
@@ -76,10 +78,11 @@ def parse_tasks(job: ParseJob, role: str) -> list[ParseTask]:
     )
     if not is_stored(job.source):
         return [ParseTask(key_of(role, reading_options), Split(job.source))]
+    files = find_files(job.source)
     return [
-        ParseTask(key_of(InputFile.of(file), row_groups, reading_options), Split(file, row_groups))
-        for file in list_files(job.source)
-        for row_groups in _row_group_ranges(file)
+        ParseTask(key_of(InputFile.of(file, name), groups, reading_options), Split(file, groups, partitions))
+        for (file, partitions), name in zip(files, names_within(files), strict=True)
+        for groups in _row_group_ranges(file)
     ]
 
 
@@ -105,6 +108,8 @@ def parse_split(job: ParseJob, task: ParseTask) -> Parsed:
 
 def _row_group_ranges(file: Place) -> list[list[int] | None]:
     with reading(str(file)):
+        if isinstance(file, ObjectPath) and file.info().size <= SMALL_BYTES:  # asking would cost as much as reading it
+            return [None]
         sizes = np.array(row_group_sizes(file) if format_of(file) == "parquet" else [], int)
     if sizes.sum() <= SPLIT_ROWS:
         return [None]

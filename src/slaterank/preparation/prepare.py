@@ -3,8 +3,10 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
+import polars as pl
 from pydantic import BaseModel
 
 from slaterank.config import Config, changed
@@ -13,13 +15,16 @@ from slaterank.features.catalogue import Catalogue
 from slaterank.features.columns import feature_columns, open_catalogue, optional_where_listed, value_views
 from slaterank.features.encoder import Encoder
 from slaterank.features.kinds import FeatureSet
+from slaterank.features.text.terms import FOLDING
 from slaterank.io.atomic import check_writable, locked_folder, write_bytes
+from slaterank.io.cast import id_column, number_column
 from slaterank.io.columns import Column, merge_columns
 from slaterank.io.formats.raw import find_name
-from slaterank.io.reading import Source, describe, is_stored
-from slaterank.io.storage import Place
-from slaterank.io.typed import check_source
+from slaterank.io.reading import Source, describe, is_stored, whole_files
+from slaterank.io.storage import Place, locate
+from slaterank.io.typed import TypedReader, check_source
 from slaterank.logs import roles
+from slaterank.logs.currencies import currency_column, currency_warning
 from slaterank.logs.pages import HASH
 from slaterank.logs.positions import position_base
 from slaterank.model.ranker import Ranker
@@ -64,7 +69,7 @@ def following(config: Config, earlier_residual: bool) -> Config:
 
 
 def prepare(
-    config: Config, sources: Sources, out: Place, workers: Workers, start: Ranker | None = None
+    config: Config, sources: Sources, out: Place, workers: Workers, start: Ranker | None = None, folding: int = FOLDING
 ) -> Prepared | None:
     """`config` is resolved. None if `start` has seen every page, and has this very network."""
     if out.exists() and not (
@@ -72,8 +77,11 @@ def prepare(
     ):
         raise ConfigError(f"{out} exists and is not a prepared folder, so it is left alone. Choose another --out.")
     check_writable(out, is_folder=True)
+    if workers.are_elsewhere:  # and so have working folders of their own
+        out = out.absolute()
+        sources = Sources(*(locate(own).absolute() if is_stored(own) else own for own in vars(sources).values()))
     with locked_folder(out):
-        run = _Preparation(config, sources, Workspace(out), workers, start)
+        run = _Preparation(config, sources, Workspace(out), workers, start, folding)
         manifest = run.manifest()
         write_bytes(out / MANIFEST, manifest.model_dump_json().encode())
         run.workspace.remove_unused()
@@ -82,8 +90,15 @@ def prepare(
 
 class _Preparation:
     def __init__(
-        self, config: Config, sources: Sources, workspace: Workspace, workers: Workers, start: Ranker | None
+        self,
+        config: Config,
+        sources: Sources,
+        workspace: Workspace,
+        workers: Workers,
+        start: Ranker | None,
+        folding: int,
     ) -> None:
+        self._folding = folding
         self.config = config
         self.sources = sources
         self.workspace = workspace
@@ -120,6 +135,7 @@ class _Preparation:
             self._rates_by_day(shards),
             self._position_base(shards),
             start.encoder.statistics.queries if start else (),
+            self._folding,
         )
         counted = self._count(job, shards)
         manifest.encoder = self._merge(job, counted)
@@ -146,7 +162,7 @@ class _Preparation:
             catalogue = (
                 inherited
                 if self.sources.items is None
-                else open_catalogue(self.sources.items, config, FeatureSet(config), sizes=self._widths)
+                else open_catalogue(self.sources.items, config, FeatureSet(config, self._folding), sizes=self._widths)
             )
             assert catalogue
             write_bytes(file, bytes(catalogue.to_bytes()))
@@ -156,7 +172,7 @@ class _Preparation:
 
     def _columns(self) -> list[Column]:
         config = self.config
-        columns = feature_columns(FeatureSet(config))
+        columns = feature_columns(FeatureSet(config, self._folding))
         for name, view in value_views(config).items():  # a log of the past may well lack today's boosts and amounts
             columns.append(replace(view.parser.column, optional=name != config.columns.price))
         columns = [
@@ -208,6 +224,27 @@ class _Preparation:
         if role == "train":
             self._warn_of_absent_columns(names)
             self._warn_of_unnamed_shuffling(names)
+            self._warn_of_currencies(names)
+
+    def _warn_of_currencies(self, names: list[str]) -> None:
+        """From the first rows of some files, or else from the catalogue."""
+        price = self.config.columns.price
+        listed = [key.partition(":")[2] for key in self._catalogue.keys] if self._catalogue else []
+        for source, own in ((self.sources.train, names), (self.sources.items, listed)):
+            name = currency_column(own)
+            if source is None or not (price and name and find_name(price, own)):
+                continue
+            columns = [
+                roles.item_column(self.config),
+                id_column(name, optional=True),
+                number_column(price, optional=True),
+            ]
+            reader = TypedReader(source, columns, self.config.data.csv)
+            splits = whole_files(source)
+            frames = [frame for split in splits[:: 1 + len(splits) // 20] for frame in islice(reader.read(split), 4)]
+            _, currencies, prices = pl.concat(frames)
+            if warning := currency_warning(name, currencies, price, prices):
+                log.warning(f"{describe(source)}: {warning}")
 
     def _warn_of_unnamed_shuffling(self, names: list[str]) -> None:
         config = self.config
@@ -225,7 +262,8 @@ class _Preparation:
                 )
         for role in ("shuffled", "upstream_rank", "revenue"):
             if (name := getattr(self.config.columns, role)) and not find_name(name, names):
-                log.warning(f"{self._origin} has no column '{name}', which columns.{role} names.")
+                level = logging.INFO if name == roles.SHUFFLED else logging.WARNING  # a served log will bring that
+                log.log(level, f"{self._origin} has no column '{name}', which columns.{role} names.")
 
     def _warn_of_shared_pages(
         self, shards: list[Regrouped], valid_shards: list[Regrouped], selection: Selection

@@ -48,11 +48,13 @@ class Manifest(BaseModel):
 def settings_of(config: Config) -> dict[str, Any]:
     return {
         "columns": config.columns.model_dump(exclude=None if config.columns.revenue else {"revenue"}),
-        "data.skip_unshown": config.data.skip_unshown or None,  # these two are absent from folders of format 2
+        "data.skip_unshown": config.data.skip_unshown or None,  # unset keys are absent, as in format 2
         "labels": config.labels,
         "gains": config.model_dump(mode="json")["gains"],
         "groups": [
-            [group, name, spec.model_dump()] for group, own in config.groups.items() for name, spec in own.items()
+            [group, name, spec.model_dump(exclude=None if spec.prompt is not None else {"prompt"})]
+            for group, own in config.groups.items()
+            for name, spec in own.items()
         ],
         "data.csv": config.data.csv.model_dump(),
         "model.derived": sorted(config.model.derived),

@@ -106,13 +106,16 @@ def process_group(device: Device = "auto") -> Iterator[ProcessGroup]:
         raise ConfigError("--device cuda: PyTorch finds no GPU here. Use --device cpu, or install a CUDA build.")
     chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if uses_gpu else torch.device("cpu")
     is_ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if uses_gpu and chosen.index >= torch.cuda.device_count():
+        raise ConfigError(
+            f"Process {chosen.index} of this machine has no GPU of its own, since there are"
+            f" {torch.cuda.device_count()}. Start one process per GPU, or use --device cpu."
+        )
     if uses_gpu:
         torch.cuda.set_device(chosen)
     if is_ours:
         dist.init_process_group("nccl" if uses_gpu else "gloo", timeout=_TIMEOUT)
-    try:
-        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        yield ProcessGroup(rank, size, chosen)
-    finally:
-        if is_ours:
-            dist.destroy_process_group()
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    yield ProcessGroup(rank, size, chosen)
+    if is_ours:  # only on success: with NCCL, closing blocks while the others wait for this process
+        dist.destroy_process_group()

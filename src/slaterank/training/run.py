@@ -12,12 +12,13 @@ import torch
 
 from slaterank.config import Config
 from slaterank.errors import ConfigError, ModelError, TrainingError
+from slaterank.features.text.terms import FOLDING
 from slaterank.io.arrays import Arrays
 from slaterank.io.atomic import locked_folder
 from slaterank.io.scratch import scratch_folder
 from slaterank.io.storage import Place
 from slaterank.model.folder import check_target, is_model, restore_stranded
-from slaterank.model.migrations import encoder_to_resume
+from slaterank.model.migrations import encoder_to_resume, folding_to_resume
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker, with_config
 from slaterank.model.terms import check_servable
@@ -62,7 +63,8 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
         checkpoint = _find_checkpoint(place, options.resume, processes)
         config = follow_residual(config, checkpoint, start)
         tracker = stack.enter_context(open_tracker(None if processes.rank else options.track, config, out))
-        data = processes.run_everywhere(lambda: stack.enter_context(prepared_data(config, sources, options)))
+        folding = folding_to_resume(checkpoint.progress.first_format) if checkpoint else FOLDING
+        data = processes.run_everywhere(lambda: stack.enter_context(prepared_data(config, sources, options, folding)))
         name = run_name(data, start) if data else ""
         if len(set(processes.all_gather(name))) > 1:
             raise TrainingError("The processes read different data or configs. Give each the whole of the same log.")
@@ -86,14 +88,16 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
 
 
 @contextmanager
-def prepared_data(config: Config, sources: Sources | None, options: Options) -> Iterator[Prepared | None]:
+def prepared_data(
+    config: Config, sources: Sources | None, options: Options, folding: int = FOLDING
+) -> Iterator[Prepared | None]:
     """The prepared folder that the options name, or else a temporary one."""
     if options.prepared:
         yield open_prepared(options.prepared, config, options.start)
         return
     with scratch_folder() as folder:
         with open_workers(options.workers) as workers:
-            data = prepare(config, sources or Sources.of(config), folder, workers, options.start)
+            data = prepare(config, sources or Sources.of(config), folder, workers, options.start, folding)
         yield data
 
 

@@ -80,6 +80,11 @@ class BoundRule:
             has_numbers = any(as_number(text) is not None for text in known)
             return None if has_numbers else f"The rule '{self.rule.name}' has a range, but its column holds no numbers."
         wanted = sorted(text for text in self.selector.wanted if text is not None)
+        if listing := next((text for text in islice(known, _OFFERED_FROM) if self._lists_a_wanted_value(text)), None):
+            return (
+                f"The rule '{self.rule.name}' does not match {shown(listing)}, which is one value."
+                " If it is a list, separate its entries by |, or declare the column as tags."
+            )
         are_flags = {*wanted, *islice(known, 3)} <= {"0", "1"}
         if None in self.selector.wanted or are_flags or not self.selector.wanted.isdisjoint(known):
             return None
@@ -89,6 +94,11 @@ class BoundRule:
             f"No item has {shown(wanted[0])}, which the rule '{self.rule.name}' names."
             f" The nearest value is {shown(offered[close[0]])}."
         )
+
+    def _lists_a_wanted_value(self, text: str) -> bool:
+        assert self.selector
+        pieces = [piece.strip() for piece in text.replace(";", ",").split(",")]
+        return text not in self.selector.wanted and not self.selector.wanted.isdisjoint(pieces)
 
 
 def as_number(text: str) -> float | None:

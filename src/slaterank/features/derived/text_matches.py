@@ -41,12 +41,14 @@ _DOCUMENTS = -1
 _TOTAL_LENGTH = -2
 
 
-def terms_view(feature: FeatureKind) -> View:
-    return View(f"terms:{feature.name}", feature, partial(_hashed_pieces, terms_of, _FIELD_TERMS, np.int32))
+def terms_view(feature: FeatureKind, folding: int) -> View:
+    split = partial(terms_of, folding=folding)
+    return View(f"terms:{feature.name}", feature, partial(_hashed_pieces, split, _FIELD_TERMS, np.int32))
 
 
-def ngrams_view(feature: FeatureKind) -> View:
-    return View(f"ngrams:{feature.name}", feature, partial(_hashed_pieces, ngrams_of, _FIELD_NGRAMS, np.uint16))
+def ngrams_view(feature: FeatureKind, folding: int) -> View:
+    split = partial(ngrams_of, folding=folding)
+    return View(f"ngrams:{feature.name}", feature, partial(_hashed_pieces, split, _FIELD_NGRAMS, np.uint16))
 
 
 def frequency_table_name(feature: str) -> str:
@@ -68,8 +70,8 @@ class TextMatches:
         self._searched = [declared[name] for name in statistics.searched if name in declared]
         self._queries = [declared[name] for name in statistics.queries if name in declared and self._searched]
         used = [*self._queries, *self._searched] if self._queries else []
-        self._terms = {feature.name: terms_view(feature) for feature in used}
-        self._ngrams = {feature.name: ngrams_view(feature) for feature in used}
+        self._terms = {feature.name: terms_view(feature, features.folding) for feature in used}
+        self._ngrams = {feature.name: ngrams_view(feature, features.folding) for feature in used}
         self._vectors = {query.name: _vector_pairs(query, self._searched, declared) for query in self._queries}
         self.views = [*self._terms.values(), *self._ngrams.values()]
         self.fields: list[DerivedField] = []

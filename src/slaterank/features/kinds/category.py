@@ -11,6 +11,7 @@ from slaterank.config import Feature
 from slaterank.features.block import Ids, Values
 from slaterank.features.hashing import hash_ids
 from slaterank.features.kinds.protocol import FeatureKind, InputShape, Nature, RowContext, SavedState, WarmStart
+from slaterank.features.text.terms import FOLDING
 from slaterank.features.vocabulary import Vocabulary
 from slaterank.io.cast import id_column
 from slaterank.io.cells import to_id
@@ -25,6 +26,7 @@ _FEWEST_COUNTED = 100_000
 
 class Category:
     nature: Nature = "id"
+    folding = FOLDING  # the version by which texts and tags are split
 
     def __init__(self, name: str, spec: Feature) -> None:
         self.name = name

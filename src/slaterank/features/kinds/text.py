@@ -18,6 +18,7 @@ from slaterank.io.cast import convert_cells
 from slaterank.io.cells import to_text
 from slaterank.io.columns import Column
 from slaterank.io.notation import Notation
+from slaterank.logs.guess.sample import NAMES_A_QUERY, words
 
 VECTOR_SUFFIX = "@vector"
 
@@ -59,8 +60,8 @@ class Words(TextColumn, Category):
 
     def _counted_ids(self, values: Values) -> Ids:
         assert isinstance(values, Ids)
-        words = [list(dict.fromkeys(terms_of(text)))[: self.spec.max_length] for text in values.values]
-        per_text = Ids.of_lists([[], *words])
+        terms = [list(dict.fromkeys(terms_of(text, self.folding)))[: self.spec.max_length] for text in values.values]
+        per_text = Ids.of_lists([[], *terms])
         return Ids(per_text.values, per_text.codes[values.codes[:, 0]], values.given)
 
 
@@ -74,6 +75,7 @@ class TextVector(TextColumn):
         self.name = name + VECTOR_SUFFIX
         self.spec = spec
         self.model: TextModel
+        self.prompt = ""  # that goes before each text
 
     def observe(self, series: pl.Series, rows: RowContext) -> pl.DataFrame:
         return pl.DataFrame()
@@ -85,12 +87,16 @@ class TextVector(TextColumn):
         assert self.spec.model
         is_same = start is not None and start.feature.spec.model == self.spec.model
         self.model = start.feature.model if start and is_same else TextModel.fetch(self.spec.model)
+        recipe = self.model.recipe
+        is_query = NAMES_A_QUERY.fullmatch(words(self.column.name))
+        usual = recipe.query_prompt if is_query else recipe.document_prompt
+        self.prompt = usual if self.spec.prompt is None else self.spec.prompt
 
     def code(self, values: Values) -> np.ndarray:
         assert isinstance(values, Ids)
         table = np.zeros((len(values.values) + 1, self.model.width + 1), np.float32)
         table[0, -1] = 1
-        table[1:, :-1] = self.model.embed(values.values, self.column.name)
+        table[1:, :-1] = self.model.embed([self.prompt + text for text in values.values], self.column.name)
         return table[values.codes[:, 0]]
 
     def to_inputs(self, coded: np.ndarray) -> np.ndarray:
@@ -101,10 +107,11 @@ class TextVector(TextColumn):
         return InputShape("vector", "dense", self.model.width + 1, self.model.width + 1)
 
     def save(self) -> SavedState:
-        return SavedState(files=dict(self.model.files))
+        return SavedState({"prompt": self.prompt}, dict(self.model.files))
 
     def load(self, state: SavedState) -> None:
         self.model = TextModel.shared(state.files)
+        self.prompt = state.values.get("prompt", "")
 
 
 def _cast(series: pl.Series, column: Column, notation: Notation) -> pl.Series:

@@ -1,5 +1,6 @@
 """The forward pass of a BERT-family encoder in NumPy, so that a served model needs neither torch nor a download."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ FAMILIES = ("bert", "roberta", "xlm-roberta")
 
 
 class Bert:
-    def __init__(self, weights: Arrays, settings: dict[str, Any]) -> None:
+    def __init__(self, weights: Arrays, settings: dict[str, Any], activation: str) -> None:
+        self.width: int = settings["hidden_size"]
+        self._activation = ACTIVATIONS[activation]
         prefix = next(name for name in weights if name.endswith("word_embeddings.weight")).partition("embeddings.")[0]
         self._weights = {name.removeprefix(prefix): array for name, array in weights.items()}
         self._layers = settings["num_hidden_layers"]
@@ -26,7 +29,7 @@ class Bert:
         for layer in (f"encoder.layer.{at}" for at in range(self._layers)):
             attended = self._linear(f"{layer}.attention.output.dense", self._attend(f"{layer}.attention.self", x))
             x = self._norm(f"{layer}.attention.output", x + attended)
-            hidden = _gelu(self._linear(f"{layer}.intermediate.dense", x))
+            hidden = self._activation(self._linear(f"{layer}.intermediate.dense", x))
             x = self._norm(f"{layer}.output", x + self._linear(f"{layer}.output.dense", hidden))
         return x
 
@@ -55,3 +58,10 @@ class Bert:
 def _gelu(x: np.ndarray) -> np.ndarray:
     """The usual tanh form, which is within 0.001 of the exact one."""
     return 0.5 * x * (1 + np.tanh(x * (0.7978846 + 0.0356774 * x * x)))
+
+
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    **dict.fromkeys(("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _gelu),
+    **dict.fromkeys(("silu", "swish"), lambda x: 0.5 * x * (1 + np.tanh(x / 2))),
+    "relu": lambda x: x.clip(0),
+}

@@ -3,31 +3,41 @@
 import hashlib
 import json
 import logging
-from collections import OrderedDict, defaultdict
-from collections.abc import Mapping, Sequence
-from importlib import import_module
-from pathlib import Path
-from types import ModuleType
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
 import numpy as np
+from cachetools import LRUCache
 
-from slaterank.errors import ConfigError, ModelError
-from slaterank.features.text.bert import FAMILIES, Bert
+from slaterank.features.text.bert import Bert
+from slaterank.features.text.recipe import DENSE, RECIPE, SETTINGS, TOKENIZER, WEIGHTS, Recipe, extra, fetch_files
 from slaterank.io.arrays import Buffer, arrays_of
 from slaterank.io.progress import track
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS = "model.safetensors"
-_TOKENIZER = "tokenizer.json"
-_SETTINGS = "config.json"
-_POOLING = "pooling.json"
-_MAX_TOKENS = 128
 _BATCH_TOKENS = 1_024
-_CACHED_TEXTS = 50_000
+_CACHED_BYTES = 64 << 20
+_ENTRY_BYTES = 400  # beside a cached vector's own
 _MANY_TEXTS = 500  # from here on, embedding says what it is doing
+
+_POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {  # [texts, length, width] -> [texts, width]
+    "cls": lambda states: states[:, 0],
+    "max": lambda states: states.max(axis=1),
+    "mean": lambda states: states.mean(axis=1),
+    "mean_sqrt_len_tokens": lambda states: states.sum(axis=1) / states.shape[1] ** 0.5,
+    "weightedmean": lambda states: np.average(states, axis=1, weights=np.arange(1, states.shape[1] + 1)),
+    "lasttoken": lambda states: states[:, -1],
+}
+_STEPS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "Normalize": lambda vectors: vectors / np.linalg.norm(vectors, axis=1, keepdims=True),
+    "Tanh": np.tanh,
+    "Identity": lambda vectors: vectors,
+    "ReLU": lambda vectors: vectors.clip(0),
+}
 
 
 class TextModel:
@@ -35,20 +45,16 @@ class TextModel:
 
     def __init__(self, files: Mapping[str, Buffer]) -> None:
         self.files = files
-        settings = json.loads(bytes(files[_SETTINGS]))
-        if settings.get("model_type") not in FAMILIES:
-            raise ConfigError(
-                f"A text model of type '{settings.get('model_type')}' is not supported. Use one of the families"
-                f" {', '.join(FAMILIES)}, or give its vectors as a `vector` column."
-            )
-        self.width: int = settings["hidden_size"]
-        self._encoder = Bert(arrays_of(files[_WEIGHTS]), settings)
-        self._uses_first_token = json.loads(bytes(files.get(_POOLING, b"{}"))).get("pooling_mode_cls_token", False)
-        tokenizer = _extra("tokenizers").Tokenizer.from_str(bytes(files[_TOKENIZER]).decode())
+        self.recipe = _recipe_of(files)
+        self._encoder = Bert(arrays_of(files[WEIGHTS]), json.loads(bytes(files[SETTINGS])), self.recipe.activation)
+        self._dense = arrays_of(files[DENSE]) if DENSE in files else {}
+        self.width = self._pooled(np.ones((1, 1, self._encoder.width), np.float32)).shape[1]
+        tokenizer = extra("tokenizers").Tokenizer.from_str(bytes(files[TOKENIZER]).decode())
         tokenizer.padding = None
         tokenizer.truncation = None
         self._tokenizer = tokenizer.compile()
-        self._recent: OrderedDict[str, np.ndarray] = OrderedDict()
+        self._recent: LRUCache[bytes, np.ndarray] = LRUCache(_CACHED_BYTES // (4 * self.width + _ENTRY_BYTES))
+        self._caching = threading.Lock()
         self.known: dict[str, np.ndarray] = {}  # an earlier catalogue's vectors, while a new one is embedded
 
     @classmethod
@@ -63,39 +69,31 @@ class TextModel:
 
     @classmethod
     def fetch(cls, name: str) -> "TextModel":
-        """From a local folder, or else from Hugging Face."""
-        files = {file: _read(name, file) for file in (_SETTINGS, _TOKENIZER, _WEIGHTS)}
-        if lacking := [file for file, data in files.items() if data is None]:
-            raise ModelError(f"The text model '{name}' has no {lacking[0]}. Name a Hugging Face model or its folder.")
-        files[_POOLING] = _read(name, "1_Pooling/config.json")
-        return cls.shared({file: data for file, data in files.items() if data is not None})
+        return cls.shared(fetch_files(name))
 
     def embed(self, texts: Sequence[str], column: str) -> np.ndarray:
         """[texts, width], each of RMS 1."""
         vectors = np.zeros((len(texts), self.width), np.float32)
+        keys = [hashlib.blake2b(text.encode(errors="replace"), digest_size=16).digest() for text in texts]
         new = []
-        for at, text in enumerate(texts):
-            if (vector := self._recent.get(text, self.known.get(text))) is None:
-                new.append(at)
-            else:
-                vectors[at] = vector
+        with self._caching:
+            for at, (text, key) in enumerate(zip(texts, keys, strict=True)):
+                if (vector := self._recent.get(key, self.known.get(text))) is None:
+                    new.append(at)
+                else:
+                    vectors[at] = vector
         if len(new) >= _MANY_TEXTS:
             log.info(f"Embedding {len(new):,} texts of '{column}'; {len(texts) - len(new):,} were known.")
         if new:
             vectors[new] = self._run([texts[at] for at in new], column)
-        self._remember(texts[-_CACHED_TEXTS:], vectors[-_CACHED_TEXTS:])
+        with self._caching:
+            self._recent.update((keys[at], vectors[at].copy()) for at in new[-int(self._recent.maxsize) :])
         return vectors
-
-    def _remember(self, texts: Sequence[str], vectors: np.ndarray) -> None:
-        for text, vector in zip(texts, vectors, strict=True):
-            self._recent.pop(text, None)
-            self._recent[text] = vector.copy()
-        while len(self._recent) > _CACHED_TEXTS:
-            self._recent.popitem(last=False)
 
     def _run(self, texts: list[str], column: str) -> np.ndarray:
         """Texts of one length go together, so there is no padding, and no text's vector depends on another."""
-        tokens = [_truncated(list(encoding.ids)) for encoding in self._tokenizer.encode_batch(texts)]
+        texts = [text.lower() for text in texts] if self.recipe.lower_case else texts
+        tokens = [self._truncated(list(encoding.ids)) for encoding in self._tokenizer.encode_batch(texts)]
         by_length = defaultdict(list)
         for at, ids in enumerate(tokens):
             by_length[len(ids)].append(at)
@@ -106,32 +104,25 @@ class TextModel:
         ]
         vectors = np.empty((len(texts), self.width), np.float32)
         for batch in track(batches, f"embedding {column}", len(batches), len(texts) >= _MANY_TEXTS):
-            states = self._encoder(np.array([tokens[at] for at in batch]))
-            vectors[batch] = states[:, 0] if self._uses_first_token else states.mean(axis=1)
-        return vectors / np.sqrt(np.square(vectors).mean(axis=1, keepdims=True))
+            vectors[batch] = self._pooled(self._encoder(np.array([tokens[at] for at in batch])))
+        return vectors / np.sqrt(np.square(vectors).mean(axis=1, keepdims=True)).clip(1e-12)
+
+    def _pooled(self, states: np.ndarray) -> np.ndarray:
+        vectors = np.hstack([_POOLINGS[mode](states) for mode in self.recipe.pooling])
+        for at, step in enumerate(self.recipe.steps):
+            if (weight := self._dense.get(f"{at}.linear.weight")) is not None:
+                vectors = vectors @ weight.T + self._dense.get(f"{at}.linear.bias", 0)
+            vectors = _STEPS[step](vectors)
+        return vectors
+
+    def _truncated(self, ids: list[int]) -> list[int]:
+        """The closing token stays."""
+        return ids if len(ids) <= self.recipe.max_tokens else [*ids[: self.recipe.max_tokens - 1], ids[-1]]
 
 
-def _truncated(ids: list[int]) -> list[int]:
-    """The closing token stays."""
-    return ids if len(ids) <= _MAX_TOKENS else [*ids[: _MAX_TOKENS - 1], ids[-1]]
-
-
-def _extra(module: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise ConfigError(
-            'A text feature with `model` needs the `text` extra: pip install "tokenizers>=1,<2" huggingface_hub'
-        ) from None
-
-
-def _read(name: str, file: str) -> bytes | None:
-    if Path(name).is_dir():
-        return (Path(name) / file).read_bytes() if (Path(name) / file).is_file() else None
-    hub = _extra("huggingface_hub")
-    try:
-        return Path(hub.hf_hub_download(name, file)).read_bytes()
-    except hub.errors.EntryNotFoundError:
-        return None
-    except Exception as error:  # the hub's client has errors of its own, and passes on those of its HTTP library
-        raise ModelError(f"The text model '{name}' is no folder, and could not be downloaded: {error}") from None
+def _recipe_of(files: Mapping[str, Buffer]) -> Recipe:
+    """Models and prepared folders of format 2 have none, and were pooled by one key of another file."""
+    if RECIPE in files:
+        return Recipe.model_validate_json(bytes(files[RECIPE]))
+    uses_first_token = json.loads(bytes(files.get("pooling.json", b"{}"))).get("pooling_mode_cls_token")
+    return Recipe(pooling=["cls"]) if uses_first_token else Recipe()

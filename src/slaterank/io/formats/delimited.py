@@ -115,7 +115,7 @@ def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
         for at, line in enumerate(lines)
         for separator in _SEPARATORS
     ]
-    for at, separator, cells in attempts:
+    for at, separator, cells in sorted(attempts, key=lambda attempt: (attempt[0], -len(attempt[2]))):
         if is_header({fold(cell) for cell in cells}):
             return at, separator
     at, separator, _ = max(attempts, key=lambda attempt: sum(cell[:1].isalpha() for cell in attempt[2]))

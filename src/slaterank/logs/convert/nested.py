@@ -15,7 +15,7 @@ from slaterank.io.formats.raw import RawBatch
 from slaterank.io.notation import Notation, to_number
 from slaterank.io.reading import Split, read_raw
 from slaterank.io.storage import Place
-from slaterank.logs.convert.tables import Record, moment
+from slaterank.logs.convert.tables import Record, RowNumber, moment
 from slaterank.logs.guess.features import NAMES_A_HISTORY
 from slaterank.logs.guess.labels import names_a_label
 from slaterank.logs.guess.roles import named
@@ -42,7 +42,7 @@ def read(file: Place) -> Iterator[Record]:
             raise DataError(f"{file}: a cell {error}.") from None
         for at, row in enumerate(rows):
             try:
-                yield from layout.records(row, batch.where(at), f"{file.name}-{batch.start + at + 1}")
+                yield from layout.records(row, batch.where(at), RowNumber(batch.start + at + 1))
             except BadValue as error:
                 raise DataError(f"{batch.where(at)}: a cell {error}.") from None
 
@@ -86,7 +86,7 @@ class _Layout:
         )
         return layout
 
-    def records(self, row: dict[str, Any], where: str, default_page: str) -> Iterator[Record]:
+    def records(self, row: dict[str, Any], where: str, default_page: RowNumber) -> Iterator[Record]:
         entries = _entries(row.get(self.items))
         if len(entries) > limits.PAGE_ITEMS:
             raise DataError(f"{where}: the page has {len(entries):,} items, over the limit of {limits.PAGE_ITEMS:,}.")

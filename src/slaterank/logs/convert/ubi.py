@@ -4,7 +4,10 @@ The page is the `query_id`. UBI's own `page_id` is a URL. A page's items are its
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
+
+from pydantic_core import from_json
 
 from slaterank.errors import DataError, shown
 from slaterank.io.formats.json_lines import read_objects
@@ -25,12 +28,12 @@ def read(file: Place) -> Iterator[Record]:
 def _query(document: dict[str, Any], where: str) -> Iterator[Record]:
     if document.get("query_id") is None:  # such as the `index` lines of a bulk file
         return
-    shared = {"user_id": document.get("client_id"), "time": moment(document.get("timestamp"), where)}
+    shared = _shared_fields(document, where)
     yield Record("page", {"page_id": document["query_id"], **shared, "query": _text(document.get("user_query"))}, where)
     hits: Any = next((document[key] for key in _HIT_KEYS if document.get(key)), [])
     if not isinstance(hits, list):
         raise DataError(f"{where}: the query's hits must be a list of ids, not {shown(hits)}.")
-    for position, item in enumerate(hits, 1):
+    for position, item in enumerate(hits, _offset(document) + 1):
         yield Record(
             "listed", {"page_id": document["query_id"], "item_id": item, "position": position, **shared}, where
         )
@@ -42,10 +45,7 @@ def _event(document: dict[str, Any], where: str) -> Iterator[Record]:
     if item is None:  # such as a search or a page exit
         return
     keys = {"page_id": document.get("query_id"), "item_id": item}
-    shared = {
-        "user_id": document.get("client_id") or document.get("user_id"),
-        "time": moment(document.get("timestamp"), where),
-    }
+    shared = _shared_fields(document, where)
     if document["action_name"] != "impression":
         yield Record("event", keys | shared | {"type": document["action_name"]}, where)
     elif keys["page_id"] is not None:
@@ -54,6 +54,24 @@ def _event(document: dict[str, Any], where: str) -> Iterator[Record]:
         yield Record(
             "shown", keys | {"position": position} | shared | {"query": _text(document.get("user_query"))}, where
         )
+
+
+def _shared_fields(document: dict[str, Any], where: str) -> dict[str, Any]:
+    """A `client_id` may name a browser, but also the service that sent the query."""
+    user = document.get("user_id") or _object(document, "query_attributes").get("user_id") or document.get("client_id")
+    fields = {"user_id": user, "time": moment(document.get("timestamp"), where)}
+    return fields | {"application": _text(document.get("application"))}
+
+
+def _offset(document: dict[str, Any]) -> int:
+    """Of a further page: the `from` of its search request, which the plugin keeps as an object or as text."""
+    request = document.get("query")
+    if isinstance(request, str):
+        with suppress(ValueError):
+            request = from_json(request)
+    holders = (document, _object(document, "query_attributes"), request if isinstance(request, dict) else {})
+    offset = str(next((holder["from"] for holder in holders if "from" in holder), 0))
+    return int(offset) if offset.isdecimal() and len(offset) < 10 else 0
 
 
 def _object(owner: dict[str, Any], key: str) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,15 @@ import polars as pl
 
 from slaterank.config import Columns, Config, Feature
 from slaterank.errors import ConfigError
+from slaterank.io.atomic import replacing
 from slaterank.io.formats.raw import find_name, fold
-from slaterank.io.storage import Place
+from slaterank.io.output import output
+from slaterank.io.storage import Place, locate
 from slaterank.logs.audit import Audit
+from slaterank.logs.currencies import currency_column, currency_warning
 from slaterank.logs.guess import features, roles
 from slaterank.logs.guess.features import LogShape
-from slaterank.logs.guess.labels import find_labels, guess_gains
+from slaterank.logs.guess.labels import check_label, find_labels, guess_gains
 from slaterank.logs.guess.layouts import refuse_nested, refuse_other_text_layouts
 from slaterank.logs.guess.sample import Guess, Sample, read_sample, sampled_cells
 from slaterank.logs.pages import FIRST, Pages
@@ -37,6 +41,7 @@ _GROUP_ORDER = (
 )
 _PAGES_PER_USER = 5  # from which a user's id is worth an embedding
 _SHORT_LIST = 16
+_TOLERANCES = {"lift": 0.025, "ndcg@10": 0.02, "logloss": 0.02}
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 
 
@@ -50,6 +55,17 @@ class Draft:
     groups: dict[str, list[Guess]] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    unshown_rows: int = 0  # in the sample
+    possible_revenue: str | None = None
+
+    @property
+    def revenue_advice(self) -> str:
+        if not self.possible_revenue:
+            return ""
+        return (
+            f"If '{self.possible_revenue}' is what each row really earned, run `init` again with --revenue"
+            f" {self.possible_revenue}. Quantities, discounts and refunds then count in training and in the gate."
+        )
 
     @property
     def upstream_advice(self) -> str:
@@ -63,34 +79,68 @@ class Draft:
         return (
             "If the log is in your live ranker's order, and slaterank will re-rank that ranker's output, run"
             f" `init` again with --upstream-rank {self.roles['position']}: its rank then becomes a feature."
-            " If you will shuffle pages later, name a copy of that column."
+            " If you will shuffle pages later, run it with --upstream-rank upstream_rank --shuffled shuffled."
         )
 
     def to_yaml(self, folder: Path) -> str:
-        lines = ["# Written by `slaterank init`. It trains as it is; do check the roles and the groups.", "data:"]
-        lines += [f"  {key}: {_quoted(_relative(place, folder))}" for key, place in self.sources.items()]
-        lines += ["  # Without `valid`, a tenth of the pages is held out."] * ("valid" not in self.sources)
-        lines += ["columns:", *(f"  {role}: {_quoted(name)}" for role, name in self.roles.items())]
-        lines += ["  # Without `position`, the row order counts as the order of the page."] * (
-            "position" not in self.roles
-        )
-        lines += [f"  # {' '.join(self.upstream_advice.split())}"] * bool(self.upstream_advice)
-        lines += [f"labels: [{', '.join(map(_quoted, self.labels))}]  # a funnel: each implies those before it"]
-        lines += ["gains:  # a grade gains as the highest one listed at or below it, and else 0"] * bool(self.gains)
-        for label, gains in self.gains.items():
-            listed = ", ".join(f"{_plain(grade)}: {_plain(gain)}" for grade, gain in gains.items())
-            lines += [f"  {_quoted(label)}: {{{listed}}}"]
-        lines += ["groups:  # one token each. Kinds: number, category, tags, history, vector, text"]
-        for group, members in self.groups.items():
-            lines += [f"  {_quoted(group)}:", *(f"    {_quoted(guess.name)}: {_spec(guess)}" for guess in members)]
-        width = next((width for rows, width in _WIDTHS if self.rows < rows), 256)
-        lines += ["model:", f"  width: {width}  # for about {self.rows:,} rows"]
+        sections = [self._data(folder), self._columns(), self._labels(), self._network(), self._rank_and_gate()]
+        lines = ["# Written by `slaterank init`. It trains as it is; do check the roles and the groups."]
+        lines += [line for section in sections for line in section]
         lines += [f"# Left out {name!r}: {' '.join(reason.split())}." for name, reason in self.left_out.items()]
         return "\n".join(lines) + "\n"
 
+    def _data(self, folder: Path) -> Iterator[str]:
+        yield "data:"
+        for key, place in self.sources.items():
+            yield f"  {key}: {_quoted(_relative(place, folder))}"
+        if self.unshown_rows:
+            yield "  skip_unshown: true  # rows without a position were retrieved, but not shown"
+        if "valid" not in self.sources:
+            yield "  # Without `valid`, a tenth of the pages is held out."
 
-def draft_config(sources: dict[str, Place], given: dict[str, str], labels: Sequence[str] = ()) -> Draft:
-    """`sources` has `train`, and may have `valid` and `items`. `given` names columns by role; the rest is guessed."""
+    def _columns(self) -> Iterator[str]:
+        yield "columns:"
+        for role, name in self.roles.items():
+            yield f"  {role}: {_quoted(name)}"
+        if "position" not in self.roles:
+            yield "  # Without `position`, the row order counts as the order of the page."
+        for advice in filter(None, (self.upstream_advice, self.revenue_advice)):
+            yield f"  # {' '.join(advice.split())}"
+
+    def _labels(self) -> Iterator[str]:
+        yield f"labels: [{', '.join(map(_quoted, self.labels))}]  # a funnel: each implies those before it"
+        if self.gains:
+            yield "gains:  # a grade gains as the highest one listed at or below it, and else 0"
+        for label, gains in self.gains.items():
+            listed = ", ".join(f"{_plain(grade)}: {_plain(gain)}" for grade, gain in gains.items())
+            yield f"  {_quoted(label)}: {{{listed}}}"
+
+    def _network(self) -> Iterator[str]:
+        yield "groups:  # one token each. Kinds: number, category, tags, history, vector, text"
+        for group, members in self.groups.items():
+            yield f"  {_quoted(group)}:"
+            yield from (f"    {_quoted(guess.name)}: {_spec(guess)}" for guess in members)
+        width = next((width for rows, width in _WIDTHS if self.rows < rows), 256)
+        yield "model:"
+        yield f"  width: {width}  # for about {self.rows:,} rows"
+
+    def _rank_and_gate(self) -> Iterator[str]:
+        """The lift needs shuffled rows. Without them, the gate has the order of the items and their probabilities."""
+        goal = "gmv" if "price" in self.roles else self.labels[-1]
+        checks = [(goal, "lift" if "shuffled" in self.roles else "ndcg@10"), (self.labels[-1], "logloss")]
+        yield "rank:"
+        yield "  competition: auto  # charge items for the sales that they take, once shuffles measure that"
+        yield "gate:  # for `evaluate --fail-if-worse`: each check must rule out a loss of more than its tolerance"
+        for label, metric in checks:
+            yield f"  - {{label: {_quoted(label)}, metric: {metric}, tolerance: {_TOLERANCES[metric]}}}"
+
+
+def draft_config(
+    where: Mapping[str, str | Place | None], named: Mapping[str, str | None], labels: Sequence[str] = ()
+) -> Draft:
+    """`where` has `train`, and may have `valid` and `items`. `named` gives columns by role; the rest is guessed."""
+    sources = {key: locate(source) for key, source in where.items() if source}
+    given = {role: name for role, name in named.items() if name}
 
     def shows(role: str, names: set[str]) -> bool:
         return fold(given[role]) in names if role in given else bool(roles.named(role, names))
@@ -111,6 +161,9 @@ def draft_config(sources: dict[str, Place], given: dict[str, str], labels: Seque
         raise
     draft = Draft(sources, found, labels or find_labels(log, found.values()), log.rows)
     draft.gains = {label: gains for label in draft.labels if (gains := guess_gains(log.columns[label]))}
+    for label in draft.labels:
+        check_label(log.columns[label], label in draft.gains)
+    log = _shown_rows(draft, log)
     shape = _shape(draft, log, items)
     if (
         "price" not in given
@@ -118,9 +171,56 @@ def draft_config(sources: dict[str, Place], given: dict[str, str], labels: Seque
         and features.follows_outcome(price, shape)
     ):
         del found["price"]
-    draft.warnings = _audit(draft, log, shape)
+    draft.warnings += _audit(draft, log, shape)
     _choose_features(draft, log, items, listed, shape)
+    _check_money(draft, log, items, shape)
     return draft
+
+
+def write_draft(draft: Draft, out: Path) -> None:
+    """A different config that is already there is kept under another name."""
+    output(out, *map(str, draft.sources.values()))
+    text = draft.to_yaml(out.parent).encode()
+    with replacing(out) as partial:
+        partial.write_bytes(text)
+        if out.is_file() and out.read_bytes() != text:
+            backups = (out.with_name(f"{out.name}.{at}.bak") for at in count(1))
+            backup = out.rename(next(path for path in backups if not path.exists()))
+            draft.warnings.append(f"The earlier config is now {backup}.")
+
+
+def _shown_rows(draft: Draft, log: Sample) -> Sample:
+    """Rows with no position and hardly any positives were retrieved, and never shown."""
+    if "position" not in draft.roles:
+        return log
+    is_unshown = _numbers(log, draft.roles["position"]).is_null()
+    is_positive = _numbers(log, draft.labels[0]).fill_null(0) > 0
+    rates = [int(is_positive.filter(rows).sum()) / max(int(rows.sum()), 1) for rows in (is_unshown, ~is_unshown)]
+    if not is_unshown.any() or rates[0] > rates[1] / 10:
+        return log
+    draft.unshown_rows = int(is_unshown.sum())
+    draft.warnings.append(
+        f"{draft.sources['train']}: {draft.unshown_rows:,} of the {len(is_unshown):,} rows read have no position, so"
+        " they seem to have been retrieved and not shown. data.skip_unshown leaves them out."
+    )
+    columns = {name: replace(guess, values=guess.values.filter(~is_unshown)) for name, guess in log.columns.items()}
+    return replace(log, columns=columns, raw={name: raw.filter(~is_unshown) for name, raw in log.raw.items()})
+
+
+def _check_money(draft: Draft, log: Sample, items: Sample | None, shape: LogShape) -> None:
+    price = draft.roles.get("price")
+    if price is None:
+        if "revenue" in draft.roles:
+            raise ConfigError("--revenue needs a price, from which pages are built. Name it with --price.")
+        return
+    for table in filter(None, (log, items)):
+        if (name := currency_column(table.columns)) and price in table.columns:
+            draft.warnings += filter(None, [currency_warning(name, table.ids(name), price, _numbers(table, price))])
+    if "revenue" not in draft.roles:
+        leaks = (name for name in draft.left_out if name in log.columns)
+        draft.possible_revenue = next(
+            (name for name in leaks if features.may_be_revenue(log.columns[name], shape)), None
+        )
 
 
 def _choose_features(
@@ -174,7 +274,17 @@ def _shape(draft: Draft, log: Sample, items: Sample | None) -> LogShape:
     ]
     user = log.ids(found["user"]) if "user" in found else None
     position, time = (_numbers(log, found[role]) if role in found else None for role in ("position", "time"))
-    return LogShape(log.ids(found["page"]), item, user, position, time, positives, known, log.partition_keys)
+    return LogShape(
+        log.ids(found["page"]),
+        item,
+        user,
+        position,
+        time,
+        positives,
+        known,
+        log.partition_keys,
+        "served_value" in log.columns,
+    )
 
 
 def _numbers(log: Sample, name: str) -> pl.Series:

@@ -18,6 +18,9 @@ _NAMES_A_SCORE = re.compile(
 )
 _NAMES_A_PERIOD = re.compile(r"(\w+_)?(dt|ds|date|day|week|month|year|pt|ymd)")
 _LARGE_GROUP = 12
+_NAMES_AN_AD = re.compile(r"(^|_)(ads?|advert\w*|sponsor\w*|promoted|paid|organic)(_|$)")
+_NAMES_MONEY = re.compile("gmv|revenue|paid|amount|value|total|sales|spend|spent|turnover|net|gross|price")
+_SERVED_COLUMNS = ("served_value", "policy", "candidates", "shuffle_chance", "shuffle_set", "shuffled")
 _FEWEST_ROWS = 10  # of each outcome, below which a leak cannot be told from chance
 
 
@@ -33,6 +36,7 @@ class LogShape:
     labels: list[np.ndarray]  # true where positive
     items: set[str]
     partition_keys: set[str]
+    is_served: bool = False  # `serve --log` wrote it
 
 
 def constant_within(values: pl.Series, key: pl.Series) -> bool:
@@ -56,6 +60,14 @@ def follows_outcome(guess: Guess, shape: LogShape) -> bool:
         if strays <= 0.01 * len(others) * share and (1 - share) ** len(others) < 1e-3:
             return True
     return False
+
+
+def may_be_revenue(guess: Guess, shape: LogShape) -> bool:
+    """Money that is there only where the last label is."""
+    if guess.kind != "number" or not _NAMES_MONEY.search(words(guess.name)) or guess.name.startswith("earned_"):
+        return False
+    is_filled = guess.values.fill_null(0).to_numpy() != 0
+    return bool(is_filled.any() and shape.labels[-1][is_filled].mean() > 0.95)
 
 
 def reason_to_drop(guess: Guess, shape: LogShape | None, whole: bool) -> str:
@@ -85,10 +97,10 @@ def _leak(guess: Guess, shape: LogShape) -> str:
         return "it is filled only after the outcome, so it is unknown when a page is built and would leak the label"
     if guess.kind == "number" and any(_separates(guess.values.to_numpy(), positives) for positives in shape.labels):
         return "a threshold on it gives the label, so it seems to be known only after the outcome, and would leak it"
-    if is_outcome(guess) or words(guess.name) == "gmv":
+    if is_outcome(guess) or words(guess.name) == "gmv" or words(guess.name).startswith("earned_"):
         return "its name says that it is an outcome. Make it a --label, or add it to a group if it is known beforehand"
     may_copy = guess.values.drop_nulls().n_unique() > 1 and not _numbers_the_rows(guess)
-    if shape.position is not None and may_copy and _copies_position(guess, shape):
+    if shape.position is not None and may_copy and _copies_position(guess, shape) and not _marks_items(guess, shape):
         return (
             "it is a copy of the position, which is unknown until the page is built."
             " If it is the earlier stage's rank, name it with --upstream-rank"
@@ -101,12 +113,14 @@ def _bookkeeping(guess: Guess, shape: LogShape) -> str:
     given = guess.values.drop_nulls()
     if re.fullmatch("(session|request|trace|impression|event)_?id", name):
         return "it names one visit, and will never come again"
+    if shape.is_served and (name in _SERVED_COLUMNS or name.removeprefix("served_").startswith("p_")):
+        return "the server logged it for monitoring, once the page was built"
     if name == "arm" or (name == "model" and guess.kind == "category" and given.str.contains("^[0-9a-f]{12}$").all()):
         return "it says which model served the page"
     is_folder = guess.name in shape.partition_keys
-    if (is_folder and (guess.dated or _NAMES_A_PERIOD.fullmatch(name))) or (
-        (is_folder or guess.dated) and _follows_time(guess, shape)
-    ):
+    is_period = guess.dated or bool(_NAMES_A_PERIOD.fullmatch(name))
+    is_date = guess.dated or bool(named("time", [guess.name]))
+    if (is_folder and is_period) or ((is_folder or is_date) and _follows_time(guess, shape)):
         return "it only tells the day, so every later day would lie outside its range"
     return "it numbers the rows" if _numbers_the_rows(guess) else ""
 
@@ -135,6 +149,16 @@ def _follows_time(guess: Guess, shape: LogShape) -> bool:
         return False
     ordered = guess.values.gather(shape.time.arg_sort()).drop_nulls()
     return 1 < len(ordered.rle()) <= 1.02 * ordered.n_unique()
+
+
+def _marks_items(guess: Guess, shape: LogShape) -> bool:
+    """Where ads have fixed slots, their mark follows the slot, and is still known before the page is built."""
+    if guess.values.n_unique() > 3:
+        return False
+    slot_is_fixed = shape.position is not None and constant_within(shape.position, shape.item)
+    return bool(_NAMES_AN_AD.search(words(guess.name))) or (
+        constant_within(guess.values, shape.item) and not slot_is_fixed
+    )
 
 
 def _copies_position(guess: Guess, shape: LogShape) -> bool:

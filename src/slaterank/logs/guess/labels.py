@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from slaterank.errors import ConfigError
+from slaterank.errors import ConfigError, DataError, shown
 from slaterank.logs.guess.sample import Guess, Sample, words
 
 _FUNNEL = [
@@ -20,6 +20,7 @@ _NAMES_A_GRADE = re.compile(
 _NAMES_A_COUNT = re.compile(r"(^|_)(count|cnt|num|n|qty|quantity|times|total)(_|$)")
 _MOST_EXPONENTIAL = 5  # the span of grades up to which gains are the usual 2 ** grade - 1
 _STEPS = 8  # of gains, for a label with many values
+_LISTED_WORDS = 10
 
 
 def find_labels(log: Sample, taken: Iterable[str]) -> list[str]:
@@ -32,14 +33,29 @@ def find_labels(log: Sample, taken: Iterable[str]) -> list[str]:
         if free[name].values.max() == 1 or 2 * (free[name].values > 0).sum() < len(free[name].values)
     ]
     funnel = [found[0] for stem in _FUNNEL if (found := [name for name in rare if _is_named(stem, name)])]
-    others = [name for name in (*counts, *free) if _is_named(_ANY_LABEL, name) and (free[name].values >= 0).all()]
+    others = [name for name in (*counts, *free) if _is_named(_ANY_LABEL, name)]
     if labels := funnel or others[:1]:
         return labels
+    for name in (name for name in log.columns if name not in taken and _is_named(_ANY_LABEL, name)):
+        check_label(log.columns[name], is_graded=False)
     hint = f" These could be one: {', '.join(counts[:10])}." if counts else ""
     raise ConfigError(
         f"No label column was recognised. Name each with --label, such as click before order."
         f" The log needs the rows where nothing happened too. `slaterank join` adds labels from event files.{hint}"
     )
+
+
+def check_label(guess: Guess, is_graded: bool) -> None:
+    """Refuse what training would."""
+    if guess.kind in ("category", "text"):
+        values = guess.values.drop_nulls().unique(maintain_order=True)
+        if not values.str.contains(r"^\d+$").all():
+            listed = ", ".join(map(shown, values.head(_LISTED_WORDS)))
+            raise DataError(
+                f"The label '{guess.name}' holds words: {listed}. Write them as numbers, with 0 for the worst."
+            )
+    if guess.kind == "number" and not is_graded and (guess.values < 0).any():
+        raise DataError(f"The label '{guess.name}' has the negative value {guess.values.min()!r}. Use 0 or more.")
 
 
 def names_a_label(name: str) -> bool:
@@ -54,7 +70,7 @@ def guess_gains(guess: Guess) -> dict[float, float] | None:
     """For grades, star ratings and fractions, whose lowest value gains 0. Counts and binary labels have none."""
     if guess.kind != "number":
         return None
-    values = guess.values.drop_nulls().to_numpy()
+    values = guess.values.drop_nulls().to_numpy().clip(0)  # a negative grade, as for junk, gains nothing
     grades = np.unique(values)
     name = words(guess.name)
     is_count = _is_named("|".join(_FUNNEL), guess.name) or _NAMES_A_COUNT.search(name)

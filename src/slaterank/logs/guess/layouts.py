@@ -16,6 +16,7 @@ from slaterank.logs.guess.roles import NAMES, named
 from slaterank.logs.guess.sample import Sample, words
 
 _SVMLIGHT = re.compile(r"\s*[-+\d.eE]+\s+(qid:\S+\s*|\d+:[-+\d.eE]+(\s|$))")
+_IN_METARANK_ARRAY = re.compile(r'\s*(\[.*?)?"event"\s*:\s*"(item|metadata|user|ranking|interaction)"')
 _DESCRIPTIONS = {
     "svmlight": "is in the SVMlight (LETOR) layout",
     "metarank": "holds Metarank events",
@@ -57,10 +58,12 @@ def refuse_nested(source: Place, log: Sample) -> None:
 def _layout_of_line(line: str) -> str | None:
     if _SVMLIGHT.match(line):
         return "svmlight"
+    if _IN_METARANK_ARRAY.match(line):
+        return "metarank"
     with suppress(ValueError):
         if isinstance(record := from_json(line), dict):
             record = record["_source"] if isinstance(record.get("_source"), dict) else record
-            if record.get("event") in ("item", "user", "ranking", "interaction") and record.keys() & {
+            if record.get("event") in ("item", "metadata", "user", "ranking", "interaction") and record.keys() & {
                 "fields",
                 "items",
                 "ranking",

@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import polars as pl
 
 from slaterank.errors import ConfigError, nearest
+from slaterank.io.cast import BadRow, time_column
 from slaterank.io.formats.raw import find_name, fold
+from slaterank.io.notation import Notation
 from slaterank.logs.guess.sample import Guess, Sample, words
+from slaterank.logs.roles import SHUFFLED, UPSTREAM_RANK
 
 _ID = "_?(id|key|no|num|number|uuid|code)"
 _PAGES = (
@@ -17,12 +21,18 @@ _ITEMS = (
     "item|product|sku|goods|listing|prop|property|hotel|offer|article|doc|document|movie|video|ad|candidate|content"
 )
 _USERS = "user|u|customer|visitor|shopper|member|buyer|client|account"
+_PAGE_NUMBER = "page_?(no|num|number|nr|index|idx)"
+NAMES_A_PAGE_NUMBER = re.compile(_PAGE_NUMBER)  # the first page of results, the second, and so on
 EARLIER_STAGE = (
     "upstream|recall|retrieval|retriever|first_stage|stage_?1|l1|base|baseline|orig|original|initial|prior"
     "|engine|es|solr|bm25|live|ranker|model|prerank|pre"
 )
 NAMES = {  # in order of preference
-    "page": [*(stem + _ID for stem in _PAGES.split("|")), "page|request|slate|search|session|query|group"],
+    "page": [
+        *(f"(?!{_PAGE_NUMBER}$){stem}{_ID}" for stem in _PAGES.split("|")),
+        "page|request|slate|search|session|query|group",
+        "page_?(no|num|number)",
+    ],
     "item": [
         *(stem + _ID for stem in _ITEMS.split("|")),
         "item|sku|product|asin|article|listing|offer|doc",
@@ -44,6 +54,7 @@ NAMES = {  # in order of preference
     "price": ["price", "(item|unit|sale|selling|current|final|offer|product)_price|price_[a-z]{3}|price_cents"],
     "weight": ["(sample|sampling|row|importance)_weight"],
     "shuffled": ["(is_|was_)?(shuffled?|randomi[sz]ed|random(_order)?)(_(bool|flag))?"],
+    "revenue": [],  # `init` only offers it
 }
 _NEARLY_ALL = 0.98
 
@@ -68,7 +79,9 @@ def find_roles(log: Sample, listed: dict[str, Guess], given: dict[str, str], lab
         others.pop("upstream_rank" if role == "position" else role, None)  # one column may have both roles
         taken = set(map(fold, (*others.values(), *labels)))
         names = [name for name in columns if fold(name) not in taken and _fits(role, columns[name])]
-        if role in given:
+        if given.get(role) == role and role in (SHUFFLED, UPSTREAM_RANK) and not find_name(role, list(columns)):
+            found[role] = role  # the served log will bring it
+        elif role in given:
             found[role] = spelled(given[role], role, list(columns))
         elif best := _likeliest(role, names, log, found):
             found[role] = best
@@ -80,7 +93,10 @@ def find_roles(log: Sample, listed: dict[str, Guess], given: dict[str, str], lab
 def _likeliest(role: str, names: list[str], log: Sample, found: dict[str, str]) -> str | None:
     likely = named(role, names)
     if role == "page":
-        return min(likely, key=lambda name: _page_fault(name, log), default=None)
+        within = next(map(log.ids, (*named("position", log.columns), *named("item", log.columns))), None)
+        return min(likely, key=lambda name: page_fault(log.ids(name), within), default=None)
+    if role == "time":
+        likely.sort(key=lambda name: not _is_finer_than_days(log.raw[name]))
     if role == "position" and not likely:
         pages = log.ids(found["page"])
         likely = sorted(
@@ -89,21 +105,35 @@ def _likeliest(role: str, names: list[str], log: Sample, found: dict[str, str]) 
     return next(iter(likely), None)
 
 
-def _page_fault(name: str, log: Sample) -> int:
-    """0 if the column can name a page view. A URL or a visit repeats positions, and a row id never repeats."""
-    pages = log.ids(name)
+def page_fault(pages: pl.Series, within: pl.Series | None) -> int:
+    """0 if the column can name a page view. A row id never repeats. A URL or a visit repeats what is `within`."""
     if not pages.is_duplicated().any():
         return 2
-    within = [*named("position", log.columns), *named("item", log.columns)]
-    return int(
-        bool(within)
-        and pl.DataFrame({"page": pages, "at": log.ids(within[0])}).drop_nulls().is_duplicated().sum()
-        > 0.1 * len(pages)
-    )
+    if within is None:
+        return 0
+    repeats = pl.DataFrame({"page": pages, "at": within}).drop_nulls().is_duplicated().sum()
+    return int(repeats > 0.1 * len(pages))
+
+
+def has_time_of_day(days: pl.Series) -> bool:
+    return (days % 1 != 0).any()
+
+
+def _is_finer_than_days(raw: pl.Series) -> bool:
+    column = time_column("time")
+    with suppress(BadRow):
+        return has_time_of_day(column.cast(raw.gather_every(1 + len(raw) // 1_000), column, Notation(".")))
+    return False
 
 
 def _settle_upstream(found: dict[str, str], log: Sample, given: dict[str, str]) -> dict[str, str]:
     """Shuffling moves an item away from its rank, so then one column cannot be both."""
+    is_to_come = "upstream_rank" in found and found["upstream_rank"] not in log.columns
+    if is_to_come and ("position" not in found or found.get("shuffled") in log.columns):
+        raise ConfigError(
+            f"--upstream-rank {UPSTREAM_RANK}: there is no such column. The position stands in for it only in a log"
+            " that has a position, and no shuffled rows."
+        )
     if "shuffled" not in found or found.get("upstream_rank", "") != found.get("position"):
         return found
     if "shuffled" not in given and not (log.columns[found["shuffled"]].values > 0).any():

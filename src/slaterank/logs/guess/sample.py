@@ -12,11 +12,11 @@ import polars as pl
 from slaterank.config import Kind
 from slaterank.errors import BadValue, DataError, shown
 from slaterank.io import cells
-from slaterank.io.discovery import format_of, list_files, partition_values
+from slaterank.io.discovery import format_of
 from slaterank.io.formats.parquet import row_group_sizes
 from slaterank.io.formats.raw import IsHeader, RawBatch, fold
-from slaterank.io.notation import Evidence, Notation, to_number
-from slaterank.io.reading import Split, read_raw, reading
+from slaterank.io.notation import CURRENCY_CODE, Evidence, Notation, to_number
+from slaterank.io.reading import read_raw, reading, whole_files
 from slaterank.io.storage import Place, size_and_time
 from slaterank.io.typed import observe_notation
 
@@ -32,6 +32,7 @@ _NAMES_AN_ID = re.compile(
 _NAMES_A_TEXT = re.compile(
     r"(^|_)(title|description|desc|overview|summary|text|snippet|headline|body)$|^(item_|product_)?name$"
 )
+_NAMES_TAGS = re.compile(r"(^|_)(tags?|labels|categories|genres|badges|colou?rs|sizes|materials|attributes)$")
 NAMES_A_QUERY = re.compile(
     r"((user|search|raw)_)?(query|q|keywords?)(_(text|string|str))?|search_(term|text|phrase|string)s?"
 )
@@ -67,13 +68,13 @@ def words(name: str) -> str:
 
 
 def read_sample(source: Place, is_header: IsHeader) -> Sample:
-    files = list_files(source)
+    files = whole_files(source)
     chosen = files[:: -(-len(files) // _FILES)]
     batches: list[RawBatch] = []
     whole = len(chosen) == len(files)
     for file in chosen:
         rows = size = 0.0
-        for batch in read_raw(Split(file), lambda name: True, is_header):
+        for batch in read_raw(file, lambda name: True, is_header):
             if rows * len(chosen) >= _ROWS or size * len(chosen) >= _BYTES:
                 whole = False
                 break
@@ -88,13 +89,20 @@ def read_sample(source: Place, is_header: IsHeader) -> Sample:
         with reading(f"{source}, column '{name}',"):
             raw[name] = _stack(batches, name)
             columns[name] = _guess(name, raw[name])
-    total = sum(batch.rows for batch in batches) if whole else sum(map(_rows_of, files))
-    return Sample(columns, raw, whole, total, {key for file in chosen for key in partition_values(file)})
+    total = sum(batch.rows for batch in batches) if whole else estimated_rows([file.source for file in files])
+    return Sample(columns, raw, whole, total, {key for file in chosen for key in file.partitions})
 
 
 def sampled_cells(series: pl.Series) -> list[Any]:
     given = series.is_not_null().arg_true().to_numpy()
     return series.gather(np.random.default_rng(0).permutation(given)[:_SAMPLED_LISTS]).to_list()
+
+
+def estimated_rows(files: list[Place]) -> int:
+    """From some of the files, by their share of the bytes."""
+    sizes = [size_and_time(file)[0] for file in files]
+    step = -(-len(files) // _FILES)
+    return sum(map(_rows_of, files[::step])) * sum(sizes) // max(sum(sizes[::step]), 1)
 
 
 def _rows_of(file: Place) -> int:
@@ -155,7 +163,20 @@ def _guess_strings(name: str, series: pl.Series) -> Guess:
         return _guess_list(name, series)
     if number := _guess_number(name, series):
         return number
+    if _are_tags_with_commas(name, given):
+        return _guess_list(name, series.str.replace_all("[,;]", "|"))
     return Guess(name, "text" if _is_text(name, given) else "category", _each(series, cells.to_id, pl.String))
+
+
+def _are_tags_with_commas(name: str, given: pl.Series) -> bool:
+    """By its name, or if lists of several lengths combine a few words in many ways. `Paris, France` does not."""
+    lists = given.unique().str.replace_all(r"\s*[,;]\s*", "|").str.split("|")
+    lengths = lists.list.len()
+    if (lengths > 1).sum() <= len(lists) / 20 or _NAMES_A_TEXT.search(words(name)):
+        return False
+    tags = lists.explode().unique()
+    are_words = tags.str.contains(r"\p{L}").all() and lengths.n_unique() > 1
+    return bool(_NAMES_TAGS.search(words(name))) or (are_words and len(tags) <= 0.7 * len(lists))
 
 
 def _is_text(name: str, given: pl.Series) -> bool:
@@ -183,6 +204,8 @@ def _guess_number(name: str, series: pl.Series) -> Guess | None:
     if len(bad) > max(2, 0.02 * len(given)) or good <= 2 * len(bad):
         return None
     guess = Guess(name, "number", numbers, dated=given.str.contains(r"^\d+[/.-]\d+[/.-]\d+").any())
+    if len(codes := given.str.extract(CURRENCY_CODE.pattern, 0).drop_nulls().unique().sort()) > 1:
+        raise DataError(f"The column '{name}' mixes the currencies {', '.join(codes)}. Convert it to one.")
     for cell in [*bad.head(1), *given.filter(given.str.contains("[,/-]")).head(100)]:
         try:
             to_number(cell, Notation(evidence=lambda: [evidence]))

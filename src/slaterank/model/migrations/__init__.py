@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from slaterank.features.encoder import Encoder
+from slaterank.features.text.terms import FOLDING
 from slaterank.io.arrays import Buffer
 from slaterank.model.migrations import v1, v2
 
@@ -36,3 +37,7 @@ def encoder_to_resume(first_format: int, encoder: Encoder, tensors: Mapping[str,
     if first_format <= 1:
         statistics = statistics.model_copy(update={"likened": []})  # it had no likeness inputs
     return encoder.changed(encoder.config, statistics)
+
+
+def folding_to_resume(first_format: int) -> int:
+    return 1 if first_format <= 2 else FOLDING

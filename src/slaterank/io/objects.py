@@ -1,0 +1,240 @@
+"""Object storage through obstore: Amazon's and those like it, Google's and Azure's."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, NamedTuple
+
+import obstore
+import obstore.exceptions
+import obstore.store
+import pyarrow.fs
+
+from slaterank.errors import ConfigError
+
+SMALL_BYTES = 16 << 20  # an object up to this size is read by one request
+_READ_BYTES = 1 << 20  # of a larger one, at least
+_PART_BYTES = 8 << 20  # of an upload, at least
+_MOST_PARTS = 9_000  # S3 takes 10,000
+_RETRIES: Any = {"max_retries": 5, "retry_timeout": timedelta(seconds=60)}
+_TIMEOUT = timedelta(minutes=10)  # of one request, with its body
+
+
+class ObjectInfo(NamedTuple):
+    size: int
+    written: int  # nanoseconds since 1970
+
+    @classmethod
+    def of(cls, listed: Any) -> ObjectInfo:
+        return cls(listed["size"], round(1000 * listed["last_modified"].timestamp()) * 10**6)
+
+
+Listing = dict[str, dict[str, ObjectInfo | None]]  # each folder's entries, with None for a folder among them
+
+
+@dataclass(frozen=True, order=True)
+class ObjectPath:
+    """An object or a prefix, with the part of `pathlib.Path`'s interface that the package uses."""
+
+    bucket: str  # with its scheme, as in s3://shop
+    key: str
+
+    # What a listing has told of it already, so that it need not be asked again.
+    known: ObjectInfo | None = field(default=None, compare=False, repr=False)
+    listing: Listing | None = field(default=None, compare=False, repr=False)
+    copy: Path | None = field(default=None, compare=False, repr=False)  # on this machine
+
+    def __str__(self) -> str:
+        return f"{self.bucket}/{self.key}".rstrip("/")
+
+    def __truediv__(self, name: str) -> ObjectPath:
+        known = self.listing.get(self.key, {}).get(name) if self.listing else None
+        return ObjectPath(self.bucket, f"{self.key}/{name}".lstrip("/"), known, None if known else self.listing)
+
+    @property
+    def name(self) -> str:
+        return self.parts[-1]
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(str(self).partition("://")[2].split("/"))
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.key).suffix
+
+    @property
+    def parent(self) -> ObjectPath:
+        return ObjectPath(self.bucket, self.key.rpartition("/")[0])
+
+    def with_name(self, name: str) -> ObjectPath:
+        return self.parent / name
+
+    def absolute(self) -> ObjectPath:
+        return self
+
+    resolve = absolute
+
+    def info(self) -> ObjectInfo:
+        with self.store() as store:
+            return self.known or ObjectInfo.of(obstore.head(store, self.key))
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def is_file(self) -> bool:
+        if self.listing is not None or not self.key:
+            return False
+        with suppress(FileNotFoundError):
+            return bool(self.info())
+        return False
+
+    def is_dir(self) -> bool:
+        if self.listing is not None or self.known:
+            return self.key in (self.listing or ())
+        with self.store() as store:
+            return not self.key or bool(next(iter(obstore.list(store, self.key, chunk_size=1)), None))
+
+    def listed(self) -> ObjectPath:
+        """This folder, with all that lies below it known from one listing."""
+        listing: Listing = defaultdict(dict)
+        with self.store() as store:
+            for entry in obstore.list(store, self.key).collect():
+                folder, _, name = entry["path"].rpartition("/")
+                if not _marks_a_folder(entry):
+                    listing[folder].setdefault(name, ObjectInfo.of(entry))
+                while len(folder) > len(self.key):
+                    folder, _, name = folder.rpartition("/")
+                    listing[folder][name] = None
+        return replace(self, listing=dict(listing))
+
+    def iterdir(self) -> Iterator[ObjectPath]:
+        if self.listing is not None:
+            return (self / name for name in self.listing.get(self.key, {}))
+        with self.store() as store:
+            found = obstore.list_with_delimiter(store, self.key)
+        folders = [ObjectPath(self.bucket, key) for key in found["common_prefixes"]]
+        files = [entry for entry in found["objects"] if not _marks_a_folder(entry)]
+        return iter(folders + [ObjectPath(self.bucket, entry["path"], ObjectInfo.of(entry)) for entry in files])
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        """For reading only. Writes go through `io.atomic`."""
+        if self.copy:
+            return self.copy.open("rb")
+        size = self.info().size
+        if size <= SMALL_BYTES:
+            return io.BytesIO(self.read_bytes())
+        return io.BufferedReader(_Ranges(self, size), _READ_BYTES)
+
+    def read_bytes(self) -> bytes:
+        with self.store() as store:
+            return bytes(obstore.get(store, self.key).bytes())
+
+    def upload(self, local: Path) -> None:
+        """A large file goes in parts, which appear together or are discarded."""
+        part_bytes = max(_PART_BYTES, local.stat().st_size // _MOST_PARTS)
+        with self.store() as store:
+            obstore.put(store, self.key, local, chunk_size=part_bytes, max_concurrency=4)
+
+    def unlink(self, missing_ok: bool = True) -> None:
+        with suppress(FileNotFoundError), self.store() as store:
+            obstore.delete(store, self.key)
+
+    def remove_tree(self) -> None:
+        with self.store() as store:
+            if keys := [entry["path"] for entry in obstore.list(store, self.key).collect()]:
+                obstore.delete(store, keys)
+
+    def options(self) -> dict[str, str]:
+        """Those that the stores' libraries do not take from the environment by themselves."""
+        if not self.bucket.startswith("s3"):
+            return {}
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        if endpoint:
+            return {"endpoint": endpoint if "://" in endpoint else f"https://{endpoint}"}
+        return _region_of(self.bucket)
+
+    @contextmanager
+    def store(self) -> Iterator[Any]:
+        """Its errors become the system's, as a local file's are."""
+        try:
+            yield _connect(self.bucket, tuple(self.options().items()), os.getpid())
+        except FileNotFoundError:
+            raise FileNotFoundError(2, "No such object", str(self)) from None
+        except (obstore.exceptions.BaseError, ValueError) as error:
+            raise OSError(0, str(error).partition("\n")[0], str(self)) from None
+
+
+class _Ranges(io.RawIOBase):
+    """A large object as a file. obstore's own reader is not one that PyArrow accepts."""
+
+    def __init__(self, path: ObjectPath, size: int) -> None:
+        self._path = path
+        self._size = size
+        self._at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(buffer), self._size - self._at)
+        if length <= 0:
+            return 0
+        with self._path.store() as store:
+            buffer[:length] = obstore.get_range(store, self._path.key, start=self._at, length=length)
+        self._at += length
+        return length
+
+
+def _marks_a_folder(entry: Any) -> bool:
+    """Some tools write an empty `name/`, and obstore lists it without the slash."""
+    return not entry["size"] and not PurePosixPath(entry["path"]).suffix and "/_" not in f"/{entry['path']}"
+
+
+@cache
+def _region_of(bucket: str) -> dict[str, str]:
+    """Each bucket has its own. If it cannot be asked, the environment's stands."""
+    with suppress(OSError, ValueError):
+        return {"region": pyarrow.fs.resolve_s3_region(bucket.partition("://")[2])}
+    return {}
+
+
+@cache
+def _connect(bucket: str, options: tuple[tuple[str, str], ...], _process: int) -> Any:
+    settings: dict[str, Any] = dict(options)
+    client: Any = {"timeout": _TIMEOUT}
+    if settings.get("endpoint", "").startswith("http://"):
+        client["allow_http"] = True
+    if bucket.startswith("s3") and _has_aws_profile():
+        settings["credential_provider"] = _profile_credentials()
+    return obstore.store.from_url(bucket, client_options=client, retry_config=_RETRIES, **settings)
+
+
+def _has_aws_profile() -> bool:
+    """obstore reads keys from the environment and from the machine's role, but not from AWS's own files."""
+    credentials = Path(os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")).expanduser()
+    config = Path(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config")).expanduser()
+    return "AWS_ACCESS_KEY_ID" not in os.environ and (credentials.is_file() or config.is_file())
+
+
+def _profile_credentials() -> Any:
+    try:
+        from obstore.auth.boto3 import Boto3CredentialProvider
+    except ImportError:
+        raise ConfigError("Credentials from an AWS profile need boto3: pip install boto3") from None
+    return Boto3CredentialProvider()

@@ -1,0 +1,91 @@
+"""`join --items`: a catalogue's dated snapshots or changes, into the database."""
+
+import logging
+import re
+from dataclasses import replace
+
+import polars as pl
+
+from slaterank.errors import DataError
+from slaterank.io.cast import id_column, number_column, raw_column, time_column
+from slaterank.io.database import Database
+from slaterank.io.external_sort import KEY, ExternalSort
+from slaterank.io.formats.raw import find_name
+from slaterank.io.reading import Fetched, Source
+from slaterank.io.typed import TypedReader
+from slaterank.logs.guess.sample import words
+from slaterank.logs.join.columns import Table
+from slaterank.logs.join.plan import JoinPlan
+from slaterank.logs.join.versions import make_versions
+
+log = logging.getLogger(__name__)
+
+_DATE_IN_PATH = re.compile(r"(?<!\d)(20\d\d)-?([01]\d)-?([0-3]\d)(?!\d)")
+_NAMES_AN_END = re.compile(r"(valid|effective)_(to|until)")
+
+
+def dated_by_path(source: Source) -> Source:
+    """Snapshots such as `items-2026-03-01.csv` get their date as a column."""
+    if not isinstance(source, Fetched):
+        return source
+    found = [_DATE_IN_PATH.findall("/".join(split.source.parts[-2:])) for split in source.splits]
+    if not all(found) or len({own[-1] for own in found}) < 2:
+        return source
+    dates = [{"day": "-".join(own[-1])} for own in found]
+    splits = [replace(own, partitions=date | own.partitions) for own, date in zip(source.splits, dates, strict=True)]
+    return replace(source, splits=splits)
+
+
+def load_catalogue(database: Database, table: Table, pages: Table, plan: JoinPlan) -> dict[str, str]:
+    """Make `item_versions`. Gives its columns, by their `Column.key`."""
+    roles = table.roles
+    if "item" not in roles:
+        raise DataError(f"{table.origin} has no item column under a usual name. Name it with --column items.item=NAME.")
+    if "time" in roles and "time" not in pages.roles:
+        raise DataError(f"{pages.origin} has no time column, which --items needs. Name it with --column time=NAME.")
+    ends = [name for name in table.names if _NAMES_AN_END.fullmatch(words(name))]
+    left_out = [roles["item"], roles.get("time"), "day", *ends, *plan.labels]
+    left_out += [name for role, name in pages.roles.items() if role != "price"]
+    kept = [raw_column(name, True) for name in table.names if name not in left_out]
+    for name in (pages.roles.get("price"), roles.get("price"), *plan.amounts.values()):
+        kept += [number_column(name, True)] if name and find_name(name, table.names) else []
+    keys = {"key": id_column(roles["item"], filled=True), "time": time_column(roles.get("time", ""), optional=True)}
+
+    rows = ExternalSort()  # it gives each column one type
+    count = 0
+    aliases = {column.key: f"c{at}" for at, column in enumerate(kept)}
+    for typed in TypedReader(table.source, [*keys.values(), *kept], plan.csv):
+        columns = {alias: _without_blanks(typed[key]) for key, alias in aliases.items()}
+        columns |= {name: typed[column.key] for name, column in keys.items()}
+        rows.add(pl.DataFrame(columns | {KEY: pl.int_range(count, count + len(typed), eager=True)}))
+        count += len(typed)
+    if not aliases:
+        raise DataError(f"{table.origin} has no column besides the item and the time.")
+    database.load("catalogue", (frame.rename({KEY: "number"}).cast({pl.Null: pl.String}) for frame in rows))
+
+    ((items, times),) = database.rows("SELECT count(DISTINCT key), count(DISTINCT time) FROM catalogue")
+    are_changes = not ends and 2 * count < items * times  # a snapshot lists most items
+    make_versions(database, "item_versions", "FROM catalogue", list(aliases.values()), are_changes)
+    table.report(**{"read as": "changes" if are_changes else "snapshots"})
+    _warn(database, table, is_dated=times > 0)
+    return aliases
+
+
+def _without_blanks(series: pl.Series) -> pl.Series:
+    return series.replace("", None) if series.dtype == pl.String else series
+
+
+def _warn(database: Database, table: Table, is_dated: bool) -> None:
+    if not is_dated:
+        log.warning(
+            f"{table.origin} has no time column, so earlier pages get its values too, and may see the future."
+            " If it has one, name it with --column items.time=NAME."
+        )
+    unlisted = database.value(
+        """SELECT count(*) FROM shown s LEFT JOIN (SELECT key, min(since) AS since FROM item_versions GROUP BY key) v
+           ON s.item = v.key WHERE v.since IS NULL OR v.since > s.time"""
+    )
+    if unlisted:
+        log.warning(
+            f"{unlisted:,} rows have an item that {table.origin} did not list by then, and get no values of it."
+        )
