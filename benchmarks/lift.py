@@ -1,100 +1,85 @@
-"""The lift estimate against the truth of the simulated shops, and against an A/B test at a real server."""
+"""The lift estimate against the truth of the simulated shops."""
 
-import json
-import shutil
+from collections.abc import Iterator
+from itertools import count, islice
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import polars as pl
 
 import slaterank as sr
-from benchmarks.common import RUNS, run_parts, server, shop, table
-from benchmarks.live_shop import visit
-from slaterank.evaluation.abtest import Design, abtest
-from slaterank.model.export import export
+from benchmarks.common import HELD_OUT_SEEDS, run_parts, shop, table
+from slaterank.config import changed
+from slaterank.evaluation import evaluate
+from slaterank.evaluation.results import Evaluation
+from slaterank.evaluation.sums import interval
+from slaterank.model.ranker import Ranker
+from slaterank.model.storing import with_config
 from slaterank.simulation import tables
-from slaterank.simulation.truth import MARKER, Truth
-from slaterank.simulation.world import World
+from slaterank.simulation.truth import Truth, world_of
 
 _TRAINING_PAGES = 8_000
 _DAYS = 8
-_LOG_PAGES = 1_000
-_SHUFFLED = 0.2
-_MEASURES = {"click": "clicks", "gmv": "gmv"}
+_LOG_PAGES = 12_000
+_SHUFFLED = 0.5
+_MEASURES = {"order": "orders", "gmv": "gmv", "margin": "margin"}  # and their names in the shop's truth
 
 
-def _model(preset: str, layers: int) -> tuple[Path, sr.Model]:
+def _model(preset: str, seed: int = HELD_OUT_SEEDS[0]) -> tuple[Path, sr.Model]:
     """It is trained before any shuffling, so its own position bias is wrong."""
-    folder = shop(_TRAINING_PAGES, _DAYS, preset)
-    overrides = [f"model={{width: 16, layers: {layers}}}", "train.epochs=2"]
-    return folder, sr.train(sr.Config.load(folder / "config.yaml", overrides))
+    folder = shop(_TRAINING_PAGES, _DAYS, preset, seed=seed)
+    return folder, sr.train(sr.Config.load(folder / "config.yaml", ["model={width: 32, layers: 1}", "train.epochs=3"]))
 
 
-def _errors(preset: str, layers: int, logs: int) -> list[list[str]]:
-    folder, model = _model(preset, layers)
-    world = World(**json.loads((folder / MARKER).read_text()))
-    results = {label: [] for label in _MEASURES}
-    for at in range(logs):
-        log = tables.traffic(world, np.random.default_rng([9, at]), _DAYS, _LOG_PAGES, "l", True, _SHUFFLED)
-        found = sr.evaluate(model, log, shuffled="shuffled").filter(metric="lift")
-        live = log.filter(~pl.col("shuffled"))
-        truth = Truth(folder, live)
-        before, after = truth.expected(live, "position"), truth.expected(model.rank(live))
-        for label, measure in _MEASURES.items():
-            true = after[measure].sum() / before[measure].sum() - 1
-            results[label].append((true, *found.filter(label=label).select("value", "low", "high").row(0)))
-    rows = []
-    for label, own in results.items():
-        true, value, low, high = np.array(own).T
-        bias = f"{(value - true).mean():+.1%} ± {1.96 * (value - true).std() / np.sqrt(logs):.1%}"
-        rows.append(
-            [preset, logs, label, f"{true.mean():+.1%}", bias, f"{((low <= true) & (true <= high)).mean():.1%}"]
-        )
-    return rows
+def redrawn(ranker: Ranker, log: pl.DataFrame, truth: Truth, question: evaluate.Question) -> Iterator[Evaluation]:
+    """Endless evaluations of the same pages, each with its labels drawn anew. The models' scores are kept."""
+    judge = evaluate.judge_pages
+    kept = {}
+
+    def judge_once(job, pages):
+        key = pages.frame[0, 0]
+        if key not in kept:
+            kept[key] = judge(job, pages)
+        return kept[key]
+
+    for draw in count():
+        labelled = truth.outcomes(log, np.random.default_rng([10, draw]), "position")
+        with patch.object(evaluate, "judge_pages", judge_once), patch.object(evaluate, "reach", lambda *_: []):
+            found = evaluate.evaluate_log(ranker, labelled, question)
+        yield found
+
+
+def true_lifts(folder: Path, ranker: Ranker, log: pl.DataFrame) -> dict[str, float]:
+    """On the pages that the lift is over: those in the live order, if there are any."""
+    live = log if log["shuffled"].all() else log.filter(~pl.col("shuffled"))
+    truth = Truth(folder, live)
+    before = truth.expected(live, "position")
+    after = truth.expected(sr.Model(ranker).rank(live))
+    after["gmv"], before["gmv"] = (own.get("revenue", own["gmv"]) for own in (after, before))
+    return {name: after[own].sum() / before[own].sum() - 1 for name, own in _MEASURES.items() if own in before}
+
+
+def _errors(preset: str, logs: int, competition: float = 0.0, seed: int = HELD_OUT_SEEDS[0]) -> Iterator[list[str]]:
+    folder, model = _model(preset, seed)
+    ranker = with_config(model.internal, changed(model.config, rank={"competition": competition}))
+    shuffled, pages = (1, _LOG_PAGES // 2) if preset == "forced-choice" else (_SHUFFLED, _LOG_PAGES)
+    log = tables.traffic(world_of(folder), np.random.default_rng(9), _DAYS, pages, "l", True, shuffled)
+    found = list(islice(redrawn(ranker, log, Truth(folder, log), evaluate.Question(shuffled="shuffled")), logs))
+    for name, true in true_lifts(folder, ranker, log).items():
+        value, low, high = np.array([interval(own.model[name, "lift", "all"]) for own in found]).T
+        miss = np.maximum(low - true, true - high)
+        figures = [f"{true:+.1%}", f"{100 * (value.mean() - true):+.1f}", f"{100 * (high - low).mean():.1f}"]
+        case = f"{preset}, charged" if competition else preset
+        yield [case, name, *figures, f"{(miss <= 1e-9).mean():.0%}", f"{(miss <= 0.02).mean():.0%}"]
 
 
 def coverage() -> None:
-    cases = (("no-context", 0, 200), ("strong-bias", 1, 30), ("complements", 1, 30), ("cascade", 1, 30))
-    header = ["shop", "logs", "measure", "true lift", "bias", "covered"]
-    table(
-        f"Logs of {_LOG_PAGES:,} pages, {_SHUFFLED:.0%} shuffled",
-        header,
-        (row for case in cases for row in _errors(*case)),
-    )
-
-
-def loop() -> None:
-    """Explore on the live order, join, train, estimate the lift, and then test the model against the live order."""
-    folder, first = _model("strong-bias", 1)
-    shutil.rmtree(work := RUNS / "loop", ignore_errors=True)
-    sr.Model(export(first.internal)).save(work / "live")
-
-    def traffic(name: str, share: float, explore: float, days: range, pages: int) -> pl.DataFrame:
-        flags = ("--arm", f"old=upstream:{share}", "--explore", str(explore), "--log", str(work / f"served-{name}"))
-        with server(work / "live", *flags) as (port, _):
-            served = pl.concat(visit(folder, port, day, pages, work / name) for day in days)
-        events = {"click": work / name / "clicks", "order": work / name / "orders"}
-        sr.join(work / f"served-{name}", events, work / f"log-{name}", config=first.config)
-        return served
-
-    traffic("train", 1, 0.2, range(8, 10), 3_000)
-    traffic("judge", 1, 0.2, range(10, 12), 3_000)
-    config = first.config
-    config.columns.shuffled = "shuffled"
-    config.data.valid = None
-    model = sr.train(config, work / "log-train", start=first)
-    offline = sr.evaluate(model, work / "log-judge").filter(label="gmv", metric="lift").row(0, named=True)
-    sr.Model(export(model.internal)).save(work / "live")
-    treated = traffic("test", 0.5, 0, range(12, 16), 5_000).filter(arm="main")
-    (online,) = abtest(work / "log-test", Design("user_id", "arm", ["old"], ["main"], ["gmv"])).rows
-    form = "{:+.1%} ({:+.1%} to {:+.1%})"
-    rows = [
-        ("offline, on 6,000 pages", form.format(offline["value"], offline["low"], offline["high"])),
-        ("A/B test, on 20,000 pages", form.format(online["lift"], online["low"], online["high"])),
-        ("true", f"{treated['gmv'].sum() / treated['live_gmv'].sum() - 1:+.1%}"),
-    ]
-    table("The lift in GMV", ["", "lift (95%)"], rows)
+    presets = ("no-context", "cascade", "choosing", "forced-choice", "returns", "strong-bias", "complements")
+    cases = [*((preset, 100) for preset in presets), ("choosing", 100, 0.5)]
+    header = ["shop", "measure", "true lift", "bias, points", "width, points", "covered", "to within 2 points"]
+    table("100 logs each, with 6,000 shuffled pages", header, (row for case in cases for row in _errors(*case)))
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, coverage, loop)
+    run_parts(__doc__, coverage)

@@ -5,11 +5,11 @@ import http.client
 import json
 import re
 import shutil
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +74,74 @@ def swap() -> None:
     table(f"{_REQUESTS:,} requests to two workers", ["answer", "count"], Counter(outcomes).items())
     logged = pl.read_parquet(log / "*/*.parquet", columns=["page_id", "position"]).filter(position=1)["page_id"]
     print(f"\nThe log holds each answered page once: {sorted(logged) == sorted(pages)}")
+
+
+def recall() -> None:
+    """Under load on two workers: an item is recalled, the model is swapped, and then rolled back."""
+    paths = speed.models(*_SMALL)
+    body = _small_bodies()[0]
+    (link := RUNS / "recalled").unlink(missing_ok=True)
+    link.symlink_to(paths["exact"].name)
+    answers = []
+    stop = threading.Event()
+
+    def client() -> None:
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        while not stop.is_set():
+            answers.append((time.monotonic(), *post(connection, body)))
+
+    with (
+        server(link, "--workers", "2", "--policy", str(speed.policy_file())) as (port, _),
+        ThreadPoolExecutor() as pool,
+    ):
+        clients = [pool.submit(client) for _ in range(4)]
+        time.sleep(5)
+        item = json.loads(answers[0][2])["items"][0]["item_id"]
+        speed.policy_file([item, *range(10**6, 10**6 + 9_999)])
+        recalled_at = time.monotonic()
+        for name in ("int8", "exact"):
+            time.sleep(5)
+            (new := RUNS / "recalled.new").symlink_to(paths[name].name)
+            new.replace(link)
+        time.sleep(5)
+        stop.set()
+        [own.result() for own in clients]
+    pages = [(sent, json.loads(text)) for sent, status, text in answers if status == 200]
+    last = max(sent for sent, page in pages if item in (own["item_id"] for own in page["items"]))
+    models = len({page["model"] for sent, page in pages if sent > last})
+    print(f"\nThe recalled item was last served after {last - recalled_at:.2f} s, and not by {models} later models.")
+    print(f"Of {len(answers):,} requests, {len(answers) - len(pages)} failed.")
+
+
+def _search_model() -> tuple[Path, pl.DataFrame]:
+    """A small one with a query, titles and a history; and a million items for it."""
+    rng = np.random.default_rng(0)
+    words = pl.Series([f"word{at}" for at in range(50_000)])
+    titles = pl.concat_str(
+        [words.gather(rng.zipf(1.3, 10**6) % len(words)).alias(str(at)) for at in range(8)], separator=" "
+    )
+    items = pl.select(item_id=pl.int_range(10**6), title=titles, rating=pl.Series(rng.uniform(1, 5, 10**6)))
+    if not (folder := RUNS / "search-model").exists():
+        log = pl.DataFrame({"page_id": np.arange(6_000) // 20, "item_id": rng.integers(2_000, size=6_000)})
+        log = log.with_columns(
+            query=pl.format("word{}", pl.col("page_id") % 50), before=[1, 2], click=rng.random(6_000) < 0.2
+        )
+        groups = {"query": {"query": "text", "before": "history"}, "item": {"title": "text", "rating": "number"}}
+        sections = {"groups": groups, "model": {"width": 32}, "train": {"epochs": 1}}
+        config = sr.Config(columns={"page": "page_id", "item": "item_id"}, labels=["click"], **sections)
+        sr.export(sr.train(config, log, items=items.head(2_000)), folder, int8=True)
+    return folder, items
+
+
+def large_items() -> None:
+    folder, items = _search_model()
+    items.write_parquet(file := RUNS / "million.parquet")
+    rows = []
+    for workers in (1, 4):
+        start = time.perf_counter()
+        with server(folder, "--items", str(file), "--workers", str(workers)):
+            rows.append((workers, f"{time.perf_counter() - start:.1f}"))
+    table("`--items` with a million titles", ["workers", "seconds to the first answer"], rows)
 
 
 def logging_cost() -> None:
@@ -185,24 +253,27 @@ def tables() -> None:
 
 
 def soak() -> None:
-    """Twenty minutes at up to 20 requests a second, with the log on and a swap every 20 seconds."""
-    paths = speed.models(*_SMALL)
-    bodies = cycle(_small_bodies())
+    """Ten minutes of ever-new Chinese queries and long histories, with the log on and a swap every 20 seconds."""
+    folder, _ = _search_model()
     served = RUNS / "soaked"
     memory = []
-    models = cycle([sr.load(paths[name]) for name in ("int8", "exact")])
-    next(models).save(served)
+    rng = np.random.default_rng(0)
+    (model := sr.load(folder)).save(served)
     with server(served, "--log", str(RUNS / "soak-log")) as (port, pid):
-        for _ in range(60):
-            next(models).save(served)
+        for _ in range(30):
+            model.save(served)
             connection = http.client.HTTPConnection("127.0.0.1", port)
             end = time.monotonic() + 20
             while time.monotonic() < end:
-                assert post(connection, next(bodies))[0] == 200
+                query = "".join(map(chr, rng.integers(0x4E00, 0x9FFF, 2_000)))
+                context = {"query": query, "before": rng.integers(10**6, size=5_000).tolist()}
+                body = {"context": context, "items": [{"item_id": at} for at in range(50)]}
+                assert post(connection, json.dumps(body).encode())[0] == 200
                 time.sleep(0.05)
             memory.append(_pss_mb(pid))
-    print("\nPSS in MB, every two minutes:", ", ".join(f"{mb:.0f}" for mb in memory[5::6]))
+    shutil.rmtree(RUNS / "soak-log")
+    print("\nPSS in MB, every minute:", ", ".join(f"{mb:.0f}" for mb in memory[2::3]))
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, swap, logging_cost, overload, catalogue, tables, soak)
+    run_parts(__doc__, swap, recall, logging_cost, overload, catalogue, large_items, tables, soak)

@@ -32,7 +32,7 @@ _KILLS = 20
 _INTERVAL = 10
 
 
-def _measured(*arguments: object) -> tuple[float, float]:
+def measured(*arguments: object) -> tuple[float, float]:
     """A command's seconds and peak resident GB. A bare process starts it, since a child inherits its parent's peak."""
     start = time.perf_counter()
     done = subprocess.run(
@@ -45,10 +45,10 @@ def _log(millions: float) -> Path:
     return shop(int(millions * 10**6) // 12, 60)
 
 
-def _growth(sizes: tuple[float, float], commands: dict[str, Callable[[Path], list[object]]]) -> None:
+def _growth(sizes: tuple[float, float], commands: dict[str, Callable[[float], list[object]]]) -> None:
     lines = []
     for name, arguments in commands.items():
-        (short, small), (long, large) = (_measured(name, *arguments(_log(millions))) for millions in sizes)
+        (short, small), (long, large) = (measured(name, *arguments(millions)) for millions in sizes)
         lines.append(
             (
                 name,
@@ -65,13 +65,13 @@ def _preparing(log: Path, workers: int = 1) -> list[object]:
 
 
 def rows() -> None:
-    _growth((3, 30), {"prepare": _preparing})
+    _growth((3, 30), {"prepare": lambda millions: _preparing(_log(millions))})
 
 
 def workers() -> None:
     lines = []
     for name, log, count in (("shop", _log(3), 3e6), ("reference", shop(12_000, 10, "reference"), 240_000)):
-        one, two = (_measured("prepare", *_preparing(log, own))[0] for own in (1, 2))
+        one, two = (measured("prepare", *_preparing(log, own))[0] for own in (1, 2))
         stored = [
             sum(file.stat().st_size for file in (log / "prepared").glob(glob)) / count for glob in ("shards/*", "*/*")
         ]
@@ -82,26 +82,29 @@ def workers() -> None:
 
 
 def joining() -> None:
-    def arguments(log: Path) -> list[object]:
-        rows = pl.scan_parquet(log / "train")
-        out = log / "events"
-        out.mkdir(exist_ok=True)
-        rows.select("page_id", "item_id", "user_id", "time", "position", "price").sink_parquet(out / "pages.parquet")
-        rows.filter(pl.col("click") > 0).select("page_id", "item_id", "time").sink_parquet(out / "clicks.parquet")
-        rows.filter(pl.col("order") > 0).select("user_id", "item_id", "time").sink_parquet(out / "orders.parquet")
-        events = ["--event", f"click={out / 'clicks.parquet'}", "--event", f"order={out / 'orders.parquet'}"]
-        return [
-            out / "pages.parquet",
-            *events,
-            "--window",
-            "order=24h",
-            "--history",
-            "before=click",
-            "--out",
-            log / "joined",
-        ]
+    """Pages of 20 from a user per ten pages, with a click on every tenth row and an order on every fiftieth."""
 
-    _growth((0.3, 3), {"join": arguments})
+    def arguments(millions: float) -> list[object]:
+        out = RUNS / f"events-{millions}"
+        out.mkdir(exist_ok=True)
+        row = pl.int_range(int(millions * 10**6))
+        page = row // 20
+        rows = pl.LazyFrame().select(
+            page_id=pl.format("page-{}", page.hash()),
+            item_id=row.hash(1) % 100_000,
+            user_id=pl.format("user-{}", page.hash(2) % int(millions * 5_000)),
+            time=1_767_225_600 + page * 2_592_000 // int(millions * 50_000),
+            position=row % 20 + 1,
+            price=9.5,
+            luck=row.hash(3) % 50,
+        )
+        rows.drop("luck").sink_parquet(out / "pages.parquet")
+        rows.filter(pl.col("luck") < 5).select("page_id", "item_id", "time").sink_parquet(out / "click.parquet")
+        rows.filter(luck=0).select("user_id", "item_id", "time").sink_parquet(out / "order.parquet")
+        events = [f"--event={label}={out / label}.parquet" for label in ("click", "order")]
+        return [out / "pages.parquet", *events, "--window=order=24h", "--history=before=click", "--out", out / "log"]
+
+    _growth((3, 30), {"join": arguments})
 
 
 def scoring() -> None:
@@ -110,9 +113,9 @@ def scoring() -> None:
     model = RUNS / "slight"
     sr.train(sr.Config.load(shop(2_000, 5) / "config.yaml", slight)).save(model)
     commands = {
-        "predict": lambda log: [model, log / "train", "--out", log / "predicted.parquet"],
-        "rank": lambda log: [model, log / "train", "--out", log / "ranked.parquet"],
-        "evaluate": lambda log: [model, log / "train", "--by", "country"],
+        "predict": lambda millions: [model, _log(millions) / "train", "--out", RUNS / "predicted.parquet"],
+        "rank": lambda millions: [model, _log(millions) / "train", "--out", RUNS / "ranked.parquet"],
+        "evaluate": lambda millions: [model, _log(millions) / "train", "--by", "country"],
     }
     _growth((1, 3), commands)
 
@@ -144,7 +147,7 @@ def crashes() -> None:
     shutil.rmtree(broken, ignore_errors=True)
     beside(broken, "checkpoint").unlink(missing_ok=True)
     options = ["--set", "train.epochs=6", "--set", "train.patience=6", "--set", f"train.checkpoint_steps={_INTERVAL}"]
-    _measured("train", config, "--out", whole, *options)
+    measured("train", config, "--out", whole, *options)
     command = [*COMMAND, "train", config, "--out", broken, "--resume", *options]
     rng = np.random.default_rng(0)
     resumed = []

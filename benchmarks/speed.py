@@ -2,7 +2,9 @@
 
 import http.client
 import json
-from collections.abc import Callable
+import subprocess
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,13 +14,14 @@ import polars as pl
 import torch
 
 import slaterank as sr
-from benchmarks.common import RUNS, as_request, paired, post, run_parts, seconds, server, shop, table, true_gmv
-from slaterank.decoding.search import value_weights
+from benchmarks.common import COMMAND, RUNS, as_request, paired, post, run_parts, seconds, server, shop, table, true_gmv
+from slaterank.config import changed
 from slaterank.features.block import block_of_request
 from slaterank.features.encoder import Encoded
 from slaterank.io.notation import Notation
 from slaterank.model.export import export
 from slaterank.model.ranker import Ranker
+from slaterank.model.storing import with_config
 from slaterank.nn.network import ItemStates
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
@@ -70,7 +73,7 @@ def encode(ranker: Ranker, request: dict) -> Encoded:
 def uncached(ranker: Ranker, encoded: Encoded) -> list[int]:
     """Tokenized once, then at each slot one full sequence per remaining candidate, in one batch."""
     network = ranker.scorer.backend.network
-    weights = value_weights(ranker.encoder.layout, encoded, ranker.config.value)
+    weights = encoded.money["gmv"][:, None] * [0, 1]
     states = network.encode(*map(torch.from_numpy, encoded.inputs))
     page = []
     free = list(range(len(weights)))
@@ -94,14 +97,15 @@ def answering(settings: Settings, bodies: list[dict]) -> Callable[[int], object]
     return lambda at: service.reply(data[at])
 
 
-def forest(ranker: Ranker) -> Callable[[int], object]:
-    """500 trees of 63 leaves, on the same candidates' inputs, which it gets already encoded."""
+def forest(ranker: Ranker, trees: int = 500, leaves: int = 63) -> Callable[[int], object]:
+    """On the same candidates' inputs, which it gets already encoded."""
     log = pl.read_parquet(shop(_PAGES, _DAYS, "reference") / "valid.parquet").head(10_000)
     pages = (as_request(page, 1, page.columns) for page in log.partition_by("page_id"))
     x = np.vstack([np.hstack(encode(ranker, page).inputs) for page in pages])
-    options = {"objective": "binary", "num_leaves": 63, "learning_rate": 0.02, "feature_fraction": 0.1, "verbose": -1}
-    if not (file := RUNS / "reference-forest.txt").exists():
-        lgb.train(options | {"num_threads": 1}, lgb.Dataset(x, log["click"].to_numpy()), 500).save_model(file)
+    options = {"objective": "binary", "num_leaves": leaves, "learning_rate": 0.02, "feature_fraction": 0.1}
+    options |= {"num_threads": 1, "verbose": -1}
+    if not (file := RUNS / f"reference-forest-{trees}.txt").exists():
+        lgb.train(options, lgb.Dataset(x, log["click"].to_numpy()), trees).save_model(file)
     booster = lgb.Booster(model_file=file)
     arrays = [np.hstack(encode(ranker, own).inputs) for own in requests()]
     return lambda at: booster.predict(arrays[at], num_threads=1)
@@ -129,12 +133,13 @@ def latency() -> None:
     with server(paths["int8"], "--shortlist", str(SHORTLIST)) as (port, _):
         works = {
             "LightGBM's scores alone": forest(eager),
+            "the same, for a forest of 150 × 15 leaves": forest(eager, 150, 15),
             f"int8, shortlist {SHORTLIST}, over HTTP": over_http(port, reference),
             "the same, without HTTP": answering(fast, reference),
             "the same, with four rules": answering(fast, list(map(with_rules, reference))),
             "the same, with every input in the request": answering(fast, requests(every_input=True)),
         }
-        ms = milliseconds(works)
+        ms = milliseconds(works, 3 * _TURNS)
     slow = {
         "int8, no shortlist": answering(Settings(paths["int8"]), reference),
         "float32, no shortlist: exact": answering(Settings(paths["exact"]), reference),
@@ -144,6 +149,51 @@ def latency() -> None:
     rows = [(name, f"{took:.1f}", f"{took / next(iter(ms.values())):.2f}×") for name, took in ms.items()]
     backend = sr.load(paths["int8"]).internal.scorer.backend.name
     table(f"100 candidates into 20 slots, with {backend}", ["", "ms", "of LightGBM's"], rows)
+
+
+def policy_file(recalled: Iterable[int] = range(10**6, 10**6 + 10_000)) -> Path:
+    """A recall of 10,000 ids, and 200 rules, of which three apply to a request."""
+    elsewhere = [
+        {"column": "brand", "exclude": [f"brand-{at}"], "when": {"surface": [f"surface-{at}"]}} for at in range(197)
+    ]
+    rules = [{"column": "item_id", "exclude": list(recalled)}, *elsewhere]
+    rules += [{"column": "rating", "exclude": {"below": 2}}, {"column": "brand", "values": ["brand-1"], "boost": 1.2}]
+    (new := RUNS / "policy.new").write_text(json.dumps({"rules": rules}))
+    return new.replace(RUNS / "policy.yaml")
+
+
+def additions() -> None:
+    fast = Settings(models()["int8"], shortlist=SHORTLIST)
+    ranker = sr.load(fast.model).internal
+    sr.Model(with_config(ranker, changed(ranker.config, rank={"competition": 0.5}))).save(charged := RUNS / "charged")
+    settings = {
+        "nothing": fast,
+        "rank.competition: 0.5": replace(fast, model=charged),
+        "a policy of 200 rules and 10,000 ids": replace(fast, policy=policy_file()),
+    }
+    ms = milliseconds({name: answering(own, requests()) for name, own in settings.items()}, 9 * _TURNS)
+    rows = [(name, f"{took:.2f}", f"{took / ms['nothing'] - 1:+.1%}") for name, took in ms.items()]
+    table("The reference request", ["with", "ms", "longer"], rows)
+
+
+def evaluating() -> None:
+    """With a stock rule, paid slots and a cap per seller."""
+    model = models("shop", 20_000)["torch"]
+    log = pl.read_parquet(shop(20_000, _DAYS) / "test.parquet").head(18_000)
+    marks = np.random.default_rng(0).random(len(log))
+    log.with_columns(in_stock=marks > 0.05, sponsored=marks > 0.9).write_parquet(file := RUNS / "marked.parquet")
+    rules = [_FOUR_RULES[1], _FOUR_RULES[3], {"column": "shop_id", "at_most": 2, "within": 8}]
+    (policy := RUNS / "three-rules.yaml").write_text(json.dumps({"rules": rules}))
+    command = [*COMMAND, "evaluate", model, file]
+    works = {
+        name: lambda _, flags=flags: subprocess.run([*command, *flags], check=True, capture_output=True)
+        for name, flags in {"no rules": [], "three rules": ["--policy", policy]}.items()
+    }
+    table(
+        "`evaluate` on 18,000 rows",
+        ["", "s"],
+        [(name, f"{ms / 1000:.1f}") for name, ms in milliseconds(works, 3).items()],
+    )
 
 
 def hard_rules() -> None:
@@ -217,4 +267,4 @@ def text() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, latency, hard_rules, quality, text)
+    run_parts(__doc__, latency, additions, evaluating, hard_rules, quality, text)

@@ -140,6 +140,7 @@ def scorers(ranker, rng):
     backend = native_backend(ranker)
     bias = PositionBias(rng.normal(size=(5, 2)), np.array([1, 0.7, 0.5]))
     pairs = PairEffects({"brand": rng.normal(0, 0.5, (REACH, 5, 5, 2)).astype(np.float32)})
+    pairs.repeats["brand"] = rng.normal(0, 0.5, (2**REACH, 2)).astype(np.float32)
     pairs.tables["brand"][:, 0] = 0  # index 0 stands for no item above
     plain = Scorer(backend, ranker.encoder.layout, bias, pairs)
     return plain, replace(plain, compiled_search=page.CompiledSearch(plain, backend))

@@ -117,3 +117,14 @@ def test_unequal_shares_ratio_metrics_and_slices_that_differ_only_in_spelling(cl
     whole, _ = json.loads(out)["metrics"]
     treated = log.filter(bucket=1)
     assert "mismatch" not in err and whole["treatment"] == pytest.approx(treated["gmv"].sum() / treated["before"].sum())
+
+
+def test_a_smaller_loss_is_a_gain_and_guests_are_left_out(caplog):
+    rng = np.random.default_rng(0)
+    users = pl.DataFrame({"user": range(400), "arm": np.arange(400) % 2}).cast({"user": str})
+    users = users.with_columns(margin=pl.Series(rng.normal(-4, 1, 400)) + 2 * pl.col("arm"))
+    guests = users.head(10).with_columns(user=pl.lit("NULL"))
+    (row,) = sr.abtest(pl.concat([users, guests]), "user", "arm", 0, 1, "margin").rows(named=True)
+    assert 0.4 < row["low"] < row["lift"] < row["high"] < 0.6 and "10 rows have no 'user'" in caplog.text
+    (row,) = sr.abtest(users.with_columns(pl.col("margin") + 3), "user", "arm", 0, 1, "margin").rows(named=True)
+    assert 1 < row["low"] < row["lift"] < row["high"]

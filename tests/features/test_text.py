@@ -1,16 +1,20 @@
 import os
 import shutil
+import tracemalloc
 
 import numpy as np
 import polars as pl
 import pytest
+import safetensors.torch
 from fastapi.testclient import TestClient
 
 import slaterank as sr
 from slaterank.features.text.pretrained import TextModel
+from slaterank.features.text.terms import terms_of
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from tests import tiny
+from tests.features.sentence_vectors import TEXTS, VARIANTS, VECTORS, write_variant
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 COLOURS = ["red", "blue", "green", "black", "white"]
@@ -113,3 +117,61 @@ def test_an_exported_folder_holds_its_text_model_and_embeds_only_changed_rows(mi
     sr.load(tmp_path / "model", ITEMS.with_columns(pl.col("title").replace("red lamp", "pink lamp")))
     assert embedded == ["pink lamp"]
     shutil.rmtree(tmp_path / "model")  # it is large
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_models_vectors_are_those_of_sentence_transformers(minilm, tmp_path, variant):
+    model = TextModel.fetch(str(write_variant(tmp_path, **VARIANTS[variant])))
+    vectors = model.embed([model.recipe.document_prompt + text for text in TEXTS], "title") / model.width**0.5
+    assert (vectors * np.load(VECTORS)[list(VARIANTS).index(variant)]).sum(axis=1).min() > 0.999
+
+
+def test_older_names_and_bfloat16_load_and_a_cross_encoder_is_refused(minilm, tmp_path):
+    weights = safetensors.torch.load_file(file := write_variant(tmp_path) / "model.safetensors")
+    file.unlink()
+    renamed = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): own
+        for name, own in weights.items()
+    }
+    safetensors.torch.save_file({f"bert.{name}": own.bfloat16() for name, own in renamed.items()}, file)
+    vectors = TextModel.fetch(str(tmp_path)).embed(TEXTS[:1], "title")
+    assert (vectors * minilm.embed(TEXTS[:1], "title")).mean() > 0.999
+    (config := tmp_path / "config.json").write_text(
+        config.read_text().replace("BertModel", "BertForSequenceClassification")
+    )
+    with pytest.raises(sr.SlaterankError, match="cross-encoder"):
+        TextModel.fetch(str(tmp_path))
+    file.unlink()  # it is large
+
+
+def test_offline_the_message_names_the_cause(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(sr.SlaterankError, match="cannot be reached"):
+        TextModel.fetch("someone/not-cached")
+
+
+@pytest.mark.parametrize(
+    ("query", "title"),
+    [
+        ("kx-44", "KX44"),
+        ("りんご", "リンゴ"),
+        ("양말", "남성양말세트"),
+        ("عسل", "عَسَل"),
+        ("عسل", "عـسـل"),
+        ("ارز", "أرز"),
+        ("vela", "Vela™"),
+    ],
+)
+def test_spellings_are_folded_but_not_for_a_stored_model(query, title):
+    assert set(terms_of(query)) <= set(terms_of(title))
+    assert not set(terms_of(query, folding=1)) <= set(terms_of(title, folding=1))
+
+
+def test_the_cache_of_terms_is_bounded_in_bytes():
+    rng = np.random.default_rng(0)
+    tracemalloc.start()
+    for _ in range(150):
+        terms_of("".join(map(chr, rng.integers(0x4E00, 0x9FFF, 2_000))))
+    used, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert used < 25 << 20

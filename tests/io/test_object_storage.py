@@ -1,38 +1,66 @@
 """The daily routine on a real S3 server, on loopback."""
 
 import json
+import os
+from pathlib import Path
 
+import boto3
+import deltalake
+import numpy as np
+import obstore.store
 import polars as pl
-import pyarrow.fs
+import pyarrow.parquet as pq
 import pytest
 from fastapi.testclient import TestClient
-from moto.server import ThreadedMotoServer
+from moto.server import DomainDispatcherApplication, ThreadedMotoServer
 
 import slaterank as sr
-from slaterank.io import storage
+from slaterank.io import objects
+from slaterank.io.atomic import write_bytes
 from slaterank.io.output import write_table
 from slaterank.io.storage import locate
 from slaterank.model import folder as on_disk
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from tests import tiny
+from tests.logs.shop_events import event_tables
 from tests.serving.test_routes import BODY, until
 
 
 @pytest.fixture
-def bucket(monkeypatch):
+def requests(monkeypatch):
+    """The method and the path of each that the server gets."""
+    seen = []
+    call = DomainDispatcherApplication.__call__
+
+    def noting(app, environ, start):
+        seen.append((environ["REQUEST_METHOD"], f"{environ['PATH_INFO']}?{environ['QUERY_STRING']}"))
+        if "refused" in seen[-1][1] and "partNumber=2" in seen[-1][1]:
+            environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+            start("403 Forbidden", [])
+            return []
+        return call(app, environ, start)
+
+    monkeypatch.setattr(DomainDispatcherApplication, "__call__", noting)
+    return seen
+
+
+@pytest.fixture
+def bucket(monkeypatch, requests):
     (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
     endpoint = "http://{}:{}".format(*server.get_host_and_port())
     settings = {"ENDPOINT_URL": endpoint, "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "REGION": "us-east-1"}
-    for name, value in settings.items():
+    for name, value in (settings | {"EC2_METADATA_DISABLED": "true"}).items():
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
-    pyarrow.fs.S3FileSystem(endpoint_override=endpoint, region="us-east-1", allow_bucket_creation=True).create_dir(
-        "shop"
-    )
-    yield "s3://shop"
-    storage.s3().delete_dir_contents("shop")
+    name = f"shop-{server.get_host_and_port()[1]}"
+    s3().create_bucket(Bucket=name)
+    yield f"s3://{name}"
     server.stop()
+
+
+def s3():
+    return boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"], region_name="us-east-1")
 
 
 def test_the_daily_routine(cli, bucket, tmp_path):
@@ -77,3 +105,65 @@ def test_a_failed_write_never_shows_as_a_finished_one(bucket, model, exported, m
     with pytest.raises(sr.SlaterankError, match="What was there is whole"):
         sr.load(exported).save(f"{bucket}/model")
     assert sr.load(f"{bucket}/model").internal.version == version
+
+
+def test_join_asks_for_each_small_file_once(bucket, requests, tmp_path):
+    log, tables = event_tables()
+    for name in ("pages", "pages/empty"):  # as some tools mark a folder
+        s3().put_object(Bucket=locate(bucket).name, Key=f"{name}/")
+    for at, page in enumerate(tables.pop("pages").partition_by("page_id")):
+        write_table([page], locate(f"{bucket}/pages/hour={at:02}%3A00/part [1].csv"))
+    requests.clear()
+    sr.join(f"{bucket.replace('s3:', 's3a:')}/pages", tables, tmp_path)
+    joined = pl.read_parquet(tmp_path / "log.parquet")
+    assert joined["order"].to_list() == log["order"].to_list() and joined["hour"][0] == "00:00"
+    assert len(requests) < 1.5 * log["page_id"].n_unique()
+
+
+def test_a_large_file_goes_in_parts_and_a_failed_upload_leaves_none(bucket, requests, monkeypatch):
+    frame = pl.DataFrame({"x": np.random.default_rng(0).random(1_300_000)})
+    write_table([frame], large := locate(f"{bucket}/large.parquet"))
+    assert sum("partNumber" in path for _, path in requests) > 1
+    monkeypatch.setattr(objects, "SMALL_BYTES", 1_000)
+    with large.open() as file:
+        assert pl.from_arrow(pq.read_table(file)).equals(frame)
+    with pytest.raises(OSError, match="refused"):
+        write_bytes(locate(f"{bucket}/refused"), bytes(9 << 20))
+    assert not locate(f"{bucket}/refused").exists()
+    assert not s3().list_multipart_uploads(Bucket=locate(bucket).name).get("Uploads")
+
+
+def test_a_delta_table_and_credentials_from_a_profile(bucket, model, tmp_path, monkeypatch):
+    log = tiny.log(20).drop("time")
+    for part in (log.head(9), log):
+        deltalake.write_deltalake(tmp_path / "table", part.to_arrow(), mode="overwrite", partition_by=["country"])
+    for file in filter(Path.is_file, (tmp_path / "table").rglob("*")):
+        write_bytes(locate(f"{bucket}/{file.relative_to(tmp_path)}"), file.read_bytes())
+    assert len(model.predict(f"{bucket}/table")) == len(log)
+
+    (tmp_path / "credentials").write_text("[default]\naws_access_key_id=test\naws_secret_access_key=test\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    objects._connect.cache_clear()
+    assert objects._has_aws_profile() and locate(f"{bucket}/table").is_dir()
+
+
+@pytest.mark.parametrize("url", ["gs://shop", "az://shop", "abfss://shop@account.dfs.core.windows.net"])
+def test_other_stores_go_through_the_library(cli, exported, tmp_path, monkeypatch, url):
+    """A store in memory stands in for them."""
+    opened = []
+    store = obstore.store.MemoryStore()
+    monkeypatch.setattr(obstore.store, "from_url", lambda bucket, **_: opened.append(bucket) or store)
+    monkeypatch.chdir(tmp_path)
+    write_table([tiny.log(5)], locate(f"{url}/logs/day.parquet"))
+    assert cli("predict", exported, f"{url}/logs", "--out", f"{url}/p.csv")[0] == 0
+    assert locate(f"{url}/p.csv").is_file() and opened == [url] and not list(tmp_path.iterdir())
+    assert "hdfs:// is not a place" in cli("predict", exported, f"{url}/logs", "--out", "hdfs://x/p.csv")[2]
+
+
+def test_each_bucket_has_its_own_region(monkeypatch):
+    for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pyarrow.fs.resolve_s3_region", {"west": "eu-west-1", "south": "ap-south-1"}.get)
+    assert [locate(f"s3://{name}/x").options()["region"] for name in ("west", "south")] == ["eu-west-1", "ap-south-1"]

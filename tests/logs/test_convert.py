@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -71,3 +72,50 @@ def test_ranklens_events_give_the_pages_and_clicks_of_its_tables(tmp_path):
     columns = ["page_id", "position", "item_id", "click"]
     tables = pl.read_parquet([RANKLENS / f"{split}.parquet" for split in ("train", "valid", "test")], columns=columns)
     assert sorted(pl.read_parquet(tmp_path / "log.parquet", columns=columns).rows()) == sorted(tables.rows())
+
+
+def converted(folder, layout, files):
+    for name, text in files.items():
+        (folder / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "in" / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    sr.convert(folder / "in", layout, folder / "out")
+    return pl.read_parquet(folder / "out/log.parquet")
+
+
+@pytest.mark.parametrize("form", ["lines", "array", "gzip"])
+def test_metarank_fields_are_as_they_stood(tmp_path, form):
+    def about(event, second, name, value):
+        fields = [{"name": name, "value": value}]
+        return {"event": event, "item": "a", "user": "u", "timestamp": 1767225600 + second, "fields": fields}
+
+    def ranking(second):
+        return {"event": "ranking", "id": second, "timestamp": 1767225600 + second, "user": "u", "items": [{"id": "a"}]}
+
+    events = [about("metadata", 0, "price", 20), about("item", 0, "brand", "birch"), ranking(1)]
+    events += [about("item", 2, "price", 10), about("user", 2, "has_bought", True), ranking(3)]
+    files = {
+        "lines": {"e.jsonl": lines(*events)},
+        "array": {"e.json": json.dumps(events, indent=1)},
+        "gzip": {"e.jsonl.gzip": gzip.compress(lines(*events).encode())},
+    }
+    log = converted(tmp_path, "metarank", files[form])
+    assert log.select("price", "has_bought").rows() == [(20, None), (10, True)] and "brand" not in log
+    assert pl.read_parquet(tmp_path / "out/items.parquet").select("price", "brand").rows() == [(10, "birch")]
+
+
+def test_svmlight_keeps_queries_positions_and_each_days_pages(tmp_path):
+    text = "1 1:0.5 # d1 red kettle\n0 1:0.2 # d2 red kettle\n"
+    day = {"rank.train": text, "rank.train.query": "2\n", "rank.train.position": "4\n3\n"}
+    log = converted(tmp_path, "svmlight", {f"day{at}/{name}": own for at in (1, 2) for name, own in day.items()})
+    assert log["page_id"].n_unique() == 2
+    assert log.select("item_id", "query", "position").rows() == [("d1", "red kettle", 4), ("d2", "red kettle", 3)] * 2
+    with pytest.raises(sr.SlaterankError, match="counts more rows"):
+        converted(tmp_path, "svmlight", {"day1/rank.train.query": "3\n"})
+
+
+def test_ubi_users_further_pages_and_surfaces(tmp_path, caplog):
+    query = {"query_id": "p", "client_id": "search-api", "user_id": "u", "application": "app"}
+    query |= {"query": '{"from": 10}', "query_response_hit_ids": ["a", "b"]}
+    log = converted(tmp_path, "ubi", {"e.jsonl": lines(query, ubi_event("click", "p", "SKU-1", 1))})
+    assert log.select("user_id", "position", "application").rows() == [("u", 11, "app"), ("u", 12, "app")]
+    assert "object_id_field" in caplog.text

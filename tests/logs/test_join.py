@@ -95,7 +95,7 @@ ORDERS = HOURLY.drop("page_id")
         (ORDERS[:24], "events end 42.0 hours before the pages do, so the last 42 pages"),
         (ORDERS.with_columns(item_id=7), "none of the events"),
         (ORDERS.with_columns(pl.col("time") - timedelta(hours=7)), "one time zone"),
-        (pl.concat([ORDERS, table("item_id user_id time", ("007", "u1", 9_000))]), "one event is 372.0 days later"),
+        (pl.concat([ORDERS, table("item_id user_id time", ("007", "u1", 9_000))]), "is 372.0 days later"),
     ],
     ids=["sound", "with other days' events", "lagging", "other ids", "local time", "a wrong clock"],
 )

@@ -10,8 +10,8 @@ import numpy as np
 from slaterank.decoding.backend import Stack
 from slaterank.decoding.scorer import Scorer
 
-_FLOOR = 0.1  # of `a`. It keeps a likelier item above a less likely one of the same price
-_ROUNDS = 3  # the page that R is taken from depends on R
+FLOOR = 0.1  # of `a`. It keeps a likelier item above a less likely one of the same price
+ROUNDS = 3  # the page that R is taken from depends on R
 
 
 class Charge(NamedTuple):
@@ -37,9 +37,9 @@ def charged_weights(
     slots = np.arange(sizes.max())
     attention = scorer.slot_factors.take(slots, mode="clip") * (slots < sizes[:, None])
     pages = np.arange(len(sizes))[:, None]
-    largest_cut = (1 - _FLOOR) * np.maximum(amounts, 0)
+    largest_cut = (1 - FLOOR) * np.maximum(amounts, 0)
     cuts = np.zeros(amounts.shape)
-    for _ in range(_ROUNDS):
+    for _ in range(ROUNDS):
         page = np.argsort(order_rates * cuts * boosts - values, axis=1, kind="stable")[:, : len(slots)]
         orders = order_rates[pages, page] * attention
         per_order = (orders * amounts[pages, page]).sum(axis=1) / (orders.sum(axis=1) + 1e-30)

@@ -1,6 +1,7 @@
 """What the rankers make of one chunk of pages. This is the costly part of evaluation, which workers can share."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,12 +16,15 @@ from slaterank.evaluation.metrics import TOP, input_digests, reranked_slots, slo
 from slaterank.evaluation.sums import sortable_bits
 from slaterank.features.encoder import DataIssues
 from slaterank.logs.labels import Targets
-from slaterank.logs.pages import Pages
+from slaterank.logs.pages import Pages, page_of_rows, slots_of_rows
 from slaterank.logs.positions import shuffled_rows
 from slaterank.logs.roles import item_column
 from slaterank.model.batch import FileOffers, order_by_id, shown_slots
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import PortableRanker
+
+_PAGES_SHUFFLED = 400  # of each chunk, to learn what the model's context effects come to on average
+_USUAL_LENGTHS = 0.9  # the share of the pages whose slots are told apart for that
 
 
 @dataclass
@@ -149,9 +153,31 @@ class _Judge:
         new_logits = self._logits.copy()
         new_logits[rows] = logits
         is_unchanged = np.logical_and.reduceat(new_slots == self._pages.slots, self._pages.starts)
-        change = self._ranker.scorer.probabilities(new_logits, 0) - self._ranker.scorer.probabilities(self._logits, 0)
+        new, logged = (self._ranker.scorer.probabilities(own, 0) for own in (new_logits, self._logits))
+        usual = self._usual_context
+        change = new / usual.take(new_slots, axis=0, mode="clip") - logged / usual.take(
+            self._pages.slots, 0, mode="clip"
+        )
         change[self._pages.spread(is_unchanged)] = 0  # there, any difference is rounding
         return Reordering(new_slots, {name: (change * weights).sum(axis=1) for name, weights in self._measures.items()})
+
+    @cached_property
+    def _usual_context(self) -> np.ndarray:
+        """[slots, targets]: the factor that the items above put on r in each slot, when pages are in a random order.
+
+        The shuffles have measured that as part of θ, so it must not count again.
+        """
+        lengths = self._pages.lengths[:_PAGES_SHUFFLED]
+        slots = slots_of_rows(lengths)
+        rows = np.lexsort((np.random.default_rng(0).random(len(slots)), page_of_rows(lengths)))
+        scorer = self._ranker.scorer
+        in_context = scorer.probabilities(scorer.shown_logits(self._encoded.inputs.take(rows), lengths), 0)
+        alone = scorer.probabilities(self._pointwise[rows], 0)
+        usual_length = int(np.quantile(lengths, _USUAL_LENGTHS))
+        sums = np.zeros((2, usual_length, alone.shape[1]))
+        for total, own in zip(sums, (in_context, alone), strict=True):
+            np.add.at(total, slots.clip(max=usual_length - 1), own)
+        return sums[0] / sums[1] / (in_context.sum(axis=0) / alone.sum(axis=0))
 
     def _context_effects(self) -> tuple[np.ndarray, np.ndarray] | None:
         rows = np.flatnonzero(shuffled_rows(self._pages, self._job.config))

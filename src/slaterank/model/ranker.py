@@ -31,6 +31,7 @@ from slaterank.model.terms import Offers, RuleBook
 log = logging.getLogger(__name__)
 
 _MANY_VALUES = 200_000  # a column with more is not searched for a rule's values
+_LARGEST_ERROR_TO_CHARGE = 0.25
 
 
 class Record(BaseModel):
@@ -50,9 +51,10 @@ class Record(BaseModel):
     graph_format: int | None = None  # set where the graphs were exported by an earlier release
 
 
-def cautious_competition(record: Record, label: str) -> float:
-    estimate, error = record.competition.get(label, (0, 0))
-    return float(np.clip(estimate - error, 0, 1))
+def cautious_competition(estimate: float, error: float) -> float:
+    """One standard error less. Without clear evidence it is 0, since an undue charge costs orders and money."""
+    is_evident = error <= _LARGEST_ERROR_TO_CHARGE and estimate >= 2 * error
+    return float(np.clip(estimate - error, 0, 1)) if is_evident else 0.0
 
 
 @dataclass
@@ -118,7 +120,7 @@ class Ranker:
         setting = self.config.rank.competition
         if setting != "auto":
             return setting or 0.0
-        return cautious_competition(self.record, self.config.labels[-1])
+        return cautious_competition(*self.record.competition.get(self.config.labels[-1], (0, 0)))
 
     def under(self, policy: Policy | None) -> "Ranker":
         """The same model, with its backend shared, under a policy. What cannot hold is warned of."""

@@ -88,6 +88,7 @@ def to_files(ranker: Ranker) -> dict[str, Buffer]:
     arrays: dict[str, Arrays] = {
         "position-bias": vars(ranker.position_bias) if ranker.position_bias else {},
         "pair-effects": ranker.pair_effects.tables,
+        "repeat-effects": ranker.pair_effects.repeats,
         "revenue": ranker.revenue.tables,
         "sample": ranker.sample._asdict() if ranker.sample else {},
     }
@@ -130,7 +131,7 @@ def of_files(files: Files) -> Ranker:
         encoder_of_files(config, files),
         state.record,
         PositionBias(**bias) if bias else None,
-        PairEffects(dict(sorted(arrays("pair-effects").items()))),
+        PairEffects(dict(sorted(arrays("pair-effects").items())), dict(sorted(arrays("repeat-effects").items()))),
         Inputs(**{name: array.copy() for name, array in sample.items()}) if sample else None,
         training,
         Export(graphs, arrays("tables"), arrays("native")) if graphs else None,

@@ -60,4 +60,7 @@ def simulate(
         "groups": tables.groups(world),
         "model": {"width": 256 if preset == "reference" else 64},
     }
+    if preset == "returns":
+        roles["revenue"] = "revenue"
+        config["amounts"] = {"margin": "margin"}
     write_bytes(out / "config.yaml", yaml.safe_dump(config, sort_keys=False, default_flow_style=None).encode())

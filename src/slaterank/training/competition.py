@@ -7,6 +7,7 @@ import numpy as np
 
 from slaterank.decoding.scorer import Scorer
 from slaterank.evaluation.competition import Competition, Predicted, ShuffleSums
+from slaterank.evaluation.sums import DRAWS
 from slaterank.evaluation.verdicts import charge_sentence, competition_sentence
 from slaterank.io.arrays import Arrays
 from slaterank.logs.pages import HASH, Pages
@@ -37,7 +38,7 @@ def measure_competition(
 
     found = {}
     sums = {}
-    for label, own in zip(labels, total.estimates(), strict=True):
+    for label, own in zip(labels, total.estimates(_theta_noise(shuffles)), strict=True):
         name = f"competition/{label}"
         sums[name] = np.array([own.score, own.information]) + earlier.get(name, 0)
         if (so_far := Competition(*sums[name].tolist())).is_measured:
@@ -55,6 +56,17 @@ def report_competition(ranker: Ranker, data: Prepared, processes: ProcessGroup) 
         )
     elif ranker.config.rank.competition == "auto" and ranker.config.money:
         log.info("No shuffles show yet how far items compete, so `rank.competition: auto` charges nothing.")
+
+
+def _theta_noise(shuffles: ShuffleCounts) -> np.ndarray | None:
+    """[1 + DRAWS, slots]: errors of log θ. Training smooths θ, so they are mostly one error in how steeply it falls."""
+    clicks = shuffles.clicks.sum(axis=1)
+    if not clicks.any():
+        return None
+    depths = np.log1p(np.arange(len(clicks)))
+    depths -= np.average(depths, weights=clicks)
+    steepness = np.random.default_rng(0).normal(0, (clicks @ depths**2 + 1e-9) ** -0.5, DRAWS)
+    return np.outer(np.append(0, steepness), depths)
 
 
 def _sums(scorer: Scorer, pages: Pages, examples: Examples, covered: np.ndarray) -> ShuffleSums:

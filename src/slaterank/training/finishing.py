@@ -45,7 +45,7 @@ def finish(trainer: Trainer, start: Ranker | None, running_sums: Arrays) -> Rank
     encoder = _with_priors(trainer, sample, start)
 
     fits_tail = network.extrapolation and encoder.statistics.rank_prior
-    fits_pairs = network.layout.paired and not encoder.statistics.order_leaks
+    fits_pairs = network.layout.above_keys and not encoder.statistics.order_leaks
     pair_effects = PairEffects()
     if fits_tail or fits_pairs:
         rows = _scored_rows(trainer, scorer, chunks)

@@ -6,7 +6,7 @@ ratios are shrunk by an empirical Bayes prior, and a table is used only if the e
 
 import numpy as np
 
-from slaterank.decoding.pair_effects import CATEGORIES, REACH, PairEffects
+from slaterank.decoding.pair_effects import CATEGORIES, REACH, PairEffects, repeat_patterns
 from slaterank.decoding.scorer import PositionBias
 from slaterank.features.layout import Layout
 from slaterank.features.vocabulary import RESERVED
@@ -19,6 +19,8 @@ _NO_EFFECT = 8  # the index of 0 among them
 _EM_ROUNDS = 60
 _EVIDENCE = 8.0  # the gain in log likelihood that a table needs. Fitting the prior to noise alone gains about 1
 _SIGNIFICANT = 3.0  # standard errors
+_REPEAT_EVIDENCE = 12.0  # as `_EVIDENCE`. Noise gains more once in a thousand times
+_REPEAT_PRIOR = 30.0  # the prior's weight, in expected positives
 
 
 def fit_pair_effects(
@@ -26,11 +28,10 @@ def fit_pair_effects(
 ) -> tuple[PairEffects, Arrays]:
     """And the sums behind them, which a warm start continues.
 
-    Coarse columns go first, so a fine one adds only the rest.
+    Repeats go first, and then the pairs of coarse columns, so that a fine table adds only the rest.
     """
     effects = PairEffects()
-    sums = {}
-    logits = rows.logits
+    repeats, sums, logits = _fit_repeats(layout, bias, rows, earlier, decay)
     sizes = [min(layout.tables[field.name][0], CATEGORIES) for field in layout.paired]
     for at in np.argsort(sizes, kind="stable"):
         name = layout.paired[at].name
@@ -46,7 +47,44 @@ def fit_pair_effects(
         if table.any():
             effects.tables[name] = table.astype(np.float32)
             logits = logits + PairEffects({name: table}).shown(own[:, None], rows.places)
-    return PairEffects(dict(sorted(effects.tables.items()))), sums
+    return PairEffects(dict(sorted(effects.tables.items())), dict(sorted(repeats.items()))), sums
+
+
+def _fit_repeats(
+    layout: Layout, bias: PositionBias, rows: ScoredRows, earlier: Arrays, decay: float
+) -> tuple[Arrays, Arrays, np.ndarray]:
+    """The tables, their sums, and the rows' logits with them. The column with the strongest evidence goes first."""
+    patterns = {own.name: repeat_patterns(rows.keys[:, at], rows.places) for at, own in enumerate(layout.above_keys)}
+    tables: Arrays = {}
+    sums: Arrays = {}
+    logits = rows.logits
+    while patterns:
+        scores = rows._replace(logits=logits).scores(layout.targets, bias)
+        fits = {}
+        for name, own in patterns.items():
+            total = np.array([[np.bincount(own, column, 2**REACH) for column in values.T] for values in scores])
+            if (old := earlier.get(f"repeats/{name}")) is not None and old.shape == total.shape:
+                total += decay * old
+            sums[f"repeats/{name}"] = total
+            fits[name] = _repeat_effects(*total)
+        name = max(fits, key=lambda own: fits[own][0])
+        if not (table := fits[name][1]).any():
+            break
+        tables[name] = table.astype(np.float32)
+        logits = logits + table[patterns.pop(name)]
+    return tables, sums, logits
+
+
+def _repeat_effects(gradient: np.ndarray, information: np.ndarray) -> tuple[float, np.ndarray]:
+    """From sums [targets, patterns]: the evidence, and the logits [patterns, targets]. They leave the mean as it is."""
+    information = information.clip(1e-9)
+    gradient = gradient - information * gradient.sum(axis=1, keepdims=True) / information.sum(axis=1, keepdims=True)
+    evidence = (gradient**2 / (information + _REPEAT_PRIOR)).sum(axis=1) / 2
+    repeats = np.bitwise_count(np.arange(2**REACH)).clip(max=2)
+    is_alike = repeats[:, None] == repeats  # a rare pattern is shrunk towards those with none, one or several repeats
+    of_kind = (gradient @ is_alike) / (information @ is_alike + _REPEAT_PRIOR)
+    effects = np.log1p(((gradient + _REPEAT_PRIOR * of_kind) / (information + _REPEAT_PRIOR)).clip(-0.9))
+    return float(evidence.sum()), (effects * (evidence[:, None] > _REPEAT_EVIDENCE)).T
 
 
 def _pair_sums(

@@ -20,6 +20,7 @@ class ScoredRows(NamedTuple):
     positives: np.ndarray
     weights: np.ndarray
     categories: np.ndarray  # [rows, paired fields]: embedding rows
+    keys: np.ndarray  # [rows, fields that are compared with the items above]
     tail_depths: np.ndarray  # how far the coded upstream rank lies above 1
 
     @classmethod
@@ -29,7 +30,8 @@ class ScoredRows(NamedTuple):
         tail_depths = (inputs.numbers[:, rank.start] - 1).clip(0) if rank else np.zeros(len(logits), np.float32)
         categories = inputs.ids[:, [field.start for field in layout.paired]]
         places = slots_of_rows(examples.lengths)
-        return cls(logits, places, examples.slots, examples.positives, examples.weights, categories, tail_depths)
+        outcomes = examples.positives, examples.weights
+        return cls(logits, places, examples.slots, *outcomes, categories, inputs.keys, tail_depths)
 
     def scores(self, targets: Targets, bias: PositionBias) -> tuple[np.ndarray, np.ndarray]:
         """[rows, targets] each: the log likelihood's gradient in the logit, and its Fisher information."""

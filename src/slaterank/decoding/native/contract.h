@@ -64,10 +64,11 @@ typedef struct {
 /* What is the same for all of a model's pages. */
 typedef struct {
     double tie, logit_clip, lasting_share, decay, headroom;
-    int64_t favourites, bias_slots, examined_slots, reach, table_count;
+    int64_t favourites, bias_slots, examined_slots, reach, table_count, repeat_count;
     const double *position_logits, *examination;
     const int64_t *parents; /* below 0 for a target that has none */
     const PairTable *tables;
+    const float *repeats; /* [repeat_count][2 ** reach][targets] */
 } Scorer;
 
 typedef struct {

@@ -77,17 +77,28 @@ static int64_t mask(Search *s) {
 static void look_up_pair_logits(Search *s) {
     const Scorer *scorer = s->scorer;
     const Page *page = s->page;
+    const int64_t columns = scorer->table_count + scorer->repeat_count;
+    const int64_t reach = smaller(scorer->reach, s->slot);
     memset(s->pair_logits, 0, page->candidates * s->targets * sizeof(float));
     for (int64_t at = 0; at < scorer->table_count; at++)
-        for (int64_t distance = 0; distance < smaller(scorer->reach, s->slot); distance++) {
+        for (int64_t distance = 0; distance < reach; distance++) {
             const PairTable *table = scorer->tables + at;
-            const int64_t above = page->categories[page->placed[s->slot - 1 - distance] * scorer->table_count + at];
+            const int64_t above = page->categories[page->placed[s->slot - 1 - distance] * columns + at];
             const float *row = table->logits + (distance * table->size + above) * table->size * s->targets;
             for (int64_t c = 0; c < page->candidates; c++)
                 for (int64_t t = 0; t < s->targets; t++)
-                    s->pair_logits[c * s->targets + t] +=
-                        row[page->categories[c * scorer->table_count + at] * s->targets + t];
+                    s->pair_logits[c * s->targets + t] += row[page->categories[c * columns + at] * s->targets + t];
         }
+    for (int64_t at = 0; at < scorer->repeat_count; at++) {
+        const int64_t *keys = page->categories + scorer->table_count + at;
+        for (int64_t c = 0; c < page->candidates; c++) {
+            int64_t pattern = 0;
+            for (int64_t distance = 0; distance < reach && keys[c * columns]; distance++)
+                pattern |= (keys[page->placed[s->slot - 1 - distance] * columns] == keys[c * columns]) << distance;
+            for (int64_t t = 0; t < s->targets; t++)
+                s->pair_logits[c * s->targets + t] += scorer->repeats[((at << scorer->reach) + pattern) * s->targets + t];
+        }
+    }
 }
 
 /* Of candidate c in this slot, from its logits without the pair effects. */

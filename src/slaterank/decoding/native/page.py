@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from slaterank.decoding import decode, shortlist
 from slaterank.decoding.backend import ItemStates
 from slaterank.decoding.decode import Filled, Search, StackCandidates
@@ -33,6 +35,8 @@ class CompiledSearch:
             examined_slots=len(bias.examination),
             reach=REACH,
             table_count=len(tables),
+            repeat_count=len(scorer.pair_effects.repeats),
+            repeats=np.array(list(scorer.pair_effects.repeats.values())),
             position_logits=bias.logits,
             examination=bias.examination,
             parents=scorer.layout.targets.parents,

@@ -45,7 +45,7 @@ def join_events(source: Source, plan: JoinPlan, out: Place) -> dict[str, int]:
         slacks = []
         for at, table in enumerate(events):
             load_events(database, at, table, pages, plan)
-            slacks.append(clock_slack(database, at))
+            slacks.append(clock_slack(database, at, table, pages))
         item_columns = load_catalogue(database, items, pages, plan) if items else {}
         counts |= _attribute(database, plan, slacks)
         _check_amounts(plan, pages, items)

@@ -12,7 +12,7 @@ from functools import cached_property
 import polars as pl
 
 from slaterank.errors import ConfigError, DataError, nearest
-from slaterank.io.cast import id_column, time_column
+from slaterank.io.cast import id_column, raw_column, time_column
 from slaterank.io.columns import Column
 from slaterank.io.formats.raw import find_name, fold
 from slaterank.io.reading import Source, column_names, describe
@@ -54,6 +54,13 @@ class Table:
     @property
     def roles(self) -> dict[str, str]:
         return {role: names[0] for role, names in self.choices.items()}
+
+    @cached_property
+    def writes_bare_dates(self) -> bool:
+        longest = (
+            self._first_values(raw_column(self.roles["time"], optional=True)).cast(pl.String).str.len_chars().max()
+        )
+        return isinstance(longest, int) and longest <= len("2026-01-31")
 
     def is_certain(self, role: str) -> bool:
         """Whether the user named the column, or the pages call theirs the same."""

@@ -26,8 +26,8 @@ _SCHEMA = pl.Schema({**KEY_SCHEMA, "amount": pl.Float64, **dict.fromkeys(_OTHER_
 _SERIAL_DAYS = 25_569  # from a spreadsheet's day 0 to 1970
 _NEAR_DAYS = 1_000
 _CLEARLY_BETTER = 2  # times as many matches, for a column to win over a likelier name
-# Units that a clock may be cut to, in seconds, each with the number of distinct times that show it.
-_CLOCK_UNITS = ((DAY_SECONDS, 1), (60, 10), (1, 3))
+# Units that a clock may be cut to, in seconds, each with the number of times that show it.
+_CLOCK_UNITS = ((DAY_SECONDS, 10), (60, 10), (1, 3))
 
 
 def load_events(database: Database, at: int, table: Table, pages: Table, plan: JoinPlan) -> None:
@@ -57,17 +57,17 @@ def load_events(database: Database, at: int, table: Table, pages: Table, plan: J
     table.report(amount=amount)
 
 
-def clock_slack(database: Database, at: int) -> float:
+def clock_slack(database: Database, at: int, table: Table, pages: Table) -> float:
     """In days: how much later than its time an event may have been, if its clock is coarser than the pages'."""
-    events = _clock_unit(database, f"events_{at}")
-    return max(0, events - (_clock_unit(database, "pages") or 0.001)) / DAY_SECONDS
+    own, theirs = _clock_unit(database, f"events_{at}", table), _clock_unit(database, "pages", pages, enough=1)
+    return max(0, own - max(theirs, 0.001)) / DAY_SECONDS
 
 
-def _clock_unit(database: Database, table: str) -> int:
-    for seconds, enough in _CLOCK_UNITS:
+def _clock_unit(database: Database, name: str, table: Table, enough: int | None = None) -> int:
+    for seconds, usual in _CLOCK_UNITS:
         off_by = f"abs(time * {DAY_SECONDS} - round(time * {DAY_SECONDS / seconds}) * {seconds})"
-        ((distinct, largest),) = database.rows(f"SELECT approx_count_distinct(time), max({off_by}) FROM {table}")
-        if distinct >= enough and largest < 0.0005:
+        ((count, largest),) = database.rows(f"SELECT count(time), max({off_by}) FROM {name}")
+        if count and largest < 0.0005 and (count >= (enough or usual) or table.writes_bare_dates):
             return seconds
     return 0
 
@@ -135,17 +135,21 @@ def _frames(table: Table, columns: dict[str, Column], plan: JoinPlan) -> Iterato
 
 
 def _choose_ids(database: Database, table: Table, pages: Table) -> None:
-    """Of each role's columns, the one with which most events find a shown row."""
+    """Of each role's columns, the one with the most distinct values that find a shown row."""
 
-    def matches(**names: str) -> int:
-        equal = (f'e."{role}:{table.names.index(name)}" = s."{role}"' for role, name in names.items())
-        return int(database.value(f"SELECT count(*) FROM incoming_events e SEMI JOIN shown s ON {' AND '.join(equal)}"))
+    def column(role: str, name: str) -> str:
+        return f'e."{role}:{table.names.index(name)}"'
+
+    def matches(counted: str = "*", **names: str) -> int:
+        equal = " AND ".join(f'{column(role, name)} = s."{role}"' for role, name in names.items())
+        return int(database.value(f"SELECT count({counted}) FROM incoming_events e SEMI JOIN shown s ON {equal}"))
 
     def choose(role: str, *beside: str) -> None:
         names = table.choices.get(role, [])
         if len(names) > 1:
-            fixed = {other: table.roles[other] for other in beside if other in table.roles and other in pages.roles}
-            counts = [matches(**dict(list(fixed.items())[:1]), **{role: name}) for name in names]
+            known = [other for other in beside if other in table.roles and other in pages.roles]
+            fixed = {other: table.roles[other] for other in known[:1]}
+            counts = [matches(f"DISTINCT {column(role, name)}", **fixed, **{role: name}) for name in names]
             counts[0] *= _CLEARLY_BETTER
             table.choices[role] = [names[counts.index(max(counts))]]
 
@@ -154,7 +158,7 @@ def _choose_ids(database: Database, table: Table, pages: Table) -> None:
     choose("page", "item")
     if "page" in table.roles and not table.is_certain("page") and _has_user_and_time(table, pages):
         roles = table.roles
-        paged = database.value(f'SELECT count("page:{table.names.index(roles["page"])}") FROM incoming_events')
+        paged = database.value(f"SELECT count({column('page', roles['page'])}) FROM incoming_events e")
         by_user = min(paged, matches(user=roles["user"], item=roles["item"]))
         if _CLEARLY_BETTER * matches(page=roles["page"], item=roles["item"]) < by_user:  # such as a session's id
             del table.choices["page"]

@@ -1,0 +1,53 @@
+"""Items that compete: the measure, the lift and the charge."""
+
+import numpy as np
+import polars as pl
+import pytest
+from fastapi.testclient import TestClient
+
+import slaterank as sr
+from slaterank.model.ranker import cautious_competition
+from slaterank.serving.app import create_app
+from slaterank.serving.settings import Settings
+from slaterank.simulation.truth import Truth
+from tests import tiny
+
+
+def test_a_forced_choice_is_measured_and_no_order_gains_orders(tmp_path):
+    sr.simulate(tmp_path, pages=4_000, days=2, preset="forced-choice")
+    config = sr.Config.load(tmp_path / "config.yaml", ["model={width: 16, layers: 0}", "train.epochs=2"])
+    first = sr.train(config, tmp_path / "train/day-000.parquet")
+    model = sr.train(config, tmp_path / "train/day-001.parquet", start=first)
+    (_, first_error), (estimate, error) = (own.internal.record.competition["order"] for own in (first, model))
+    assert estimate == pytest.approx(1, abs=0.1) and error < first_error + 1e-3
+
+    log = pl.read_parquet(tmp_path / "train/day-001.parquet")
+    lifts = sr.evaluate(first, log).filter(metric="lift")
+    truth = Truth(tmp_path, log)
+    true = truth.expected(first.rank(log))["gmv"].sum() / truth.expected(log, "position")["gmv"].sum() - 1
+    assert abs(lifts.filter(label="order")["value"].item()) < 0.005
+    assert lifts.filter(label="gmv")["low"].item() < true < lifts.filter(label="gmv")["high"].item()
+
+
+def test_auto_needs_clear_evidence():
+    assert [cautious_competition(*own) for own in ((0.75, 0.25), (1.5, 0.1), (0.15, 0.1), (1.2, 0.4))] == [0.5, 1, 0, 0]
+
+
+@pytest.mark.parametrize("search", [{}, {"beam": 2}, {"shortlist": 3}])
+@pytest.mark.parametrize("backend", ["folder", "exported", "int8"])
+def test_the_charge_is_the_same_everywhere_and_explanations_add_up(request, tmp_path, backend, search):
+    plain = sr.load(request.getfixturevalue(backend))
+    plain.save(tmp_path / "model")
+    charged = tiny.with_rank(
+        tmp_path / "model", competition=0.6, rules=[{"column": "brand", "at_most": 1, "within": 2}]
+    )
+    page = tiny.log(1, seed=1, size=(12, 13))
+    ranked = sr.rank(charged, page, 6, explain=True, **search).join(page, "item", maintain_order="left")
+    cuts = (ranked["price"] - ranked["value"] / ranked["p_order"]).to_numpy()
+    assert cuts.max() > 5 and cuts == pytest.approx(np.minimum(cuts.max(), 0.9 * ranked["price"]), abs=1e-3)
+    assert ranked.select(pl.sum_horizontal("^why_.*$")).to_series().to_list() == pytest.approx(
+        ranked["value"].to_list(), abs=1e-4
+    )
+    assert "why_@competition" in ranked and "why_@competition" not in plain.rank(page, explain=True)
+    answer = TestClient(create_app(Settings(charged, **search))).post("/rank", json=tiny.request(page, page_size=6))
+    assert [entry["value"] for entry in answer.json()["items"]] == pytest.approx(ranked["value"].to_list(), abs=1e-4)
