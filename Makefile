@@ -2,14 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 ONE_THREAD := OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1
-PYTEST := pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := pytest -q -rfEs -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick test-sanitized test-lowest lint bench-setup
+VENV ?= .venv-serve
+
+.PHONY: demo install-serve test test-quick test-sanitized test-lowest lint bench-setup
 
 demo: .venv/.base
 	$(BIN)/slaterank demo
 
-test: lint
+# A small install, without PyTorch, that serves exported models. Dependency groups need pip 25.1.
+install-serve:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet "pip>=25.1"
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --group serve
+	$(VENV)/bin/pip install --quiet --no-deps .
+
+test: lint .tools
 	$(ONE_THREAD) $(BIN)/$(PYTEST)
 
 # The formulas, the encoder, the search and the routes, in under a minute.
@@ -28,7 +37,7 @@ test-sanitized: .venv/.dev
 	rm -rf build
 
 # In an environment of its own, with each lower bound in pyproject.toml made exact.
-test-lowest:
+test-lowest: .tools
 	$(PYTHON) -m venv .venv-lowest
 	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' | grep -v setuptools > .venv-lowest/lowest.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt -e ".[dev]"
@@ -42,6 +51,13 @@ lint: .venv/.dev
 
 bench-setup: .venv/.base
 	$(INSTALL) -e ".[bench]"
+
+# The tests use these two programs if they are on the PATH or here. Otherwise they skip what needs them, and say so.
+.tools:
+	-command -v redis-server || micromamba create --yes --quiet --prefix ./.tools --channel conda-forge redis-server
+	mkdir -p .tools/bin
+	-command -v promtool || (cd .tools && apt-get download prometheus && dpkg -x prometheus_*.deb debian \
+		&& mv debian/usr/bin/promtool bin && rm -r debian prometheus_*.deb)
 
 .venv/.base: pyproject.toml constraints.txt $(wildcard src/slaterank/*/*/*.[ch])
 	$(PYTHON) -m venv .venv

@@ -148,11 +148,11 @@ def free_port() -> int:
 
 
 @contextmanager
-def server(model: Path, *flags: str) -> Iterator[tuple[int, int]]:
+def server(model: Path, *flags: str, cwd: Path | None = None) -> Iterator[tuple[int, int]]:
     """`slaterank serve` on loopback: its port and its process id."""
     port = free_port()
     with subprocess.Popen(
-        [*COMMAND, "serve", model, "--port", str(port), *flags], stderr=subprocess.DEVNULL
+        [*COMMAND, "serve", model, "--port", str(port), *flags], stderr=subprocess.DEVNULL, cwd=cwd
     ) as process:
         try:
             while process.poll() is None:

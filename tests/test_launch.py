@@ -1,66 +1,67 @@
 """The whole loop, by the commands of docs/launch.md, with simulated shoppers at a real server."""
 
-import os
 import re
-import shlex
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import polars as pl
+import pytest
 
 import slaterank as sr
-from benchmarks.live_shop import visit
-from slaterank.simulation.simulate import simulate
-from tests.serving.test_process import serving
+from benchmarks import launch as guide
 from tests.serving.test_routes import until
 
-GUIDE = (Path(__file__).parents[1] / "docs/launch.md").read_text()
-DAYS = {day: f"2026-01-0{day + 1}" for day in range(3, 6)}
+# The command, with the quick tracer of the other tests.
+COMMAND = f"""#!{sys.executable}
+import sys
+from slaterank.cli import main
+if sys.argv[1] == "export":
+    sys.path.append({str(guide.ROOT)!r})
+    from slaterank.model import tracing
+    from tests.conftest import trace_quickly
+    tracing._graph = trace_quickly
+main()
+"""
 
 
-def run(block, **variables):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        ["bash", "-ec", block], env=os.environ | variables | {"PATH": path}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def test_the_launch_guide(tmp_path):
+    (command := tmp_path / "slaterank").write_text(COMMAND)
+    command.chmod(0o755)
+    sr.simulate(tmp_path / "shop", pages=1_200, days=3, preset="returns")
+    launch = guide.Launch(tmp_path / "shop", tmp_path, bin_folder=tmp_path)
+    init, rest = guide.FIRST.split("slaterank train")
+    launch.run(init)
+    # Days this small can only pass a lenient gate.
+    config = re.sub(r"tolerance: [\d.]+", "tolerance: 0.9", (tmp_path / "config.yaml").read_text())
+    (tmp_path / "config.yaml").write_text(config + "train: {epochs: 1}\n")
+    launch.run(f"slaterank train{rest}{guide.PUSH}")
 
+    guide_explores = guide.SERVE
+    shown = []
+    days = []
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(guide, "SERVE", guide_explores.replace("0.05", "0.5").replace("--workers 2", ""))
+        for day, share in ((3, 1), (4, 0.5)):
+            with launch.serving(share) as (client, _):
+                shown.append(launch.visit(client, day, 250))
+            days.append(launch.close_day(day))
+        assert set(shown[0]["arm"]) == {"old"} and (shown[1]["item_id"] % 50 > 0).all()
 
-def test_the_launch_guide(tmp_path, monkeypatch):
-    first, explore, join, daily, split, read_out, roll_back = re.findall(r"```sh\n(.*?)```", GUIDE, re.S)
-    monkeypatch.chdir(tmp_path)
-    simulate(shop := tmp_path / "shop", 1_500, 3, "strong-bias")
-    pl.read_parquet(shop / "train").write_parquet("log.parquet")
-    shutil.copy(shop / "items.parquet", ".")
-    run(first)
+        launch.run(guide.DAILY, DAY=days[0])
+        log = pl.read_parquet(tmp_path / f"logs/{days[0]}/log.parquet")
+        assert (len(log), log["click"].sum(), log["order"].sum()) == (
+            3_000,
+            *shown[0].select("click", "order").sum().row(0),
+        )
+        assert (
+            log["gmv"].sum() == pytest.approx(shown[0]["revenue"].sum()) and log["clicked_before"].list.len().sum() > 0
+        )
 
-    for day, name in DAYS.items():
-        with serving(*shlex.split(explore)[2:]) as (_, client):
-            served = visit(shop, client.base_url.port, day, 50 if day == 5 else 800, Path("events"))
-        assert set(served["arm"]) == {"old"}
-        Path(f"served/{name}-parts").mkdir()
-        for part in Path("served").glob("????-??-??/*.parquet"):  # the server dates its folders by the real clock
-            part.rename(f"served/{name}-parts/{part.name}")
-    for name in DAYS.values():
-        Path(f"served/{name}-parts").replace(f"served/{name}")
-    for day in (3, 4):
-        run(join, DAY=DAYS[day])
-    log = pl.read_parquet(f"logs/{DAYS[3]}/log.parquet")
-    assert len(log) == 800 * 12 and 0.02 < log["shuffled"].mean() < 0.09
-    assert log["click"].sum() == len(pl.read_parquet("events/clicks/3.parquet"))
-    assert log["order"].sum() == len(pl.read_parquet("events/orders/3.parquet"))
-
-    with serving(*shlex.split(split)[2:]) as (_, client):
-        old = client.get("/health").json()["model"]
-        assert "lift over the live order" in run(daily, DAY=DAYS[4], BEFORE=DAYS[3])
-        new = sr.load(f"models/{DAYS[4]}").internal.version
-        until(lambda: client.get("/health").json()["model"] == new)
-        served = pl.concat(visit(shop, client.base_url.port, day, 400, Path("events")) for day in (6, 7))
-        run(roll_back)
-        until(lambda: client.get("/health").json()["model"] == old)
-    assert set(served.select("arm", "model").rows()) == {("old", "upstream"), ("main", new)}
-    printed = run(read_out)
+        with launch.serving(0.5) as (client, _):
+            old = client.get("/health").json()["model"]
+            assert "Gate, passes: lift of gmv" in launch.run(guide.DAILY, DAY=days[1])[1]
+            until(lambda: client.get("/health").json()["model"] != old)
+            launch.run(guide.ROLL_BACK)
+            until(lambda: client.get("/health").json()["model"] == old)
+    assert "lift over the live order" in launch.run(guide.LIFT, DAY=days[0])[1]
+    printed = launch.run(guide.READ_OUT, TEST_DAYS=days[1])[1]
     assert "order/click" in printed and "as equal buckets would give" in printed

@@ -1,9 +1,9 @@
 """Ours: measuring how far a page's items compete, from its shuffles, which are a randomised experiment.
 
 Where the position-based model says that an order multiplies a label's total by s, the real total Y grows by s^(1−λ).
-Let Z be the same outcomes, reweighted to an order in which every slot is examined alike, and less the model's context
-effects. Under the position-based model no order changes Z, and Y / Z is s. With competition, Z falls by s^(−λ). So for
-any instrument that is independent of the shopper and the items,
+Let Z be the same outcomes, reweighted to an order in which every slot is examined alike, and less the context effects
+that the model rightly predicts. Under the position-based model no order changes Z, and Y / Z is s. With competition,
+Z falls by s^(−λ). So for any instrument that is independent of the shopper and the items,
 
     λ = − (its relative effect on Z) / (its relative effect on Y − its relative effect on Z)
 
@@ -18,6 +18,7 @@ import numpy as np
 import polars as pl
 
 from slaterank.config import Config
+from slaterank.evaluation.context import ContextSums, Predicted
 from slaterank.evaluation.sums import BUCKETS, DRAWS, resampling
 from slaterank.logs.pages import Pages, page_of_rows
 from slaterank.logs.positions import add_padded, answer_lengths, shuffled_rows
@@ -26,14 +27,8 @@ from slaterank.logs.roles import ARM, SHUFFLE_CHANCE, SHUFFLE_SET
 LARGEST_ERROR = 0.5  # with a larger standard error, λ counts as not measured
 _FEWEST_POSITIVES = 30  # on shuffled pages; with fewer, resampling cannot judge the noise
 _CONTRASTS = 2
-_Y, _Z, _Y_LEVEL, _Z_LEVEL = range(4)  # the sums: each total times the instrument, and times the instrument's size
-
-
-class Predicted(NamedTuple):
-    """[rows, labels]: the model's expected gains for the first slot."""
-
-    pointwise: np.ndarray
-    as_shown: np.ndarray  # given the items above
+_SUMS = 5
+_Y, _Z, _CONTEXT, _Y_LEVEL, _Z_LEVEL = range(_SUMS)  # totals times the instrument, and times the instrument's size
 
 
 class Competition(NamedTuple):
@@ -63,17 +58,22 @@ class Competition(NamedTuple):
 class ShuffleSums:
     """They add up over chunks and workers."""
 
-    sums: np.ndarray  # [buckets, contrasts, 4, labels]
-    slopes: np.ndarray  # [slots, contrasts, 4, labels]: how the sums change with each slot's log θ
+    sums: np.ndarray  # [buckets, contrasts, sums, labels]
+    slopes: np.ndarray  # [slots, contrasts, sums, labels]: how the sums change with each slot's log θ
     positives: np.ndarray  # [labels], on shuffled pages
+    context: ContextSums
 
     @classmethod
     def empty(cls, labels: int) -> "ShuffleSums":
-        return cls(np.zeros((BUCKETS, _CONTRASTS, 4, labels)), np.zeros((1, _CONTRASTS, 4, labels)), np.zeros(labels))
+        shape = _CONTRASTS, _SUMS, labels
+        return cls(np.zeros((BUCKETS, *shape)), np.zeros((1, *shape)), np.zeros(labels), ContextSums.empty(labels))
 
     def __add__(self, other: "ShuffleSums") -> "ShuffleSums":
         return ShuffleSums(
-            self.sums + other.sums, add_padded(self.slopes, other.slopes), self.positives + other.positives
+            self.sums + other.sums,
+            add_padded(self.slopes, other.slopes),
+            self.positives + other.positives,
+            self.context + other.context,
         )
 
     @classmethod
@@ -120,6 +120,7 @@ class ShuffleSums:
 
         own = cls.empty(gains.shape[1])
         own.slopes = np.zeros((slots[is_known].max(initial=0) + 1, *own.slopes.shape[1:]))
+        own.context = ContextSums.of(pages, config, theta, gains, predicted)
         own.positives = ((totals > 0) & is_shuffled[:, None]).sum(axis=0).astype(float)
         buckets = pages.units(config)[starts] % BUCKETS
         rows = np.flatnonzero(is_known & gains.any(axis=1))
@@ -127,7 +128,7 @@ class ShuffleSums:
             zip(instruments, (strata, is_shuffled.astype(int)), strict=True)
         ):
             size = np.abs(instrument)
-            moments = [instrument * _centred(totals, groups), instrument * _centred(even_totals - contexts, groups)]
+            moments = [instrument * _centred(total, groups) for total in (totals, even_totals, contexts)]
             np.add.at(own.sums[:, contrast], buckets, np.stack([*moments, size * totals, size * even_totals], axis=1))
             for at, weights in ((_Z, instrument), (_Z_LEVEL, size)):
                 np.add.at(own.slopes[:, contrast, at], slots[rows], -weights[answer[rows]] * reweighted[rows])
@@ -136,6 +137,7 @@ class ShuffleSums:
     def estimates(self, log_theta_draws: np.ndarray | None = None) -> list[Competition]:
         """Per label. `log_theta_draws` [1 + DRAWS, slots] are the deviations of log θ in the same resamplings."""
         totals = np.tensordot(resampling(), self.sums, 1)
+        totals[:, :, _Z] -= self.context.slopes()[:, None] * totals[:, :, _CONTEXT]
         if log_theta_draws is not None:
             totals += np.tensordot(
                 log_theta_draws.take(np.arange(len(self.slopes)), axis=1, mode="clip"), self.slopes, 1
@@ -147,7 +149,7 @@ class ShuffleSums:
 
 
 def _pooled(totals: np.ndarray) -> Competition:
-    """From [1 + DRAWS, contrasts, 4], by two-step GMM: each contrast counts by its precision."""
+    """From [1 + DRAWS, contrasts, sums], by two-step GMM: each contrast counts by its precision."""
     totals = totals[:, (totals[:, :, [_Y_LEVEL, _Z_LEVEL]] > 0).all(axis=(0, 2))]
     if not totals.shape[1]:
         return Competition(0, 0)

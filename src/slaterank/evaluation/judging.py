@@ -9,22 +9,18 @@ from slaterank.config import Config
 from slaterank.decoding.given_order import build_in_order
 from slaterank.decoding.rules.forms import UNPINNED
 from slaterank.decoding.search import Candidates, Placed, build_pages
-from slaterank.evaluation.competition import Predicted
+from slaterank.evaluation.context import InContext, Predicted
 from slaterank.evaluation.examination import LiftScope
 from slaterank.evaluation.lift import NOT_PLACED, Reordering
 from slaterank.evaluation.metrics import TOP, input_digests, reranked_slots, slots_by_score
 from slaterank.evaluation.sums import sortable_bits
 from slaterank.features.encoder import DataIssues
 from slaterank.logs.labels import Targets
-from slaterank.logs.pages import Pages, page_of_rows, slots_of_rows
-from slaterank.logs.positions import shuffled_rows
+from slaterank.logs.pages import Pages
 from slaterank.logs.roles import item_column
 from slaterank.model.batch import FileOffers, order_by_id, shown_slots
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import PortableRanker
-
-_PAGES_SHUFFLED = 400  # of each chunk, to learn what the model's context effects come to on average
-_USUAL_LENGTHS = 0.9  # the share of the pages whose slots are told apart for that
 
 
 @dataclass
@@ -37,7 +33,6 @@ class Judgement:
     ties: dict[str, np.ndarray] = field(default_factory=dict)
     reordering: Reordering | None = None
     predicted: Predicted | None = None
-    context: tuple[np.ndarray, np.ndarray] | None = None  # r of the first label: alone, and given the items above
     money: dict[str, np.ndarray] = field(default_factory=dict)
     issues: DataIssues = field(default_factory=DataIssues)
 
@@ -112,9 +107,7 @@ class _Judge:
             candidates, rows = self._movable(scope)
             placed = build(candidates, rows, None)
             result.reordering = self._reordering(rows[placed.row], placed.slot, placed.logits)
-            gains = ranker.encoder.layout.targets.gains
-            result.predicted = Predicted(pointwise @ gains, ranker.scorer.probabilities(self._logits, 0) @ gains)
-            result.context = self._context_effects()
+            result.predicted = self._predicted()
         return result
 
     def of_scores(self, column: np.ndarray) -> Judgement:
@@ -153,39 +146,20 @@ class _Judge:
         new_logits = self._logits.copy()
         new_logits[rows] = logits
         is_unchanged = np.logical_and.reduceat(new_slots == self._pages.slots, self._pages.starts)
-        new, logged = (self._ranker.scorer.probabilities(own, 0) for own in (new_logits, self._logits))
-        usual = self._usual_context
-        change = new / usual.take(new_slots, axis=0, mode="clip") - logged / usual.take(
-            self._pages.slots, 0, mode="clip"
-        )
+        change = self._in_context.of(new_logits, new_slots) - self._in_context.as_shown
         change[self._pages.spread(is_unchanged)] = 0  # there, any difference is rounding
         return Reordering(new_slots, {name: (change * weights).sum(axis=1) for name, weights in self._measures.items()})
 
     @cached_property
-    def _usual_context(self) -> np.ndarray:
-        """[slots, targets]: the factor that the items above put on r in each slot, when pages are in a random order.
+    def _in_context(self) -> InContext:
+        return InContext(self._ranker.scorer, self._encoded.inputs, self._pages, self._logits, self._pointwise)
 
-        The shuffles have measured that as part of θ, so it must not count again.
-        """
-        lengths = self._pages.lengths[:_PAGES_SHUFFLED]
-        slots = slots_of_rows(lengths)
-        rows = np.lexsort((np.random.default_rng(0).random(len(slots)), page_of_rows(lengths)))
-        scorer = self._ranker.scorer
-        in_context = scorer.probabilities(scorer.shown_logits(self._encoded.inputs.take(rows), lengths), 0)
-        alone = scorer.probabilities(self._pointwise[rows], 0)
-        usual_length = int(np.quantile(lengths, _USUAL_LENGTHS))
-        sums = np.zeros((2, usual_length, alone.shape[1]))
-        for total, own in zip(sums, (in_context, alone), strict=True):
-            np.add.at(total, slots.clip(max=usual_length - 1), own)
-        return sums[0] / sums[1] / (in_context.sum(axis=0) / alone.sum(axis=0))
-
-    def _context_effects(self) -> tuple[np.ndarray, np.ndarray] | None:
-        rows = np.flatnonzero(shuffled_rows(self._pages, self._job.config))
-        scorer = self._ranker.scorer
-        if not len(rows) or not self._ranker.config.model.layers:
-            return None
-        alone = scorer.shown_logits(self._encoded.inputs.take(rows), np.ones(len(rows), int))
-        return scorer.probabilities(alone, 0)[:, 0], scorer.probabilities(self._logits[rows], 0)[:, 0]
+    def _predicted(self) -> Predicted:
+        """In the order of the log's labels. A baseline predicts no context effect for one that it lacks."""
+        own = self._ranker.config.labels
+        columns = [own.index(label) if label in own else 0 for label in self._job.config.labels]
+        is_known = np.isin(self._job.config.labels, own)
+        return Predicted(*(gains[:, columns] * is_known for gains in self._in_context.predicted(self._job.config)))
 
 
 def _tie_groups(digests: np.ndarray, candidates: Candidates) -> np.ndarray:

@@ -3,10 +3,11 @@
 It is inverse propensity weighting under the position-based model, plus the model's own context term. With θ a slot's
 examination rate, and r the model's prediction for the first slot, each item earns
 
-    θ(new) / θ(logged) · outcome + θ(new) · (r(on the new page) − r(as shown))
+    θ(new) / θ(logged) · outcome + β · θ(new) · (r(on the new page) − r(as shown))
 
-So θ must be right: the estimate is not doubly robust. Each total is then divided by s^λ, where s is the growth of its
-label, or for money of the last one, and λ is that label's competition. θ and λ are resampled together with the pages.
+where β is how far the model's context effects held on the shuffled rows. So θ must be right: the estimate is not
+doubly robust. Each total is then divided by s^λ, where s is the growth of its label, or for money of the last one, and
+λ is that label's competition. θ, β and λ are resampled together with the pages.
 """
 
 from collections import defaultdict
@@ -43,6 +44,7 @@ class LiftSums:
         self._config = config
         self._logged: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(BUCKETS))
         self._gained: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1 + DRAWS))
+        self._context: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1 + DRAWS))
         self._unit_sketch = np.zeros(0, np.int64)
         self.rows = 0
         self.fixed_rows = 0
@@ -69,10 +71,16 @@ class LiftSums:
             context = np.zeros((len(used_buckets), self._rates.shape[1]))
             cells = bucket_of_moved, new_slots[is_moved].clip(0, context.shape[1] - 1)
             np.add.at(context, cells, (changes * outcomes.weights)[is_moved])
-            self._gained[name] += ((resampling()[:, used_buckets] @ context) * self._rates).sum(axis=1)
+            self._context[name] += ((resampling()[:, used_buckets] @ context) * self._rates).sum(axis=1)
         self.rows += int(counted.sum())
         self.fixed_rows += int((counted & ~scope.covers(logged_slots)).sum())
         self._unit_sketch = np.union1d(self._unit_sketch, pages.units(self._config)[counted])[:_SKETCH]
+
+    def add_context(self, slopes: np.ndarray) -> None:
+        """Once, when all the pages are added. `slopes` [1 + DRAWS, labels] are β."""
+        labels = self._config.labels
+        for name, own in self._context.items():
+            self._gained[name] += own * slopes[:, labels.index(name) if name in labels else -1]
 
     def lifts(self, competition: Mapping[str, Competition], pages: "LiftSums | None" = None) -> dict[str, np.ndarray]:
         """Draws per label and kind of money. Competition acts on whole `pages`, if this slice holds only parts."""

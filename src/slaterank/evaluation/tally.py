@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.evaluation.competition import Competition, Predicted, ShuffleSums
+from slaterank.evaluation.competition import Competition, ShuffleSums
+from slaterank.evaluation.context import ContextSums, Predicted
 from slaterank.evaluation.drift import drift_findings
 from slaterank.evaluation.examination import Examination
 from slaterank.evaluation.judging import Judgement
@@ -14,12 +15,11 @@ from slaterank.evaluation.lift import LiftSums
 from slaterank.evaluation.results import Evaluation, Figures
 from slaterank.evaluation.scorecard import LIFT, Outcomes, Scorecard
 from slaterank.evaluation.slices import Slices
-from slaterank.evaluation.sums import ALL, BUCKETS, NO_SLICE, Ratio, Where
+from slaterank.evaluation.sums import ALL, BUCKETS, NO_SLICE, Where
 from slaterank.features.encoder import DataIssues
 from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets, page_fingerprints, row_weights
 from slaterank.logs.pages import Pages
-from slaterank.logs.positions import shuffled_rows
 from slaterank.model.batch import shown_slots
 from slaterank.model.ranker import Ranker
 
@@ -61,7 +61,12 @@ class SlicedSums:
                     sums.add(pages, outcomes, judgement.reordering, outcomes.rows.slice == at if at else True)
                     self.lifts[role, at] = sums
 
-    def fill(self, figures: Figures, competition: dict[str, Competition], has_baseline: bool) -> Figures:
+    def fill(
+        self, figures: Figures, competition: dict[str, Competition], slopes: dict[str, np.ndarray], has_baseline: bool
+    ) -> Figures:
+        """`slopes` says of each ranker how far its context effects hold."""
+        for (role, _), sums in self.lifts.items():
+            sums.add_context(slopes[role])
         names = self._slices.names
         draws = {role: card.draws(names) for role, card in self._cards.items()}
         for (role, at), sums in self.lifts.items():
@@ -90,8 +95,7 @@ class Tally:
         self._baseline_score = baseline_score
         self._sliced = {by: SlicedSums(config, own, result.examination, by is not None) for by, own in slicings.items()}
         self._shuffles = ShuffleSums.empty(len(config.labels))
-        self._context = Ratio()
-        self._context_size = Ratio()
+        self._baseline_context: ContextSums | None = None  # a column of scores has the model's
         self._has_baseline = False
         self.audit = Audit(config)
         self.issues = DataIssues()
@@ -111,24 +115,25 @@ class Tally:
         for sums in self._sliced.values():
             sums.add(pages, outcomes, judgements)
         if own.predicted:
-            self._add_shuffles(pages, outcomes, own.predicted)
-        if own.context:
-            self._add_context(pages, outcomes, *own.context)
+            self._add_shuffles(pages, outcomes, own.predicted, other.predicted if other else None)
 
     def finish(self) -> Evaluation:
         result = self._result
         if result.examination:
             estimates = self._shuffles.estimates(result.examination.log_deviations)
             result.competition = dict(zip(self._config.labels, estimates, strict=True))
+        context = self._shuffles.context
+        slopes = {"model": context.slopes(), "baseline": (self._baseline_context or context).slopes()}
         for by, sums in self._sliced.items():
             figures = result if by is None else result.gate_slices.setdefault(by, Figures())
-            sums.fill(figures, result.competition, self._has_baseline)
+            sums.fill(figures, result.competition, slopes, self._has_baseline)
         if lifts := self._sliced[None].lifts.get(("model", ALL)):
             result.counts.update(lift_rows=lifts.rows, fixed_rows=lifts.fixed_rows)
             if (draws := result.model.get((result.goal, LIFT, "all"))) is not None:
                 result.units_needed = lifts.units_needed(result.goal, draws[0])
-            result.context_slope = self._context.draws().get(ALL)
-            result.context_size = float(self._context_size.draws().get(ALL, [0])[0] ** 0.5)
+            if (measured := context.measured()) is not None and self._config.model.layers:
+                result.context_slope = measured[:, 0]
+                result.context_size = context.size
         result.drift = drift_findings(self._ranker, self.issues, result.counts["rows"])
         return result
 
@@ -173,29 +178,15 @@ class Tally:
         probabilities = {label: by_slot[:, at] for label, at in zip(targets.labels, targets.first, strict=True)}
         return Judgement(probabilities, reranked=dict.fromkeys(outcomes.gains, pages.slots))
 
-    def _add_shuffles(self, pages: Pages, outcomes: Outcomes, predicted: Predicted) -> None:
+    def _add_shuffles(self, pages: Pages, outcomes: Outcomes, own: Predicted, other: Predicted | None) -> None:
         examination = self._result.examination
         assert examination
-        slots = examination.scope.slots(pages, self._config)
+        config = self._config
+        slots = examination.scope.slots(pages, config)
+        theta = examination.of_slots(slots)
         weights = outcomes.weights[:, None]
-        gains = np.column_stack([outcomes.gains[label] for label in self._config.labels]) * weights
-        weighted = Predicted(*(own * weights for own in predicted))
-        self._shuffles += ShuffleSums.of(pages, self._config, slots, examination.of_slots(slots), gains, weighted)
-
-    def _add_context(self, pages: Pages, outcomes: Outcomes, alone: np.ndarray, in_context: np.ndarray) -> None:
-        """On shuffled rows the items above are random.
-
-        So the slope of the surprise on the predicted effect is causal.
-        """
-        examination = self._result.examination
-        assert examination
-        rows = shuffled_rows(pages, self._config)
-        slots = examination.scope.slots(pages, self._config)[rows]
-        theta = examination.rates[0].take(slots, mode="clip")
-        effect = theta * (in_context - alone)
-        surprise = (outcomes.gains[self._config.labels[0]][rows] > 0) - theta * alone
-        effect -= (np.bincount(slots, effect) / np.maximum(np.bincount(slots), 1))[slots]  # the rest is position bias
-        weights = outcomes.weights[rows] * examination.scope.covers(slots)
-        where = Where(outcomes.rows.bucket[rows], np.zeros_like(slots))
-        self._context.add(where, weights * effect * surprise, weights * effect**2)
-        self._context_size.add(where, weights * effect**2, weights * (theta * alone) ** 2)
+        gains = np.column_stack([outcomes.gains[label] for label in config.labels]) * weights
+        self._shuffles += ShuffleSums.of(pages, config, slots, theta, gains, own.times(weights))
+        if other:
+            sums = ContextSums.of(pages, config, theta, gains, other.times(weights))
+            self._baseline_context = self._baseline_context + sums if self._baseline_context else sums

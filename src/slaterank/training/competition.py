@@ -6,7 +6,8 @@ from itertools import islice
 import numpy as np
 
 from slaterank.decoding.scorer import Scorer
-from slaterank.evaluation.competition import Competition, Predicted, ShuffleSums
+from slaterank.evaluation.competition import Competition, ShuffleSums
+from slaterank.evaluation.context import InContext
 from slaterank.evaluation.sums import DRAWS
 from slaterank.evaluation.verdicts import charge_sentence, competition_sentence
 from slaterank.io.arrays import Arrays
@@ -78,10 +79,11 @@ def _sums(scorer: Scorer, pages: Pages, examples: Examples, covered: np.ndarray)
     rows = np.flatnonzero(pages.spread(is_shuffled | is_sampled))
     chosen = pages.select(is_shuffled | is_sampled)
 
-    as_shown, pointwise = scorer.shown_and_pointwise_logits(examples.inputs.take(rows), chosen.lengths)
+    inputs = examples.inputs.take(rows)
+    in_context = InContext(scorer, inputs, chosen, *scorer.shown_and_pointwise_logits(inputs, chosen.lengths))
     gains = scorer.layout.targets.gains
     weights = examples.weights[rows, None]
-    predicted = Predicted(*(scorer.probabilities(own, 0) @ gains * weights for own in (pointwise, as_shown)))
+    predicted = in_context.predicted(config).times(weights)
     slots = examples.slots[rows]
     theta = np.where(np.isin(slots, covered), scorer.position_bias.examination.take(slots, mode="clip"), np.nan)
     outcomes = examples.positives[rows] @ gains * weights
