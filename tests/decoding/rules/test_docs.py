@@ -35,6 +35,6 @@ def serving_a_tiny_model(folder):
 def test_each_example_gives_its_output(tmp_path):
     client = serving_a_tiny_model(tmp_path / "model")
     examples = EXAMPLE.findall(PAGE)
-    assert len(examples) == 6 and [output(client, example) for example, _ in examples] == [
+    assert len(examples) == 8 and [output(client, example) for example, _ in examples] == [
         shown for _, shown in examples
     ]
