@@ -89,6 +89,17 @@ def served(exported, tmp_path):
 
 
 @pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    """MLflow remembers its folder for as long as the process lives."""
+    import mlflow
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    yield
+    mlflow.set_tracking_uri(None)
+
+
+@pytest.fixture
 def cli(monkeypatch, capsys):
     """Run a command in this process: its exit code, stdout and stderr."""
     from slaterank.cli import main

@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 import slaterank as sr
+from slaterank.evaluation.context import InContext
 from slaterank.evaluation.examination import Examination
 from slaterank.simulation.simulate import simulate
 from slaterank.simulation.truth import Truth
@@ -42,7 +43,8 @@ def test_the_interval_covers_the_true_lift_and_a_copy_of_the_live_order_gets_zer
         assert row["diff"] == pytest.approx(row["value"], abs=1e-9)
 
 
-def test_with_a_given_position_bias_the_lift_is_the_formula(served):
+def test_with_a_given_position_bias_the_lift_is_the_formula(served, monkeypatch):
+    monkeypatch.setattr(InContext, "_usual_factors", np.ones((1, 2)))  # as if the items above did nothing on average
     theta = pl.Series([1.0, 0.5, 0.25, 0.2, 0.1, 0.1, 0.1])
     log = tiny.log(100, seed=1)
     text = (served / "config.yaml").read_text()

@@ -8,6 +8,9 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
+from slaterank.config import resolve
+from slaterank.preparation.prepare import Sources, prepare
+from slaterank.workers import Workers
 from tests import tiny
 
 VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]"))
@@ -62,7 +65,10 @@ def test_a_stored_int8_model_prepared_folder_and_served_log_open_whole(tmp_path,
     assert_frame_equal(sr.load(folder / "int8").predict(log), predicted, abs_tol=0.02)
 
     config = sr.Config.load(folder / "config.yaml", ["data.train=absent", "data.items=absent"])
-    from_the_log = sr.train(folder / "config.yaml").predict(log)
+    whole = resolve(sr.Config.load(folder / "config.yaml"))
+    folding = sr.load(folder / "trained").internal.encoder.features.folding  # a folder keeps its way to split texts
+    prepare(whole, Sources.of(whole), tmp_path / "anew", Workers(), folding=folding)
+    from_the_log = sr.train(whole, prepared=tmp_path / "anew").predict(log)
     assert_frame_equal(sr.train(config, prepared=folder / "prepared").predict(log), from_the_log, abs_tol=0.02)
 
     events = {label: pl.read_parquet(log).filter(pl.col(label) > 0).select("page", "item") for label in config.labels}

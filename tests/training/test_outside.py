@@ -14,8 +14,7 @@ from slaterank.workers import open_workers
 from tests import tiny
 
 
-def test_a_tracker_that_fails_costs_no_model(tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(tmp_path)
+def test_a_tracker_that_fails_costs_no_model(in_empty_folder, monkeypatch, caplog):
     monkeypatch.setattr("mlflow.log_metric", Mock(side_effect=OSError("503")))
     assert len(sr.train(tiny.config(), tiny.log(30), items=tiny.catalogue(), track="mlflow").curves)
     assert caplog.text.count("training goes on without it: 503") == 1

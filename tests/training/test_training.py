@@ -100,9 +100,7 @@ def test_a_device_that_is_not_there_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("tracker", ["tensorboard", "mlflow"])
-def test_the_curves_reach_a_tracker(cli, tmp_path, monkeypatch, tracker):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+def test_the_curves_reach_a_tracker(cli, tmp_path, in_empty_folder, tracker):
     assert cli("train", tiny.project(tmp_path), "--out", "model", "--track", tracker)[0] == 0
     expected = [epoch["logloss"] for epoch in sr.load("model").internal.record.rounds]
     if tracker == "mlflow":

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import Any
 from slaterank.errors import BadValue
 
 DAY_SECONDS = 86_400
+_LARGEST = sys.float_info.max
 MISSING_WORDS = frozenset(
     [
         "",
@@ -101,7 +103,7 @@ def to_number(value: Any, notation: Notation) -> float:
         return since_1970.total_seconds() / DAY_SECONDS
     if not isinstance(value, int | float | Decimal):
         raise BadValue("is not a number. Give one number, or declare another kind")
-    return float(value) if -1.7e308 <= value <= 1.7e308 else math.nan
+    return float(value) if -_LARGEST <= value <= _LARGEST else math.nan
 
 
 def _bare_digits(text: str) -> str:
