@@ -4,11 +4,17 @@
 #     daily.sh 2026-03-02 [further flags for `slaterank join`]
 #
 # Give the last day whose windows have closed. After a crash, run it again with the same day.
-# It exits with 0 after a swap, with 3 if the new model is worse, and with 4 if the gate needs more days.
+# It exits with 3 if the new model is worse, and with 4 if the gate needs more days.
+# Exit 0 follows a swap, the first day, or a day that was done already.
 set -euo pipefail
 day=$1
 shift
 [ -e "logs/$day" ] && exit 0
+yesterday=$(TZ=UTC+24 date +%F)
+if [[ ! $day < $yesterday ]]; then
+    echo "The pages of $day can still get orders. Give a day before $yesterday." >&2
+    exit 2
+fi
 mkdir -p logs unjudged
 
 # A new model learns from logs/, and is judged on unjudged/, which it has never seen.

@@ -167,11 +167,11 @@ def abtest(
 
 
 def init(
-    source: str | Path,
+    source: Source,
     out: str | Path | None = None,
     *,
-    valid: str | Path | None = None,
-    items: str | Path | None = None,
+    valid: Source = None,
+    items: Source = None,
     labels: str | Sequence[str] = (),
     page: str | None = None,
     item: str | None = None,

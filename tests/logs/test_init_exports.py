@@ -104,3 +104,11 @@ def test_before_a_launch_the_position_stands_in_for_the_upstream_rank(tmp_path):
     assert sr.train(config).predict(copied).equals(sr.train(config, copied).predict(copied))
     with pytest.raises(sr.SlaterankError, match="no column 'upstream_rank'"):
         sr.train(config, LOG.with_columns(shuffled=True))
+
+
+def test_init_takes_tables_in_memory():
+    log = tiny.log(40).rename({"item": "item_id"})
+    items = tiny.catalogue().rename({"item": "item_id"})
+    config = sr.init(log.to_pandas(), items=items)
+    assert config.data.train is None and "brand" in config.groups["item"]
+    assert len(sr.train(config, log, items=items).rank(log)) == len(log)

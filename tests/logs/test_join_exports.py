@@ -186,3 +186,23 @@ def test_items_have_the_values_of_their_pages_time(tmp_path, form):
     prices = 20 - 10 * (log["time"].dt.day() >= 3).cast(int)
     assert log["price"].cast(float).to_list() == prices.to_list() and set(log["brand"]) == {"birch"}
     assert log["gmv"].to_list() == (prices * log["order"]).to_list()
+
+
+def test_guests_orders_keep_their_page_column_when_most_are_of_other_days(tmp_path):
+    of_guests = LOG.filter(order=1).head(3).select("page_id", "item_id", "time", user_id=pl.lit(None, pl.String))
+    other_days = pl.concat(of_guests.with_columns(TIME - timedelta(day), page_id=pl.lit("x")) for day in range(9, 19))
+    orders = pl.concat([of_guests, other_days, ORDERS.slice(3)], how="diagonal")
+    tables = {"pages": PAGES.rename({"page_id": "search_id"}), "order": orders}
+    assert join(tmp_path, tables)[1]["order"].equals(LOG["order"])
+
+
+def test_events_with_neither_a_page_nor_a_user_are_counted(tmp_path, caplog):
+    join(tmp_path, {"order": pl.concat([ORDERS, ORDERS.head(2).with_columns(user_id=pl.lit("NULL"))])})
+    assert "order: 2 events have neither a page nor a user" in caplog.text
+
+
+def test_an_amount_that_the_pages_lack_is_not_written_as_zeros(tmp_path, caplog):
+    roles = {"page": "page_id", "item": "item_id", "price": "price"}
+    sections = {"labels": ["click", "order"], "groups": {"item": {"price": "number"}}, "amounts": {"margin": "margin"}}
+    _, log = join(tmp_path, {}, config=sr.Config(columns=roles, **sections))
+    assert "earned_margin" not in log.columns and "No earned_margin is written" in caplog.text

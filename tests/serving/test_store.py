@@ -80,12 +80,23 @@ def test_histories_are_those_that_join_builds_from_the_event_log(exported, store
     assert served["before"].list.len().max() == 6
 
 
+def test_ids_may_have_their_usual_names(exported, store, tmp_path):
+    with server(exported, store, event_log=tmp_path / "events") as client:
+        assert client.post("/rank", json=BARE).json()["unpriced"] == 4
+        post(client, "items", {"item_id": 1, "price": 3})
+        assert client.post("/rank", json=BARE).json()["unpriced"] == 3
+        post(client, "events", {"label": "click", "user_id": "u1", "item_id": 1, "page_id": "p"})
+    logged = pl.read_parquet(tmp_path / "events/click/*/*").drop("time")
+    assert logged.to_dicts() == [{"user": "u1", "item": "1", "page": "p"}]
+
+
 def test_a_bad_row_is_named_and_nothing_of_its_batch_is_written(exported, store, monkeypatch):
     client = server(exported, store)
     before = page(client)
     for kind, rows, message in (
         ("items", [{"item": 1, "price": 3}, {"item": 2, "price": "abc"}], "items[1].price"),
         ("users", [{"user": "u1", "age": 3}, {"age": 4}], "users[1].user"),
+        ("events", [click(1, 0, amount="abc")], "events[0].amount"),
         ("events", [click(1, 0), click(1, 0) | {"label": "clik"}], "Did you mean 'click'"),
     ):
         answer = client.post(f"/{kind}", json={kind: rows})

@@ -28,6 +28,8 @@ class Policy(Section):
 
 def load_policy(path: str | Path) -> Policy:
     """An empty file is refused, since a half-written one looks the same, and would lift every rule."""
+    if not isinstance(path, str | Path):
+        raise ConfigError(f"A policy is the path of a YAML file, not a {type(path).__name__}. Write it to a file.")
     raw = read_yaml(read_text(Path(path), "--policy names a YAML file with `rules` or `values`."), str(path))
     if not isinstance(raw, dict) or all(section is None for section in raw.values()):
         raise ConfigError(f"{path} must be a mapping with `rules` or `values`. For none, write `rules: []`.")

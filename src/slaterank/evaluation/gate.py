@@ -83,9 +83,7 @@ def _judge(figures: Figures, check: Check, slice_name: str, title: str) -> Findi
     if gain is None or low is None or high is None:
         return Finding("cannot tell", f"{title}: it cannot be computed for both rankers on this log.")
 
-    sentence = (
-        f"{title}: a gain of {gain:+.2%} (95%: {low:+.2%} to {high:+.2%}), and {-check.tolerance:+.2%} is allowed."
-    )
+    sentence = f"{title}: {gain:+.2%} (95%: {low:+.2%} to {high:+.2%}). Above 0 is better, and {-check.tolerance:+.2%} is allowed."
     if low >= -check.tolerance:
         return Finding("passes", sentence)
     if high < 0:

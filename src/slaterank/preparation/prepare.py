@@ -262,8 +262,11 @@ class _Preparation:
                 )
         for role in ("shuffled", "upstream_rank", "revenue"):
             if (name := getattr(self.config.columns, role)) and not find_name(name, names):
-                level = logging.INFO if name == roles.SHUFFLED else logging.WARNING  # a served log will bring that
-                log.log(level, f"{self._origin} has no column '{name}', which columns.{role} names.")
+                lack = f"{self._origin} has no column '{name}', which columns.{role} names."
+                if name == roles.SHUFFLED:
+                    log.info(f"{lack} That is fine before a launch, since the server's log will have it.")
+                else:
+                    log.warning(lack)
 
     def _warn_of_shared_pages(
         self, shards: list[Regrouped], valid_shards: list[Regrouped], selection: Selection

@@ -181,6 +181,7 @@ def answer_fields(ranker: Ranker) -> Json:
         "items": items,
         "ignored": names,
         "missing_rule_columns": names,
+        "unpriced": {"type": "integer"},
         "policy": _TEXT,
         "store": {"enum": ["unavailable"]},
     }

@@ -118,6 +118,8 @@ class Service:
         fields = {"model": version, "page_id": echoed_page_id, "arm": arm, "items": answer.items, "ignored": ignored}
         if answer.missing_rule_columns:
             fields["missing_rule_columns"] = answer.missing_rule_columns
+        if unpriced := answer.issues["unpriced", ranker.config.columns.price or ""]:
+            fields["unpriced"] = unpriced
         if ranker.rule_book.version:
             fields["policy"] = ranker.rule_book.version
         if found and not found.is_fresh:

@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from slaterank import limits
 from slaterank.errors import BadValue, DataError, nearest, shown
 from slaterank.features.block import Fields, parse_field
 from slaterank.io.cells import to_id
+from slaterank.io.notation import to_number
 from slaterank.logs.pages import is_nobody
 from slaterank.model.ranker import Ranker
 from slaterank.model.request import parse_object
@@ -22,7 +23,7 @@ def parse_changes(body: bytes, kind: Kind, ranker: Ranker) -> list[Change]:
     key = roles.item if kind == "items" else roles.user or "user_id"
     parsers = {parser.column.name: parser for parser in ranker.encoder.parsers}
     changes = []
-    for at, row in enumerate(_rows(body, kind)):
+    for at, row in enumerate(_rows(body, kind, {"item_id" if kind == "items" else "user_id": key})):
         where = f"{kind}[{at}]"
         name = _id(row.pop(key, None), f"{where}.{key}")
         if name is None or (kind == "users" and is_nobody(name)):
@@ -40,7 +41,8 @@ def parse_events(body: bytes, ranker: Ranker, labels: Collection[str]) -> tuple[
     roles = ranker.config.columns
     user_key = roles.user or "user_id"
     time_key = roles.time or "time"
-    rows = _rows(body, "events")
+    own_names = {"page_id": roles.page, "item_id": roles.item, "user_id": user_key, "time": time_key}
+    rows = _rows(body, "events", own_names)
     times = milliseconds([row.get(time_key) for row in rows], ranker.notation)
     now = int(1000 * time.time())
     events = []
@@ -56,12 +58,14 @@ def parse_events(body: bytes, ranker: Ranker, labels: Collection[str]) -> tuple[
             row[key] = _id(row.get(key), f"events[{at}].{key}")
         if row[roles.item] is None:
             raise DataError(f"events[{at}].{roles.item}: is missing. Every event needs its item.")
+        parse_field(row.get("amount"), f"events[{at}].amount", to_number, ranker.notation)  # or it would stop `join`
         if not is_nobody(row[user_key]):
             events.append(Event(label, row[user_key], row[roles.item], row[time_key]))
     return events, rows
 
 
-def _rows(body: bytes, key: str) -> list[Fields]:
+def _rows(body: bytes, key: str, own_names: Mapping[str, str]) -> list[Fields]:
+    """`own_names` has the config's name for each usual one. A row may use either."""
     rows = parse_object(body, key).get(key)
     if not isinstance(rows, list):
         raise DataError(f'{key}: must be a list, as in {{"{key}": [{{...}}]}}.')
@@ -70,6 +74,9 @@ def _rows(body: bytes, key: str) -> list[Fields]:
     for at, row in enumerate(rows):
         if not isinstance(row, dict):
             raise DataError(f"{key}[{at}]: must be an object of fields, not {shown(row)}.")
+        for usual, own in own_names.items():
+            if usual in row and own not in row and usual not in own_names.values():
+                row[own] = row.pop(usual)
     return rows
 
 

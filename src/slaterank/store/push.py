@@ -128,11 +128,14 @@ def _push_events(store: Store, label: str, table: _Table) -> int:
     if not (time_name := table.role("time") or next(iter(times), None)):
         log.warning(f"{describe(table.source)} has no time column, so its events count as having happened now.")
     now = time.time() / DAY_SECONDS
-    count = 0
+    count = anonymous = 0
     for batch in table.batches([*columns, time_column(time_name or "", optional=True)], f"pushing {label}"):
         users, items, days = batch.drop_nulls(columns[0].key)
         moments = (days.fill_null(now) * (1000 * DAY_SECONDS)).round().cast(pl.Int64)
         rows = zip(users.to_list(), items.to_list(), moments.to_list(), strict=True)
         store.add_events([Event(label, *row) for row in rows])
         count += len(users)
+        anonymous += len(batch) - len(users)
+    if anonymous:
+        log.info(f"{anonymous:,} {label} events have no user, and enter no history.")
     return count

@@ -14,7 +14,7 @@ from slaterank.io.arrays import Arrays
 from slaterank.preparation.shards import Examples
 from slaterank.training.residuals import ScoredRows
 
-# These four were chosen on seeds 0 to 2 of the simulated shops.
+# These four were set by hand, from runs on the simulated shops' tuning seeds.
 _TRUSTED_POSITIVES = 200  # of the first label, that the log must be expected to hold below a trusted rank
 _SLOPE_SPREAD = 0.15  # of the tail's true slope, around the one that the top ranks suggest
 _CAUTION = 1.5  # the deep candidates that look best are the most overrated, and the network's slopes are shrunk

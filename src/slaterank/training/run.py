@@ -208,7 +208,7 @@ def _find_checkpoint(place: Place | None, resume: bool, processes: ProcessGroup)
     if exists:
         log.warning(f"{place} is of an unfinished run, and will be replaced. --resume would continue it.")
     elif resume:
-        log.warning("There is no checkpoint, so training starts from the beginning, unless it has finished.")
+        log.info("There is no checkpoint, so training starts from the beginning, unless it has finished.")
     return None
 
 

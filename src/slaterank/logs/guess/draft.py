@@ -16,6 +16,7 @@ from slaterank.errors import ConfigError
 from slaterank.io.atomic import replacing
 from slaterank.io.formats.raw import find_name, fold
 from slaterank.io.output import output
+from slaterank.io.reading import Source, describe, is_stored
 from slaterank.io.storage import Place, locate
 from slaterank.logs.audit import Audit
 from slaterank.logs.currencies import currency_column, currency_warning
@@ -47,7 +48,7 @@ _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 
 @dataclass
 class Draft:
-    sources: dict[str, Place]
+    sources: dict[str, Source]
     roles: dict[str, str]
     labels: list[str]
     rows: int
@@ -89,9 +90,15 @@ class Draft:
         lines += [f"# Left out {name!r}: {' '.join(reason.split())}." for name, reason in self.left_out.items()]
         return "\n".join(lines) + "\n"
 
+    @property
+    def files(self) -> dict[str, Place]:
+        """A config cannot name a table in memory, which `train` must be given again."""
+        return {key: source for key, source in self.sources.items() if is_stored(source)}
+
     def _data(self, folder: Path) -> Iterator[str]:
-        yield "data:"
-        for key, place in self.sources.items():
+        if self.files or self.unshown_rows:
+            yield "data:"
+        for key, place in self.files.items():
             yield f"  {key}: {_quoted(_relative(place, folder))}"
         if self.unshown_rows:
             yield "  skip_unshown: true  # rows without a position were retrieved, but not shown"
@@ -135,17 +142,15 @@ class Draft:
             yield f"  - {{label: {_quoted(label)}, metric: {metric}, tolerance: {_TOLERANCES[metric]}}}"
 
 
-def draft_config(
-    where: Mapping[str, str | Place | None], named: Mapping[str, str | None], labels: Sequence[str] = ()
-) -> Draft:
+def draft_config(where: Mapping[str, Source], named: Mapping[str, str | None], labels: Sequence[str] = ()) -> Draft:
     """`where` has `train`, and may have `valid` and `items`. `named` gives columns by role; the rest is guessed."""
-    sources = {key: locate(source) for key, source in where.items() if source}
+    sources = {key: locate(own) if is_stored(own) else own for key, own in where.items() if own is not None}
     given = {role: name for role, name in named.items() if name}
 
     def shows(role: str, names: set[str]) -> bool:
         return fold(given[role]) in names if role in given else bool(roles.named(role, names))
 
-    if not {"page", "item"} <= given.keys():
+    if is_stored(sources["train"]) and not {"page", "item"} <= given.keys():
         refuse_other_text_layouts(sources["train"])
     log = read_sample(sources["train"], lambda names: shows("page", names) and shows("item", names))
     items = read_sample(sources["items"], lambda names: shows("item", names)) if "items" in sources else None
@@ -157,7 +162,7 @@ def draft_config(
         if "item" not in given and not any(
             log.columns[name].kind in ("category", "number") for name in roles.named("item", log.columns)
         ):
-            refuse_nested(sources["train"], log)
+            refuse_nested(describe(sources["train"]), log)
         raise
     draft = Draft(sources, found, labels or find_labels(log, found.values()), log.rows)
     draft.gains = {label: gains for label in draft.labels if (gains := guess_gains(log.columns[label]))}
@@ -179,7 +184,7 @@ def draft_config(
 
 def write_draft(draft: Draft, out: Path) -> None:
     """A different config that is already there is kept under another name."""
-    output(out, *map(str, draft.sources.values()))
+    output(out, *map(str, draft.files.values()))
     text = draft.to_yaml(out.parent).encode()
     with replacing(out) as partial:
         partial.write_bytes(text)
@@ -200,8 +205,8 @@ def _shown_rows(draft: Draft, log: Sample) -> Sample:
         return log
     draft.unshown_rows = int(is_unshown.sum())
     draft.warnings.append(
-        f"{draft.sources['train']}: {draft.unshown_rows:,} of the {len(is_unshown):,} rows read have no position, so"
-        " they seem to have been retrieved and not shown. data.skip_unshown leaves them out."
+        f"{describe(draft.sources['train'])}: {draft.unshown_rows:,} of the {len(is_unshown):,} rows read have no"
+        " position, so they seem to have been retrieved and not shown. data.skip_unshown leaves them out."
     )
     columns = {name: replace(guess, values=guess.values.filter(~is_unshown)) for name, guess in log.columns.items()}
     return replace(log, columns=columns, raw={name: raw.filter(~is_unshown) for name, raw in log.raw.items()})
@@ -264,7 +269,7 @@ def _shape(draft: Draft, log: Sample, items: Sample | None) -> LogShape:
     if items:
         if not (key := find_name(found["item"], list(items.columns))):
             raise ConfigError(
-                f"{draft.sources['items']} has no column '{found['item']}'. Give its id column that name."
+                f"{describe(draft.sources['items'])} has no column '{found['item']}'. Give its id column that name."
             )
         known |= set(items.ids(key).drop_nulls())
     labels = [_numbers(log, label).to_numpy() for label in draft.labels]
@@ -313,7 +318,7 @@ def _audit(draft: Draft, log: Sample, shape: LogShape) -> list[str]:
             )
         )
     )
-    return [f"{draft.sources['train']}: {finding}" for finding in audit.findings()]
+    return [f"{describe(draft.sources['train'])}: {finding}" for finding in audit.findings()]
 
 
 def _spec(guess: Guess) -> str:

@@ -38,7 +38,7 @@ def refuse_other_text_layouts(source: Place) -> None:
         raise _error(source, layout)
 
 
-def refuse_nested(source: Place, log: Sample) -> None:
+def refuse_nested(source: Place | str, log: Sample) -> None:
     """For a log in which no item column was found, or whose every row is a page."""
     plural = [name for name in log.columns if words(name).endswith(("s", "_list"))]
     of_items = [
@@ -74,7 +74,7 @@ def _layout_of_line(line: str) -> str | None:
     return None
 
 
-def _error(source: Place, layout: str) -> DataError:
+def _error(source: Place | str, layout: str) -> DataError:
     return DataError(
         f"{source} {_DESCRIPTIONS[layout]}. First run: slaterank convert --format {layout} {source} --out converted"
     )

@@ -16,7 +16,7 @@ from slaterank.io.discovery import format_of
 from slaterank.io.formats.parquet import row_group_sizes
 from slaterank.io.formats.raw import IsHeader, RawBatch, fold
 from slaterank.io.notation import CURRENCY_CODE, Evidence, Notation, to_number
-from slaterank.io.reading import read_raw, reading, whole_files
+from slaterank.io.reading import Source, describe, is_stored, read_raw, reading, whole_files
 from slaterank.io.storage import Place, size_and_time
 from slaterank.io.typed import observe_notation
 
@@ -67,7 +67,7 @@ def words(name: str) -> str:
     return fold(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
 
 
-def read_sample(source: Place, is_header: IsHeader) -> Sample:
+def read_sample(source: Source, is_header: IsHeader) -> Sample:
     files = whole_files(source)
     chosen = files[:: -(-len(files) // _FILES)]
     batches: list[RawBatch] = []
@@ -82,14 +82,17 @@ def read_sample(source: Place, is_header: IsHeader) -> Sample:
             rows = rows + batch.rows
             size = size + sum(series.estimated_size() for series in batch.columns.values())
     if not batches:
-        raise DataError(f"{source} has no rows. Give a table with a header and at least one row.")
+        raise DataError(f"{describe(source)} has no rows. Give a table with a header and at least one row.")
     raw = {}
     columns = {}
     for name in dict.fromkeys(name for batch in batches for name in batch.columns):
-        with reading(f"{source}, column '{name}',"):
+        with reading(f"{describe(source)}, column '{name}',"):
             raw[name] = _stack(batches, name)
             columns[name] = _guess(name, raw[name])
-    total = sum(batch.rows for batch in batches) if whole else estimated_rows([file.source for file in files])
+    if whole:
+        total = sum(batch.rows for batch in batches)
+    else:
+        total = estimated_rows([file.source for file in files]) if is_stored(source) else len(source)
     return Sample(columns, raw, whole, total, {key for file in chosen for key in file.partitions})
 
 

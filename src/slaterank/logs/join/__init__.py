@@ -87,6 +87,8 @@ def _attribute(database: Database, plan: JoinPlan, slacks: list[float]) -> dict[
         found = attribution.attribute(database, at, plan.window_days.get(label), slacks[at])
         counts |= {f"{label}_{outcome}": count for outcome, count in found.items()}
         outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in found.items())
+        if elsewhere := database.value(f"SELECT count(*) FROM joined_{at} WHERE row IS NULL AND is_elsewhere"):
+            outcomes += f" ({elsewhere:,} of those belong to other pages or times)"
         log.info(f"{label}: {sum(found.values()):,} events; {outcomes}.")
     if plan.amount:
         counts |= money.sum_amounts(database, last, plan.labels[last], slacks[last])

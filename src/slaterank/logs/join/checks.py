@@ -15,6 +15,7 @@ def findings(database: Database, labels: list[str]) -> Iterator[str]:
     """For the tables of `attribution`, once the open pages have left them."""
     for at, label in enumerate(labels):
         yield from _unmatched_events(database, at, label)
+        yield from _nameless_events(database, at, label)
         yield from _early_clock(database, at, label)
         yield from _early_end(database, at, label)
 
@@ -30,6 +31,18 @@ def _unmatched_events(database: Database, at: int, label: str) -> Iterator[str]:
     if 2 * orphans > events or has_no_match:
         share = "none" if has_no_match else "under half"
         yield f"{label}: {share} of the events from the pages' time fit a shown row. {_cause(database, at, events)}"
+
+
+def _nameless_events(database: Database, at: int, label: str) -> Iterator[str]:
+    count = database.value(
+        f"""SELECT count(*) FROM joined_{at}, (SELECT min(time) AS low, max(time) AS high FROM pages)
+            WHERE page IS NULL AND user IS NULL AND coalesce(time BETWEEN low AND high, true)"""
+    )
+    if count:
+        yield (
+            f"{label}: {count:,} events have neither a page nor a user, as guests' may, so their rows get no {label}."
+            " Give such events their page, or use a visitor's id as the user in every table."
+        )
 
 
 def _cause(database: Database, at: int, events_in_span: int) -> str:

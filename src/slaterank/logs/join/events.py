@@ -140,16 +140,16 @@ def _choose_ids(database: Database, table: Table, pages: Table) -> None:
     def column(role: str, name: str) -> str:
         return f'e."{role}:{table.names.index(name)}"'
 
-    def matches(counted: str = "*", **names: str) -> int:
+    def matches(count: str = "count(*)", **names: str) -> int:
         equal = " AND ".join(f'{column(role, name)} = s."{role}"' for role, name in names.items())
-        return int(database.value(f"SELECT count({counted}) FROM incoming_events e SEMI JOIN shown s ON {equal}"))
+        return int(database.value(f"SELECT {count} FROM incoming_events e SEMI JOIN shown s ON {equal}"))
 
     def choose(role: str, *beside: str) -> None:
         names = table.choices.get(role, [])
         if len(names) > 1:
             known = [other for other in beside if other in table.roles and other in pages.roles]
             fixed = {other: table.roles[other] for other in known[:1]}
-            counts = [matches(f"DISTINCT {column(role, name)}", **fixed, **{role: name}) for name in names]
+            counts = [matches(f"count(DISTINCT {column(role, name)})", **fixed, **{role: name}) for name in names]
             counts[0] *= _CLEARLY_BETTER
             table.choices[role] = [names[counts.index(max(counts))]]
 
@@ -158,8 +158,11 @@ def _choose_ids(database: Database, table: Table, pages: Table) -> None:
     choose("page", "item")
     if "page" in table.roles and not table.is_certain("page") and _has_user_and_time(table, pages):
         roles = table.roles
-        paged = database.value(f"SELECT count({column('page', roles['page'])}) FROM incoming_events e")
-        by_user = min(paged, matches(user=roles["user"], item=roles["item"]))
+        # Other days' events name pages that are not here, which says nothing against their column.
+        near_pages = f"""{column("time", roles["time"])}
+            BETWEEN (SELECT min(time) - 1 FROM pages) AND (SELECT max(time) + 1 FROM pages)"""
+        paged = f"count(*) FILTER ({column('page', roles['page'])} IS NOT NULL AND {near_pages})"
+        by_user = matches(paged, user=roles["user"], item=roles["item"])
         if _CLEARLY_BETTER * matches(page=roles["page"], item=roles["item"]) < by_user:  # such as a session's id
             del table.choices["page"]
 

@@ -82,7 +82,8 @@ class ShownRows:
         return keys
 
     def _money_names(self) -> list[str]:
-        return [name for name in (self._table.roles.get("price"), *self._plan.amounts.values()) if name]
+        names = (self._table.roles.get("price"), *self._plan.amounts.values())
+        return [name for name in names if name and find_name(name, self._table.names)]
 
     def _finished(self, rows: pl.DataFrame, added: pl.DataFrame, price: str | None) -> pl.DataFrame:
         """A row's own value wins over the catalogue's, and a history that was logged over one that is built."""
