@@ -2,6 +2,7 @@
 
 import argparse
 import http.client
+import json
 import logging
 import socket
 import subprocess
@@ -9,8 +10,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import wraps
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -26,10 +29,24 @@ from slaterank.simulation.truth import Truth, world_of
 from slaterank.simulation.world import Preset
 from slaterank.workers import Workers
 
+T = TypeVar("T")
 RUNS = Path("runs")
 COMMAND = [sys.executable, "-m", "slaterank"]
 HELD_OUT_SEEDS = (100, 101, 102)  # shops that nothing is ever tuned on. Tune on seeds below 100
 logging.getLogger("slaterank").setLevel(logging.ERROR)
+
+
+def kept(measure: Callable[..., T]) -> Callable[..., T]:
+    """Each case's result is kept in `runs/`, so that a long benchmark continues where it stopped."""
+
+    @wraps(measure)
+    def measure_once(*case: object) -> T:
+        file = RUNS / f"{'-'.join(map(str, [measure.__name__, *case]))}.json"
+        if not file.exists():
+            file.write_text(json.dumps(measure(*case)))
+        return json.loads(file.read_text())
+
+    return measure_once
 
 
 def shop(pages: int, days: int = 30, preset: Preset = "shop", shuffled: float = 0, seed: int = 0) -> Path:

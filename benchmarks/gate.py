@@ -1,6 +1,5 @@
 """How often the gate that `init` writes lets a worse model through, and an honest retraining."""
 
-from collections import Counter
 from itertools import islice
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import polars as pl
 
 import slaterank as sr
-from benchmarks.common import HELD_OUT_SEEDS, run_parts, shop, table
+from benchmarks.common import HELD_OUT_SEEDS, kept, run_parts, shop, table
 from benchmarks.lift import redrawn, true_lifts
 from benchmarks.quality_shops import DAYS, PAGES
 from benchmarks.untidy import first_model
@@ -48,24 +47,31 @@ def _spoiled(
     return boosted, noisy
 
 
-def rates(seed: int = HELD_OUT_SEEDS[0], models: int = _MODELS) -> None:
+@kept
+def exit_codes(seed: int, number: int) -> dict[str, list[int]]:
+    """Of one retraining and its spoiled copy, each against the first model."""
     folder = shop(PAGES, DAYS, "no-context", _SHUFFLED, seed)
     config, first = first_model(folder, seed)
     question = Question(first.internal, for_gate=True)
-    codes: dict[tuple[str, int], Counter[int]] = {}
-    for at in range(models):
-        honest = sr.train(config, _day(folder, DAYS + 2 * at, _DAY_SIZES[-1]), start=first).internal
-        worse, log = _spoiled(folder, honest, first.internal, _day(folder, DAYS + 2 * at + 1, _DAY_SIZES[-1]), at)
+    trained_on, judged_on = (_day(folder, DAYS + 2 * number + later, _DAY_SIZES[-1]) for later in (0, 1))
+    honest = sr.train(config, trained_on, start=first).internal
+    worse, log = _spoiled(folder, honest, first.internal, judged_on, number)
+    codes = {}
+    for name, ranker in {"retrained": honest, "3% worse": worse}.items():
         for pages in _DAY_SIZES:
             day = log.filter(log["page_id"].rle_id() < pages)
-            for name, ranker in {"retrained": honest, "3% worse": worse}.items():
-                found = islice(redrawn(ranker, day, Truth(folder, day), question), _DRAWS)
-                codes.setdefault((name, pages), Counter()).update(exit_code(run_gate(own)) for own in found)
+            found = islice(redrawn(ranker, day, Truth(folder, day), question), _DRAWS)
+            codes[f"{name}, on {pages:,} pages"] = [exit_code(run_gate(own)) for own in found]
+    return codes
+
+
+def rates(seed: int = HELD_OUT_SEEDS[0], models: int = _MODELS) -> None:
+    results = [exit_codes(seed, number) for number in range(models)]
     rows = [
-        [name, f"{pages:,}", *(own[code] for code in (0, CANNOT_TELL, FAILS))]
-        for (name, pages), own in sorted(codes.items())
+        [case, *(sum(own[case].count(code) for own in results) for code in (0, CANNOT_TELL, FAILS))]
+        for case in results[0]
     ]
-    table(f"Of {models * _DRAWS} comparisons", ["model", "pages", "passes", "cannot tell", "fails"], rows)
+    table(f"Of {models * _DRAWS} comparisons", ["model", "passes", "cannot tell", "fails"], rows)
 
 
 if __name__ == "__main__":

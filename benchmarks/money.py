@@ -1,11 +1,11 @@
 """By true money: what the charge for competition, the learned revenue and a weight on margin earn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 import slaterank as sr
-from benchmarks.common import HELD_OUT_SEEDS, Judge, over_seeds, prepared, run_parts, shop, table
+from benchmarks.common import HELD_OUT_SEEDS, Judge, kept, over_seeds, prepared, run_parts, shop, table
 from benchmarks.quality_shops import DAYS, PAGES
 from benchmarks.shop_trees import Logits, Requests, TreePeers
 from slaterank.config import changed
@@ -36,6 +36,7 @@ def _charged_amounts(requests: Requests, logits: Logits, theta: np.ndarray, comp
     return amounts
 
 
+@kept
 def charge_gains(preset: str, seed: int) -> dict[str, float]:
     folder = shop(_CHARGE_PAGES, DAYS, preset, _SHUFFLED, seed)
     judge = Judge(folder)
@@ -73,7 +74,8 @@ def charge(seeds: Sequence[int] = _CHARGE_SEEDS) -> None:
     table("True GMV over the live order", header, map(row, ("choosing", "no-context", "shop")))
 
 
-def _money_gains(seed: int) -> Iterator[tuple[str, dict[str, float]]]:
+@kept
+def money_gains(seed: int) -> dict[str, dict[str, float]]:
     folder = shop(PAGES, DAYS, "returns", 0.05, seed)
     judge = Judge(folder)
     plain, named = (
@@ -81,12 +83,12 @@ def _money_gains(seed: int) -> Iterator[tuple[str, dict[str, float]]]:
         for more in (["columns.revenue=null"], [])
     )
     weighted = _with_rank(named, value={"gmv": 1, "margin": 3})
-    for name, model in {"the price": plain, "columns.revenue": named, "and a weight of 3 on margin": weighted}.items():
-        yield name, judge.gains(model.rank(judge.candidates, judge.truth.page_size))
+    models = {"the price": plain, "columns.revenue": named, "and a weight of 3 on margin": weighted}
+    return {name: judge.gains(model.rank(judge.candidates, judge.truth.page_size)) for name, model in models.items()}
 
 
 def revenue(seeds: Sequence[int] = HELD_OUT_SEEDS) -> None:
-    results = [dict(_money_gains(seed)) for seed in seeds]
+    results = [money_gains(seed) for seed in seeds]
     rows = [
         [name, *(over_seeds([own[name][measure] for own in results]) for measure in ("revenue", "margin"))]
         for name in results[0]

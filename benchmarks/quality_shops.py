@@ -1,14 +1,13 @@
 """slaterank beside the live order and the trees in the simulated shops, by the true GMV of their pages."""
 
 import argparse
-import json
 import shutil
 from itertools import product
 
 import numpy as np
 
 import slaterank as sr
-from benchmarks.common import HELD_OUT_SEEDS, RUNS, Judge, over_seeds, prepared, shop, table, yardsticks
+from benchmarks.common import HELD_OUT_SEEDS, Judge, kept, over_seeds, prepared, shop, table, yardsticks
 from benchmarks.shop_trees import TreePeers
 from slaterank.simulation.scenarios import SCENARIOS
 
@@ -18,10 +17,9 @@ _OWN_BENCHMARK = ("choosing", "forced-choice", "returns")
 _PRESETS = ["shop", "fatigue", *(name for name in SCENARIOS if name not in _OWN_BENCHMARK)]
 
 
+@kept
 def gains(preset: str, shuffled: float, seed: int) -> dict[str, float]:
-    """Each ranker's true GMV over the live order. A finished case is kept in `runs/`, where a later call finds it."""
-    if (file := RUNS / f"gains-{preset}-{shuffled:g}-{seed}.json").exists():
-        return json.loads(file.read_text())
+    """Each ranker's true GMV over the live order."""
     folder = shop(50_000 if preset == "shop" else PAGES, DAYS, preset, shuffled, seed)
     judge = Judge(folder)
     data = prepared(folder / "config.yaml")
@@ -34,7 +32,6 @@ def gains(preset: str, shuffled: float, seed: int) -> dict[str, float]:
         sort, greedy = (own.mean() / judge.live["gmv"].mean() - 1 for own in yardsticks(judge.truth))
         found |= {"@sort": sort, "@greedy": greedy}
     shutil.rmtree(data.workspace.place)
-    file.write_text(json.dumps(found))
     return found
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 import slaterank as sr
-from benchmarks.common import COMMAND, HELD_OUT_SEEDS, RUNS, Judge, over_seeds, run_parts, server, shop, table
+from benchmarks.common import COMMAND, HELD_OUT_SEEDS, RUNS, Judge, kept, over_seeds, run_parts, server, shop, table
 from benchmarks.live_shop import visit
 from benchmarks.quality_shops import DAYS, PAGES
 from slaterank.decoding.pair_effects import PairEffects
@@ -36,6 +36,7 @@ def first_model(folder: Path, seed: int) -> tuple[sr.Config, sr.Model]:
     return sr.Config.load(path, [f"train.seed={seed}"]), sr.load(trained)
 
 
+@kept
 def daily_gains(preset: str, pages_a_day: int, seed: int) -> list[float]:
     """Of the first model, and of each day's after it. All are swapped in, whatever the gate would say."""
     folder = shop(PAGES, DAYS, preset, _SHUFFLED, seed)
@@ -84,24 +85,29 @@ def _odd_pages(folder: Path, day: int) -> dict[str, pl.DataFrame]:
     }
 
 
-def odd_page() -> None:
+@kept
+def odd_page_changes(seed: int) -> dict[str, float]:
     """In a shop whose other pages are all alike, where one page would stand out most."""
-    changes: dict[tuple[str, str], list[float]] = {}
-    for seed in HELD_OUT_SEEDS:
-        folder = shop(PAGES, DAYS, "no-context", _SHUFFLED, seed)
-        judge = Judge(folder)
-        config, first = first_model(folder, seed)
-        runs = {
-            "a first training": (pl.read_parquet(folder / "train"), DAYS - 1, None),
-            "a warm start": (pl.read_parquet(folder / "valid.parquet"), DAYS, first),
-        }
-        for name, (log, day, start) in runs.items():
-            clean = judge.gain_of(sr.train(config, log, start=start) if start else first)
-            for odd, page in _odd_pages(folder, day).items():
-                model = sr.train(config, pl.concat([log, page]), start=start)
-                changes.setdefault((name, odd), []).append(100 * (judge.gain_of(model) - clean))
-    rows = [(*key, over_seeds(own, "{:+.2f}")) for key, own in changes.items()]
-    table("What one odd page changes", ["in", "with", "points of true GMV"], rows)
+    folder = shop(PAGES, DAYS, "no-context", _SHUFFLED, seed)
+    judge = Judge(folder)
+    config, first = first_model(folder, seed)
+    runs = {
+        "a first training": (pl.read_parquet(folder / "train"), DAYS - 1, None),
+        "a warm start": (pl.read_parquet(folder / "valid.parquet"), DAYS, first),
+    }
+    changes = {}
+    for name, (log, day, start) in runs.items():
+        clean = judge.gain_of(sr.train(config, log, start=start) if start else first)
+        for odd, page in _odd_pages(folder, day).items():
+            model = sr.train(config, pl.concat([log, page]), start=start)
+            changes[f"{odd}, in {name}"] = 100 * (judge.gain_of(model) - clean)
+    return changes
+
+
+def odd_page() -> None:
+    changes = [odd_page_changes(seed) for seed in HELD_OUT_SEEDS]
+    rows = [(case, over_seeds([own[case] for own in changes], "{:+.2f}")) for case in changes[0]]
+    table("What one odd page changes", ["", "points of true GMV"], rows)
 
 
 def _without_prior(model: sr.Model) -> sr.Model:
@@ -111,7 +117,8 @@ def _without_prior(model: sr.Model) -> sr.Model:
     return sr.Model(replace(ranker, encoder=encoder, training=replace(ranker.training, weights=weights)))
 
 
-def _losses(preset: str, seed: int) -> dict[str, float]:
+@kept
+def losses_without(preset: str, seed: int) -> dict[str, float]:
     folder = shop(PAGES, DAYS, preset, _SHUFFLED, seed)
     gain_of: Callable[[sr.Model], float] = Judge(folder).gain_of
 
@@ -132,7 +139,7 @@ def _losses(preset: str, seed: int) -> dict[str, float]:
 
 def parts() -> None:
     def row(preset: str) -> list[str]:
-        losses = [_losses(preset, seed) for seed in HELD_OUT_SEEDS]
+        losses = [losses_without(preset, seed) for seed in HELD_OUT_SEEDS]
         return [preset, *(over_seeds([own[name] for own in losses], "{:+.1f}") for name in losses[0])]
 
     header = ["shop", "the prior", "the pair effects", "the relations", "attention"]

@@ -41,7 +41,8 @@ def write_variant(folder, pooling=None, prompt=None, dense=False, hidden_act="ge
         modules["Dense"] = "2_Dense"
         activation = "torch.nn.modules.activation.Tanh"
         write("2_Dense/config.json", {"in_features": 384, "out_features": 384, "activation_function": activation})
-        weights = np.sin(np.arange(385 * 384, dtype=np.float32) ** 1.5 % 7).reshape(385, 384) / 20
+        powers = (np.arange(385 * 384) ** 1.5).astype(np.float32)  # a float32 power differs between processors
+        weights = np.sin(powers % 7).reshape(385, 384) / 20
         save_file({"linear.weight": weights[1:], "linear.bias": weights[0]}, folder / "2_Dense/model.safetensors")
     listed = enumerate(modules.items())
     prefix = "sentence_transformers.models"

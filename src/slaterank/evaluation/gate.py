@@ -83,7 +83,8 @@ def _judge(figures: Figures, check: Check, slice_name: str, title: str) -> Findi
     if gain is None or low is None or high is None:
         return Finding("cannot tell", f"{title}: it cannot be computed for both rankers on this log.")
 
-    sentence = f"{title}: {gain:+.2%} (95%: {low:+.2%} to {high:+.2%}). Above 0 is better, and {-check.tolerance:+.2%} is allowed."
+    allowed = f"Above 0 is better, and {-check.tolerance:+.2%} is allowed."
+    sentence = f"{title}: {gain:+.2%} (95%: {low:+.2%} to {high:+.2%}). {allowed}"
     if low >= -check.tolerance:
         return Finding("passes", sentence)
     if high < 0:
