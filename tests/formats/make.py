@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,9 +24,22 @@ if __name__ == "__main__":
     os.chdir(folder)  # so that no path of this machine is stored
     rules = [{"column": "brand", "at_most": 1, "within": 2}, {"column": "tags", "exclude": ["u4"]}]
     roles = {role: role for role in ("page", "item", "position", "user", "time", "price")}
-    log = tiny.log(60).with_columns(query=pl.format("t{} shoes", pl.col("age") % 3))
-    groups = tiny.config().model_dump(exclude_defaults=True)["groups"] | {"query": {"query": "text"}}
-    tiny.project(Path(), log, model={"width": 8, "heads": 2}, rank={"rules": rules}, columns=roles, groups=groups)
+    log = tiny.log(60).with_columns(
+        query=pl.format("t{} shoes", pl.col("age") % 3),
+        upstream_rank="position",
+        paid=pl.col("order") * pl.col("price") * (1 + pl.col("item") % 3),
+    )
+    groups = tiny.config().model_dump(exclude_defaults=True)["groups"]
+    tiny.project(
+        Path(),
+        log,
+        model={"width": 8, "heads": 2},
+        rank={"rules": rules, "value": {"gmv": 1, "margin": 2}, "competition": 0.3},
+        gate=[{"label": "order", "metric": "logloss", "tolerance": 0.02}],
+        columns=roles | {"upstream_rank": "upstream_rank", "revenue": "paid"},
+        amounts={"margin": "quality"},
+        groups=groups | {"query": {"query": "text"}, "upstream": {"upstream_rank": "number"}},
+    )
     config = sr.Config.load("config.yaml")
     config.data.train = Path("log.parquet")
     config.data.items = Path("items.parquet")
@@ -38,8 +52,19 @@ if __name__ == "__main__":
     model.rank(log).write_parquet("ranked.parquet")
     with patch.object(Trainer, "validate", side_effect=[None, KeyboardInterrupt]), suppress(KeyboardInterrupt):
         run(config, None, Options(out=Path("unfinished")))
-    with TestClient(create_app(Settings("exported", log="served", explore=0.5))) as client:
+    Path("policy.yaml").write_text("rules: [{column: stock, exclude: {below: 1}, when: {country: [TH]}}]\n")
+    settings = Settings(
+        "exported", log="served", explore=0.5, policy="policy.yaml", store="store.db", event_log="events"
+    )
+    with TestClient(create_app(settings), client=("127.0.0.1", 1)) as client:
+        client.post("/items", json={"items": [{"item": 1, "stock": 0}, {"item": 2, "price": 9.5}]}).raise_for_status()
+        clicks = log.filter(click=1).select("page", "item", "user", label=pl.lit("click"))
+        client.post("/events", json={"events": clicks.to_dicts()}).raise_for_status()
         for page in log.partition_by("page")[:10]:
             body = tiny.request(page, page_id=page["page"][0])
             body["context"] |= {"user": page["user"][0], "query": page["query"][0]}
             client.post("/rank", json=body).raise_for_status()
+    with closing(sqlite3.connect("store.db")) as store:
+        store.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    for file in Path().glob("store.db-*"):
+        file.unlink()

@@ -1,15 +1,19 @@
 """What each format version stored must open whole, for good."""
 
+import re
 import shutil
 from pathlib import Path
 
 import polars as pl
 import pytest
+from fastapi.testclient import TestClient
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
 from slaterank.config import resolve
 from slaterank.preparation.prepare import Sources, prepare
+from slaterank.serving.app import create_app
+from slaterank.serving.settings import Settings
 from slaterank.workers import Workers
 from tests import tiny
 
@@ -77,10 +81,38 @@ def test_a_stored_int8_model_prepared_folder_and_served_log_open_whole(tmp_path,
     assert len(sr.evaluate(folder / "exported", tmp_path / "log.parquet"))
 
 
+@pytest.mark.parametrize("folder", VERSIONS)
+def test_a_stored_model_is_exported_again_and_served(tmp_path, folder):
+    sr.export(folder / "trained", tmp_path / "again")
+    page = pl.read_parquet(folder / "log.parquet").partition_by("page")[0]
+    expected = pl.read_parquet(folder / "ranked.parquet").filter(page=page["page"][0])
+    for model in (folder / "exported", tmp_path / "again"):
+        client = TestClient(create_app(Settings(model)))
+        items = client.post("/rank", json={"items": page.drop("time").to_dicts()}).json()["items"]
+        assert [item["value"] for item in items] == pytest.approx(expected["value"].to_list(), abs=1e-3)
+
+
+@pytest.mark.parametrize("folder", VERSIONS[2:])
+def test_a_stored_policy_store_and_event_log_open_whole(tmp_path, folder, monkeypatch):
+    clicks = pl.read_parquet(folder / "events/click/*/*")
+    context = {"user": clicks["user"][0], "country": "TH"}
+    monkeypatch.setattr("time.time", lambda: clicks["time"].max().timestamp() + 60)  # before its users expire
+    store = shutil.copy(folder / "store.db", tmp_path)
+    options = {"policy": folder / "policy.yaml", "store": str(store), "histories": {"before": "click"}}
+    with TestClient(create_app(Settings(folder / "exported", log=tmp_path / "served", **options))) as client:
+        client.post("/rank", json={"context": context, "items": [{"item": 1}, {"item": 2}]})
+    (served,) = pl.read_parquet(tmp_path / "served/*/*").rows(named=True)
+    assert (served["item"], served["price"]) == ("2", 9.5)
+    assert set(served["before"]) == set(clicks.filter(user=context["user"])["item"])
+
+    counts = sr.join(folder / "served", {"click": folder / "events/click"}, tmp_path, config=folder / "config.yaml")
+    assert counts["click_joined"] > 0
+
+
 @pytest.mark.parametrize("kind", ["trained", "exported", "int8"])
 @pytest.mark.parametrize("folder", VERSIONS[1:])
 def test_a_role_that_changes_the_inputs_is_refused_in_every_format(tmp_path, folder, kind):
     config = shutil.copytree(folder / kind, tmp_path / kind) / "config.yaml"
-    config.write_text(config.read_text().replace("upstream_rank: null", "upstream_rank: quality"))
+    config.write_text(re.sub(r"upstream_rank: (null|upstream_rank)", "upstream_rank: quality", config.read_text()))
     with pytest.raises(sr.SlaterankError, match=r"do not fit its config|has been changed in its columns"):
         sr.load(config.parent)
