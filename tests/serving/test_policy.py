@@ -186,3 +186,29 @@ def test_one_item_with_very_many_tags_costs_little(exported):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(ids(answer)) == 9 and peak < 30 << 20
+
+
+def test_a_range_reads_numbers_as_the_features_do(exported):
+    prices = ["$250.50", "1,250.50", "250,50", 9, 9, 9]
+    ratings = [5, 5, 5, 4.0, float(np.float32(4.1)), 4.1]
+    items = [{"item": at, "price": prices[at], "rating": ratings[at]} for at in range(6)]
+    rules = [{"column": "price", "exclude": {"above": 200}}, {"column": "rating", "exclude": {"below": 4.1}}]
+    client = TestClient(create_app(Settings(exported)))
+    for item in items:  # one by one, since a request has one decimal mark
+        placed = ids(client.post("/rank", json={"items": [item], "rules": rules}))
+        assert bool(placed) == (item["item"] > 3)
+
+
+def test_a_condition_on_an_absent_column_is_named_and_a_shown_that_is_no_list_is_ignored(exported):
+    rules = [{"column": "item", "exclude": [1], "when": {"contry": ["DE"]}}]
+    body = {"items": [{"item": 1}], "rules": rules, "shown": True}
+    answer = TestClient(create_app(Settings(exported))).post("/rank", json=body).json()
+    assert answer["missing_rule_columns"] == ["contry"] and answer["ignored"] == ["shown"]
+
+
+def test_the_first_rule_wins_whatever_other_pages_a_file_has(exported, tmp_path):
+    first = {"column": "item", "values": [0], "slots": [1], "when": {"country": ["DE"]}}
+    policy = write_policy(tmp_path, rules=[first, {"column": "item", "values": [1], "slots": [1]}])
+    pages = tiny.log(2).group_by("page", maintain_order=True).head(3)
+    pages = pages.with_columns(item=pl.Series([0, 1, 2] * 2), country=pl.Series(["FR"] * 3 + ["DE"] * 3))
+    assert sr.rank(exported, pages, policy=policy).filter(rank=1).sort("page")["item"].to_list() == [1, 0]

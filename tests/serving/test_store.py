@@ -90,6 +90,21 @@ def test_ids_may_have_their_usual_names(exported, store, tmp_path):
     assert logged.to_dicts() == [{"user": "u1", "item": "1", "page": "p"}]
 
 
+def test_a_retried_order_counts_once_and_a_refund_or_a_users_own_time_changes_no_page(exported, store, tmp_path):
+    order = {"label": "click", "user": "u1", "item": 1, "amount": 30, "event_id": "e"}
+    with server(exported, store, log=tmp_path / "served", event_log=tmp_path / "events") as client:
+        post(client, "users", {"user": "u1", "time": "2021-03-04"})
+        post(client, "events", click(2, 0, amount=-5))
+        page(client)
+        for _ in range(2):
+            time.sleep(0.01)
+            post(client, "events", order)
+    events = {"click": tmp_path / "events/click"}
+    sr.join(tmp_path / "served", events, tmp_path / "log", amount="amount", config=tiny.config())
+    log = pl.read_parquet(tmp_path / "log/log.parquet")
+    assert log["gmv"].sum() == 30 and log["time"].min().year > 2021 and not log["before"].list.len().sum()
+
+
 def test_a_bad_row_is_named_and_nothing_of_its_batch_is_written(exported, store, monkeypatch):
     client = server(exported, store)
     before = page(client)

@@ -81,7 +81,8 @@ def _judge(figures: Figures, check: Check, slice_name: str, title: str) -> Findi
         )
     gain, low, high = interval(_relative_gains(figures, check, slice_name))
     if gain is None or low is None or high is None:
-        return Finding("cannot tell", f"{title}: it cannot be computed for both rankers on this log.")
+        cause = " A page's metric needs a `by` column that is the same for a whole page." if check.by else ""
+        return Finding("cannot tell", f"{title}: it cannot be computed for both rankers on this log.{cause}")
 
     allowed = f"Above 0 is better, and {-check.tolerance:+.2%} is allowed."
     sentence = f"{title}: {gain:+.2%} (95%: {low:+.2%} to {high:+.2%}). {allowed}"

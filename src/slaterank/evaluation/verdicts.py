@@ -108,8 +108,7 @@ def lift_notes(evaluation: Evaluation) -> list[str]:
     found = [
         f"The lift is measured on {counts['lift_rows']:,} rows, with position bias from {source}."
         " The live order is the logged one, whichever ranker or arm made it."
-        " The lift only reorders the items that were shown, and takes the effect of the items above on the"
-        " model's word."
+        " The lift only reorders the items that were shown, and knows only the context effects that the model predicts."
     ]
     if examination.has_few_clicks:
         found.append("That is few clicks for so many slots, so the interval is too narrow. Judge on more days.")

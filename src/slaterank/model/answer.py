@@ -54,7 +54,9 @@ class PageRequest:
         _fill_upstream_ranks(ranker, self._listed)
 
         book = ranker.rule_book.with_request(request.rules, request.value)
-        self._terms = book.terms({name: self._context_cell(name) for name in book.when_columns})
+        context = {name: self._context_cell(name) for name in book.when_columns}
+        self._terms = book.terms(context)
+        self._absent_from_context = [name for name, cell in context.items() if cell is None]
         self._parsers = [*ranker.encoder.parsers, *ranker.rule_columns(self._terms.rules)]
         self._used = {*(parser.column.name for parser in self._parsers), *book.when_columns}
         self._all_rules = book.rules
@@ -150,7 +152,7 @@ class PageRequest:
             places=self._listed.places[placed.row].tolist(),
             money={config.money[name]: amounts[placed.row].tolist() for name, amounts in encoded.money.items()},
             ignored=self._ignored(offers.block.fields),
-            missing_rule_columns=offers.empty_columns(terms.rules),
+            missing_rule_columns=list(dict.fromkeys(offers.empty_columns(terms.rules) + self._absent_from_context)),
             candidate_count=len(candidates),
             issues=encoded.issues,
         )

@@ -90,6 +90,7 @@ class FileOffers:
         self.offers = ranker.offers(block_of_frame(pages.frame, pages.lengths, parsers))
         self.encoded = self.offers.encoded
         self._targets = ranker.encoder.layout.targets
+        self._all_rules = book.rules
 
         first_rows = np.lexsort((pages.frame[ROW].to_numpy(), page_of_rows(pages.lengths)))[pages.starts].tolist()
         columns = [parser.cells(self.offers.block, None, self.encoded.catalogue_rows) for parser in when_parsers]
@@ -101,7 +102,7 @@ class FileOffers:
 
     def candidates(self, without: BoundRule | None = None, value: dict[str, float] | None = None) -> Candidates:
         terms = [Terms([rule for rule in own.rules if rule is not without], value or own.value) for own in self.terms]
-        return self.offers.candidates(self._targets, terms, self._terms_of_row)
+        return self.offers.candidates(self._targets, terms, self._terms_of_row, self._all_rules)
 
     def _count_idle_rules(self, ranker: Ranker, when_cells: list[list[Cell]]) -> None:
         book = ranker.rule_book

@@ -1,7 +1,7 @@
 """The body of POST /rank, checked."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, StrictBool, StrictFloat, ValidationError
@@ -42,7 +42,7 @@ class RankRequest(BaseModel):
     pins: Annotated[dict[str, Slot], Field(max_length=limits.REQUEST_ITEMS)] | None = None
     explain: StrictBool | None = None
     shown: Annotated[list[Any], Field(max_length=limits.REQUEST_ITEMS)] | None = None
-    arm: Any = None  # these two were free names before, so a value that means nothing here is ignored
+    arm: Any = None  # a caller may use these two names for its own ends, so any other value is ignored
     explore: Any = None
 
 
@@ -57,10 +57,21 @@ def parse_object(body: bytes, key: str) -> Fields:
 
 
 def parse_request(body: bytes) -> RankRequest:
+    fields = parse_object(body, "items")
+    foreign = {} if isinstance(fields.get("shown"), list | None) else {"shown": fields.pop("shown")}
     try:
-        return RankRequest.model_validate(parse_object(body, "items"))
+        request = RankRequest.model_validate(fields)
     except ValidationError as error:
         raise DataError(_describe(error.errors()[0])) from None
+    assert request.model_extra is not None
+    request.model_extra.update(foreign)  # ignored and named, like any field that is not ours
+    return request
+
+
+class _Entry(NamedTuple):
+    place: int  # in the caller's order
+    where: str  # in the request, such as `items[3]`
+    fields: Fields
 
 
 @dataclass
@@ -77,9 +88,9 @@ class CandidateList:
 
     @classmethod
     def of(cls, request: RankRequest, item_column: str) -> "CandidateList":
-        sent: dict[str, tuple[int, str, Fields]] = {}
+        sent: dict[str, _Entry] = {}
         for at, item in enumerate(request.items):
-            sent.setdefault(_id_of(item, "items", at, item_column), (at, f"items[{at}]", item))
+            sent.setdefault(_id_of(item, "items", at, item_column), _Entry(at, f"items[{at}]", item))
         earlier: dict[str, tuple[str, Fields]] = {}
         for at, entry in enumerate(request.shown or []):
             item = entry if isinstance(entry, dict) else {item_column: entry}
@@ -88,12 +99,12 @@ class CandidateList:
         absent = [text for text in earlier if text not in sent]
         for text, (where, item) in earlier.items():
             if text in sent and len(item) > 1:
-                sent[text] = sent[text][0], where, sent[text][2] | item
-        sent |= {text: (at - len(absent), *earlier[text]) for at, text in enumerate(absent)}
+                sent[text] = _Entry(sent[text].place, where, sent[text].fields | item)
+        sent |= {text: _Entry(at - len(absent), *earlier[text]) for at, text in enumerate(absent)}
         ids = sorted(sent, key=lambda text: (0, len(text), text) if text.isdigit() and text.isascii() else (1, 0, text))
         entries = [sent[text] for text in ids]
-        places = np.array([place for place, _, _ in entries], int) + len(absent)
-        return cls(ids, {where: item for _, where, item in entries}, places, list(earlier))
+        places = np.array([entry.place for entry in entries], int) + len(absent)
+        return cls(ids, {entry.where: entry.fields for entry in entries}, places, list(earlier))
 
     def pinned_slots(self, request: RankRequest) -> dict[int, int]:
         """The slot, from 0, of each candidate that an earlier page, the prefix or a pin places."""

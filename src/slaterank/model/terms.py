@@ -27,7 +27,7 @@ from slaterank.logs.roles import rule_value
 
 
 class Terms(NamedTuple):
-    """Of one page."""
+    """The rules that apply to one page, and the weights of its value."""
 
     rules: list[BoundRule]
     value: dict[str, float]
@@ -120,14 +120,18 @@ class Offers:
         return weights
 
     def candidates(
-        self, targets: Targets, terms: Sequence[Terms], terms_of_row: np.ndarray | None = None
+        self,
+        targets: Targets,
+        terms: Sequence[Terms],
+        terms_of_row: np.ndarray | None = None,
+        all_rules: Sequence[BoundRule] = (),
     ) -> Candidates:
-        """`terms_of_row` says which of the `terms` each row's page has, if there are several."""
+        """With several `terms`, `terms_of_row` says which each row's page has, and `all_rules` gives their order."""
         applies: dict[BoundRule, np.ndarray | bool] = dict.fromkeys(terms[0].rules, True)
         weights = self.weights(targets, terms[0].value)
         if terms_of_row is not None and len(terms) > 1:
-            for rule in dict.fromkeys(rule for own in terms for rule in own.rules):
-                applies[rule] = np.array([rule in own.rules for own in terms])[terms_of_row]
+            holds = {rule: np.array([rule in own.rules for own in terms]) for rule in all_rules}
+            applies = {rule: of_terms[terms_of_row] for rule, of_terms in holds.items() if of_terms.any()}
             for at, own in enumerate(terms):
                 if own.value is not terms[0].value:
                     weights[terms_of_row == at] = self.weights(targets, own.value)[terms_of_row == at]

@@ -104,15 +104,16 @@ class Monitor:
         }
         for name, amount in amounts.items():
             self._labelled(self._by_arm[name], arm).inc(amount)
-        for label in ranker.config.labels if items and items[0]["value"] is not None else ():
-            self._labelled(self._predictions, arm, label).observe(
-                sum(item[f"p_{label}"] for item in items) / len(items)
-            )
+        if items and items[0]["value"] is not None:  # the `upstream` arm has no scores
+            for label in ranker.config.labels:
+                mean = sum(item[f"p_{label}"] for item in items) / len(items)
+                self._labelled(self._predictions, arm, label).observe(mean)
         for (what, name), rows in answer.issues.items():
             if rows and what in self._issues:
                 self._labelled(self._issues[what], name).inc(rows)
         for column in answer.missing_rule_columns:
-            is_known = any(own.rule.column == column for own in ranker.rule_book.rules)
+            book = ranker.rule_book
+            is_known = column in book.when_columns or any(own.rule.column == column for own in book.rules)
             self._rule_columns.labels(column if is_known else _OTHER_COLUMN).inc()
 
     def restore_files(self) -> None:

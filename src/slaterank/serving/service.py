@@ -112,10 +112,13 @@ class Service:
         chance = 0 if request.explore is False else self.settings.explore
 
         answer, found = self._answer(ranker, request, arm, user, now, self._rng.random() < chance)
-        is_ignored = {"arm": request.arm is not None and not names_arm}
-        is_ignored["explore"] = request.explore is not None and not isinstance(request.explore, bool)
-        ignored = sorted({*answer.ignored, *filter(is_ignored.get, is_ignored)})
-        fields = {"model": version, "page_id": echoed_page_id, "arm": arm, "items": answer.items, "ignored": ignored}
+        ignored = set(answer.ignored)
+        if request.arm is not None and not names_arm:
+            ignored.add("arm")
+        if not isinstance(request.explore, bool | None):
+            ignored.add("explore")
+        fields = {"model": version, "page_id": echoed_page_id, "arm": arm, "items": answer.items}
+        fields["ignored"] = sorted(ignored)
         if answer.missing_rule_columns:
             fields["missing_rule_columns"] = answer.missing_rule_columns
         if unpriced := answer.issues["unpriced", ranker.config.columns.price or ""]:
@@ -126,7 +129,16 @@ class Service:
             fields["store"] = "unavailable"
             self.monitor.store_failures.labels("read").inc()
         page = ServedPage(
-            page_id, user, now, arm, version, ranker.rule_book.version, chance, request.context, answer, len(body)
+            page_id=page_id,
+            user=user,
+            time=now,
+            arm=arm,
+            model=version,
+            policy=ranker.rule_book.version,
+            shuffle_chance=chance,
+            context=request.context,
+            answer=answer,
+            request_bytes=len(body) + (found.size if found else 0),
         )
         return Reply(to_json(fields), ranker, page)
 

@@ -29,6 +29,7 @@ class Found(NamedTuple):
     context: Fields
     is_fresh: bool = True
     unknown_columns: Sequence[str] = ()  # that rules need, and whose stored values this worker cannot vouch for
+    size: int = 0  # about so many bytes
 
 
 class LastKnown:
@@ -82,11 +83,13 @@ class StoredValues:
         if user:
             self._known["users"].note([user], [stored.user or b"{}"])
             context = from_json(stored.user or b"{}")
+            for of_the_request in (ranker.config.columns.time or "time", ranker.config.columns.page):
+                context.pop(of_the_request, None)
         for name, label in self._histories.items():
             context[name] = stored.histories.get(label, [])[-column_lengths[name] :]
         of_items = from_json(b"[" + b",".join(fields) + b"]", cache_strings="keys")
         self._drop_unreadable(ranker, [*of_items, context])
-        return Found(of_items, context)
+        return Found(of_items, context, size=sum(map(len, fields)) + len(to_json(context)))
 
     def write(self, kind: Kind, changes: Sequence[Change]) -> None:
         self.store.write(kind, changes)

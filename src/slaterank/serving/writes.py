@@ -37,7 +37,7 @@ def parse_changes(body: bytes, kind: Kind, ranker: Ranker) -> list[Change]:
 
 
 def parse_events(body: bytes, ranker: Ranker, labels: Collection[str]) -> tuple[list[Event], list[Fields]]:
-    """Those that have a user, for the histories; and all of them as rows for the event log."""
+    """Those that have a user and are no refunds, for the histories; and all of them as rows for the event log."""
     roles = ranker.config.columns
     user_key = roles.user or "user_id"
     time_key = roles.time or "time"
@@ -58,8 +58,8 @@ def parse_events(body: bytes, ranker: Ranker, labels: Collection[str]) -> tuple[
             row[key] = _id(row.get(key), f"events[{at}].{key}")
         if row[roles.item] is None:
             raise DataError(f"events[{at}].{roles.item}: is missing. Every event needs its item.")
-        parse_field(row.get("amount"), f"events[{at}].amount", to_number, ranker.notation)  # or it would stop `join`
-        if not is_nobody(row[user_key]):
+        is_refund = parse_field(row.get("amount"), f"events[{at}].amount", to_number, ranker.notation) < 0
+        if not is_refund and not is_nobody(row[user_key]):
             events.append(Event(label, row[user_key], row[roles.item], row[time_key]))
     return events, rows
 

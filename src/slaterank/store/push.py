@@ -107,6 +107,11 @@ def _field_columns(table: _Table, key: str) -> list[Column]:
     columns = [replace(known.get(fold(name), raw_column(name)), optional=True) for name in table.names if name != key]
     if not columns:
         raise DataError(f"{describe(table.source)} has no column besides '{key}', so there is nothing to push.")
+    if unusual := [own.name for own in columns if own.name != fold(own.name) and fold(own.name) not in known]:
+        log.warning(
+            f"{describe(table.source)}: '{unusual[0]}' is stored as it is spelled, and the model or a rule must spell"
+            " it just so. With --config, the model's columns get the config's spelling."
+        )
     return columns
 
 

@@ -21,6 +21,7 @@ from slaterank.store.protocol import LAYOUT, Change, Event, Kind, Stored, check_
 
 _READ_SECONDS = 0.05
 _WRITE_SECONDS = 5
+_ROWS_A_SCRIPT = 250  # Redis answers nobody else while a script runs, and a read waits only so long
 _PREFIX = "slaterank:"
 
 # A user's fields and histories expire together.
@@ -107,19 +108,20 @@ class RedisStore:
             (name, b"".join([names[field] + to_json(value) + b"\n" for field, value in fields.items()]))
             for name, fields in changes
         ]
-        self._run(_WRITE, kind, limits.IDLE_DAYS * DAY_SECONDS, to_json(patches))
+        for part in _in_parts(patches):
+            self._run(_WRITE, kind, limits.IDLE_DAYS * DAY_SECONDS, part)
 
     def add_events(self, events: Sequence[Event]) -> None:
-        if events:
-            rows = [(label, user, item, str(time)) for label, user, item, time in events]  # Lua would round a number
-            labels = list({event.label for event in events})
-            self._run(_ADD_EVENTS, limits.IDLE_DAYS * DAY_SECONDS, limits.KEPT_EVENTS, to_json(rows), to_json(labels))
+        rows = [(label, user, item, str(time)) for label, user, item, time in events]  # Lua would round a number
+        labels = to_json(list({event.label for event in events}))
+        for part in _in_parts(rows):
+            self._run(_ADD_EVENTS, limits.IDLE_DAYS * DAY_SECONDS, limits.KEPT_EVENTS, part, labels)
 
     def forget(self, user: str) -> None:
         self._run(_FORGET, user)
 
     def expire(self) -> None:
-        """Redis does."""
+        """There is nothing to do, since each user's keys have a time to live."""
 
     def _run(self, script: str, *arguments: Any) -> None:
         with self._errors():
@@ -131,6 +133,10 @@ class RedisStore:
             yield
         except (redis.RedisError, OSError) as error:
             raise StoreUnavailable(f"The store {self.name} cannot be used: {str(error).rstrip('.')}.") from None
+
+
+def _in_parts(rows: Sequence[object]) -> Iterator[bytes]:
+    return (to_json(rows[start : start + _ROWS_A_SCRIPT]) for start in range(0, len(rows), _ROWS_A_SCRIPT))
 
 
 def _client(url: str, seconds: float) -> Any:

@@ -16,11 +16,13 @@ log = logging.getLogger(__name__)
 _KEPT_ORDERS = 200_000  # the latest, over all warm starts
 _CAP_QUANTILE = 0.99  # of revenue over price. An order counts for at most twice that
 _SIGNIFICANT = 3.0  # standard errors
+_LEAST_NOISE = 1e-3  # of the orders' variance, that is taken to lie within a class
+_SMALLEST_FACTOR = 0.02
 _RATIOS = "revenue/@ratio"
 
 
 def fit_revenue(data: Prepared, processes: ProcessGroup, earlier: Arrays) -> tuple[RevenueFactors, Arrays]:
-    """And the orders behind them, which a warm start continues."""
+    """Gives the factors, and the orders that they were fitted on, to which a warm start adds its own."""
     layout = data.encoder.layout
     fields = [own for own in layout.declared.values() if own.form == "category" or own.array == "numbers"]
     parts = [part for own in processes.all_gather(_orders(data, processes, fields)) for part in own]
@@ -84,5 +86,5 @@ def _shrunk(residuals: np.ndarray, own: np.ndarray) -> tuple[float, np.ndarray]:
     between = (np.square(sums).sum() - len(residuals) * variance) / pairs  # the covariance of two orders of one class
     if between <= 0:
         return 0.0, np.ones(len(counts))
-    effects = sums / (counts + max(variance - between, 1e-3 * variance) / between)
-    return float(between / variance * np.sqrt(pairs / 2)), np.maximum(1 + effects, 0.02)
+    effects = sums / (counts + max(variance - between, _LEAST_NOISE * variance) / between)
+    return float(between / variance * np.sqrt(pairs / 2)), np.maximum(1 + effects, _SMALLEST_FACTOR)

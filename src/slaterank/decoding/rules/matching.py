@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from itertools import islice
 
 import numpy as np
 
 from slaterank.config.rules import Range, Rule, RuleValues, When
-from slaterank.errors import shown
+from slaterank.errors import BadValue, shown
 from slaterank.features.columns import Cell, Cells
+from slaterank.io.notation import Notation, to_number
 from slaterank.logs.roles import rule_value
 
 Context = Mapping[str, Cell]  # of one page, in the columns that some `when` names
@@ -23,8 +25,9 @@ class Selector:
         self._bounds = None
         self.wanted: frozenset[str | None] = frozenset()
         if isinstance(values, Range):
-            above = -math.inf if values.above is None else values.above
-            self._bounds = above, math.inf if values.below is None else values.below
+            above = -math.inf if values.above is None else max(_spellings(values.above))
+            below = math.inf if values.below is None else min(_spellings(values.below))
+            self._bounds = above, below
         else:
             self.wanted = frozenset(map(rule_value, values))
 
@@ -102,7 +105,15 @@ class BoundRule:
 
 
 def as_number(text: str) -> float | None:
-    try:
+    """As a feature would read it, such as `$1,250.50`."""
+    with suppress(ValueError):
         return float(text)
-    except ValueError:
-        return None
+    with suppress(BadValue):
+        if any(map(str.isdigit, text)):
+            return to_number(text, Notation())
+    return None
+
+
+def _spellings(bound: float) -> tuple[float, ...]:
+    """A Float32 column holds 4.1 as 4.0999999, which is not below 4.1 to its owner."""
+    return (bound,) if not math.isfinite(bound) or bound.is_integer() else (bound, float(np.float32(bound)))

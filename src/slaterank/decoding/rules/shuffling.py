@@ -20,7 +20,9 @@ def shuffle_page(constraints: Constraints, top: int | None, rng: np.random.Gener
     is_movable = constraints.pinned_slots == UNPINNED
     for form in rules.forms:
         is_movable &= ~form.places(order[None])[0]
-    movable = rng.permutation(np.flatnonzero(is_movable[: top and constraints.earlier_slots + top])).tolist()
+    if top:
+        is_movable[constraints.earlier_slots + top :] = False
+    movable = rng.permutation(np.flatnonzero(is_movable)).tolist()
     slots = _legal_set(rules, movable, size) if rules.forms else movable
     shuffled = np.isin(order, slots if len(slots) > 1 else [])
     order[shuffled] = rng.permutation(order[shuffled])

@@ -31,7 +31,7 @@ _CLOCK_UNITS = ((DAY_SECONDS, 10), (60, 10), (1, 3))
 
 
 def load_events(database: Database, at: int, table: Table, pages: Table, plan: JoinPlan) -> None:
-    """Make `events_N`. A repeated `event_id` counts once."""
+    """Make `events_N`. A repeated `event_id` counts once, though a retry may have got a later time."""
     label = table.name
     if not table.names:
         log.warning(f"{table.origin} has no rows, so no row gets a {label}.")
@@ -50,7 +50,8 @@ def load_events(database: Database, at: int, table: Table, pages: Table, plan: J
         f"""CREATE TABLE events_{at} AS WITH chosen AS (SELECT {selected} FROM incoming_events)
             SELECT * EXCLUDE event_id FROM (
                 FROM chosen WHERE event_id IS NULL
-                UNION ALL SELECT DISTINCT * FROM chosen WHERE event_id IS NOT NULL)"""
+                UNION ALL BY NAME
+                SELECT * EXCLUDE time, min(time) AS time FROM chosen WHERE event_id IS NOT NULL GROUP BY ALL)"""
     )
     database.run("DROP TABLE incoming_events")
     _mend_spreadsheet_times(database, at, table, pages)
