@@ -12,9 +12,13 @@ import polars as pl
 import pytest
 import yaml
 from fastapi.testclient import TestClient
+from hypothesis import given
+from hypothesis import strategies as st
 
 import slaterank as sr
 from slaterank import limits
+from slaterank.features.columns import RuleColumn
+from slaterank.logs.roles import rule_values
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Arm, Settings
 from tests import tiny
@@ -212,3 +216,9 @@ def test_the_first_rule_wins_whatever_other_pages_a_file_has(exported, tmp_path)
     pages = tiny.log(2).group_by("page", maintain_order=True).head(3)
     pages = pages.with_columns(item=pl.Series([0, 1, 2] * 2), country=pl.Series(["FR"] * 3 + ["DE"] * 3))
     assert sr.rank(exported, pages, policy=policy).filter(rank=1).sort("page")["item"].to_list() == [1, 0]
+
+
+@given(st.integers() | st.floats() | st.floats(width=32))
+def test_a_number_in_a_request_is_spelled_as_a_rules_own_value_is(number):
+    parser = RuleColumn(tiny.config(), "stock")
+    assert parser.parse(number) == rule_values(number, parser.column)

@@ -19,6 +19,7 @@ from slaterank.logs.catalogue import read_catalogue
 from slaterank.logs.roles import rule_column, rule_values
 
 Cell = list[str] | None  # one row's values, as `rule_value` spells them
+_SMALLEST_PLAIN = 1e-4  # Python writes a smaller number with an exponent
 
 
 @dataclass
@@ -50,7 +51,9 @@ class RuleColumn:
         return self.from_cells(array.to_pylist())
 
     def parse(self, value: Any, notation: Notation | None = None) -> Cell:
-        """A request's items mostly repeat a few values, such as true and false."""
+        """Ids and fractions have one spelling already. Other values mostly repeat, such as true and false."""
+        if type(value) is int or (type(value) is float and value % 1 > 0 and abs(value) > _SMALLEST_PLAIN):
+            return [repr(value)]
         if isinstance(value, list | dict):
             return rule_values(value, self.column)
         if (key := (type(value), value)) not in self._parsed:
