@@ -221,4 +221,4 @@ def test_the_first_rule_wins_whatever_other_pages_a_file_has(exported, tmp_path)
 @given(st.integers() | st.floats() | st.floats(width=32))
 def test_a_number_in_a_request_is_spelled_as_a_rules_own_value_is(number):
     parser = RuleColumn(tiny.config(), "stock")
-    assert parser.parse(number) == rule_values(number, parser.column)
+    assert parser.parse(number) == rule_values(number, is_single=False)

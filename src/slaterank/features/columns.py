@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from slaterank.logs.roles import rule_column, rule_values
 
 Cell = list[str] | None  # one row's values, as `rule_value` spells them
 _SMALLEST_PLAIN = 1e-4  # Python writes a smaller number with an exponent
+_LONGEST_REMEMBERED = 64  # characters
+_remembered_rule_values = lru_cache(maxsize=1 << 14, typed=True)(rule_values)
 
 
 @dataclass
@@ -45,7 +48,7 @@ class RuleColumn:
 
     def __init__(self, config: Config, name: str) -> None:
         self.column = rule_column(config, name)
-        self._parsed: dict[tuple[type, Any], Cell] = {}
+        self._is_single = self.column.size == 1
 
     def from_array(self, array: pa.Array) -> Values:
         return self.from_cells(array.to_pylist())
@@ -54,11 +57,9 @@ class RuleColumn:
         """Ids and fractions have one spelling already. Other values mostly repeat, such as true and false."""
         if type(value) is int or (type(value) is float and value % 1 > 0 and abs(value) > _SMALLEST_PLAIN):
             return [repr(value)]
-        if isinstance(value, list | dict):
-            return rule_values(value, self.column)
-        if (key := (type(value), value)) not in self._parsed:
-            self._parsed[key] = rule_values(value, self.column)
-        return self._parsed[key]
+        if isinstance(value, list | dict) or (isinstance(value, str) and len(value) > _LONGEST_REMEMBERED):
+            return rule_values(value, self._is_single)
+        return _remembered_rule_values(value, self._is_single)
 
     def from_cells(self, cells: list[Cell]) -> Values:
         return np.fromiter(cells, object, len(cells))

@@ -82,13 +82,13 @@ def rule_value(value: Any) -> str | None:
     return _TRUTH_VALUES.get(text or "", text)
 
 
-def rule_values(cell: Any, column: Column) -> list[str] | None:
-    entries = [cell] if column.size == 1 else cells.split_list(cell)
+def rule_values(cell: Any, is_single: bool) -> list[str] | None:
+    entries = [cell] if is_single else cells.split_list(cell)
     values = [text for entry in entries or () if (text := rule_value(entry)) is not None]
-    return values if values or (entries == [] and column.size is None) else None
+    return values if values or (entries == [] and not is_single) else None
 
 
 def _rule_lists(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
     if series.dtype == pl.Float32:
         series = series.cast(pl.String)
-    return convert_cells(series, lambda cell: rule_values(cell, column), ID_LIST)
+    return convert_cells(series, lambda cell: rule_values(cell, column.size == 1), ID_LIST)

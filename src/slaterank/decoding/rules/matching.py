@@ -106,11 +106,11 @@ class BoundRule:
 
 def as_number(text: str) -> float | None:
     """As a feature would read it, such as `$1,250.50`."""
-    with suppress(ValueError):
+    try:
         return float(text)
-    with suppress(BadValue):
-        if any(map(str.isdigit, text)):
-            return to_number(text, Notation())
+    except ValueError:
+        with suppress(BadValue):
+            return to_number(text, Notation()) if any(map(str.isdigit, text)) else None
     return None
 
 
