@@ -92,7 +92,7 @@ def odd_page_changes(seed: int) -> dict[str, float]:
     judge = Judge(folder)
     config, first = first_model(folder, seed)
     runs = {
-        "a first training": (pl.read_parquet(folder / "train"), DAYS - 1, None),
+        "a first training": (pl.read_parquet(folder / "train"), DAYS // 2, None),
         "a warm start": (pl.read_parquet(folder / "valid.parquet"), DAYS, first),
     }
     changes = {}

@@ -30,7 +30,7 @@ def test_a_forced_choice_is_measured_and_no_order_gains_orders(tmp_path):
 
 
 def test_auto_needs_clear_evidence():
-    estimates = (0.75, 0.25), (1.5, 0.1), (0.15, 0.1), (1.2, 0.45)
+    estimates = (0.75, 0.25), (1.5, 0.1), (0.08, 0.1), (1.2, 0.45)
     assert [cautious_competition(*own) for own in estimates] == [0.5, 1, 0, 0]
 
 

@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 
 _MANY_VALUES = 200_000  # a column with more is not searched for a rule's values
 _LARGEST_ERROR_TO_CHARGE = 0.4
-_EVIDENT = 1.645  # standard errors above 0, which chance gives once in twenty times
 
 
 class Record(BaseModel):
@@ -53,9 +52,8 @@ class Record(BaseModel):
 
 
 def cautious_competition(estimate: float, error: float) -> float:
-    """One standard error less. Without clear evidence it is 0, since an undue charge costs orders and money."""
-    is_evident = error <= _LARGEST_ERROR_TO_CHARGE and estimate >= _EVIDENT * error
-    return float(np.clip(estimate - error, 0, 1)) if is_evident else 0.0
+    """One standard error less. A small undue charge costs next to nothing, but a vague estimate could be far off."""
+    return float(np.clip(estimate - error, 0, 1)) if error <= _LARGEST_ERROR_TO_CHARGE else 0.0
 
 
 @dataclass

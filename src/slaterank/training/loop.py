@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_AVERAGE = 1_000  # steps
 _LEAST_PROGRESS = 0.003  # of the log loss. An epoch that gains less is kept, but counts towards `patience`
+_SMALL_SHARE = 0.25  # of all the rows so far, below which a warm start is gentle
 _CURVE_STEPS = 50
 _DAILY_CHUNKS = 200  # of a day, that its curve is measured on; it decides nothing
 _FIRST_DATED_DAY = 3_650  # smaller day numbers count days, and are no dates
@@ -54,6 +55,16 @@ class Trainer:
         self._recent_outcomes: list[Tensor] = []
         loss = BatchLoss(network, data.encoder.statistics.priors, self.position_plan, processes.device)
         self._loss = processes.synchronised(loss, self.optimiser.dense.values())
+
+    def go_gently(self, new_share: float) -> None:
+        """So that a small day moves the model a little. Its noise, like the rate, goes with the root of its size.
+
+        It gets one pass, since its few validation pages would choose among epochs by chance.
+        """
+        if new_share < _SMALL_SHARE:
+            self.optimiser.slow_down((new_share / _SMALL_SHARE) ** 0.5)
+            if not self.batches.days:
+                self.batches.rounds = 1
 
     def resume(self, checkpoint: Checkpoint) -> None:
         progress, stored = checkpoint

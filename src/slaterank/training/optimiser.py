@@ -10,7 +10,6 @@ from slaterank.nn.tables import dense_weights, id_tables
 _WARM_UP_STEPS = 20  # until Adam's second moments mean something
 _LARGEST_NORM = 1.0
 _TABLE_RATE = 1 / 3  # of the learning rate. It is slow on purpose: only an id that comes often moves far
-_FULL_RATE_SHARE = 0.25  # of all the rows so far, from which a warm start learns at the full rate
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -41,9 +40,8 @@ class Optimiser:
             self._adam.state[weight] = own
             self.state |= {f"{kind}/{name}": tensor for kind, tensor in own.items()}
 
-    def slow_down(self, new_share: float) -> None:
-        """So that a small day moves the model a little. Its noise, like the rate, goes with the root of its size."""
-        self._rate *= min(1.0, (new_share / _FULL_RATE_SHARE) ** 0.5)
+    def slow_down(self, factor: float) -> None:
+        self._rate *= factor
 
     @torch.no_grad()
     def step(self, step: int, rows: dict[str, tuple[Tensor, Tensor]]) -> bool:

@@ -146,7 +146,7 @@ def new_trainer(
     if start:
         carry_over(start, trainer.optimiser, data.encoder)
         if has_same_network(start.config, layout.config):
-            trainer.optimiser.slow_down(data.encoder.statistics.new_share)
+            trainer.go_gently(data.encoder.statistics.new_share)
         if not start.encoder.statistics.settled:
             log.warning(
                 "The earlier model is of an earlier release. This run decides on its inputs once more, and gives it"
