@@ -1,5 +1,7 @@
 """Sixty daily warm starts against one run over all the days. Counts grow, and the simulated catalogue turns over."""
 
+import argparse
+
 import numpy as np
 import polars as pl
 
@@ -9,15 +11,17 @@ from slaterank.simulation.truth import Truth
 
 _DAYS = 60
 _PAGES_A_DAY = 200
-_SEEDS = 3
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    seeds = parser.parse_args().seeds
     folder = shop(_DAYS * _PAGES_A_DAY, _DAYS)
     candidates = pl.read_parquet(folder / "candidates.parquet")
     truth = Truth(folder, candidates)
     gmv = {}
     losses = {}
-    for seed in range(_SEEDS):
+    for seed in range(seeds):
         config = sr.Config.load(folder / "config.yaml", ["train.order=time", "data.valid=null", f"train.seed={seed}"])
         chained = None
         for day in sorted((folder / "train").iterdir()):
@@ -31,9 +35,9 @@ if __name__ == "__main__":
         (
             name,
             ", ".join(f"{loss:.4f}" for loss in losses[name]),
-            ", ".join(f"{own.mean():.2f}" for own in seeds),
-            paired((np.mean(seeds, axis=0) - base) / base.mean(), form="{:+.1%}"),
+            ", ".join(f"{own.mean():.2f}" for own in by_seed),
+            paired((np.mean(by_seed, axis=0) - base) / base.mean(), form="{:+.1%}"),
         )
-        for name, seeds in gmv.items()
+        for name, by_seed in gmv.items()
     ]
     table(f"After day {_DAYS}", ["training", "order log loss, by seed", "true GMV, by seed", "against one run"], rows)

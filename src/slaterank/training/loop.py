@@ -57,12 +57,12 @@ class Trainer:
         self._loss = processes.synchronised(loss, self.optimiser.dense.values())
 
     def go_gently(self, new_share: float) -> None:
-        """So that a small day moves the model a little. Its noise, like the rate, goes with the root of its size.
+        """So that a small day moves the model a little, in proportion to its share of all the rows so far.
 
         It gets one pass, since its few validation pages would choose among epochs by chance.
         """
         if new_share < _SMALL_SHARE:
-            self.optimiser.slow_down((new_share / _SMALL_SHARE) ** 0.5)
+            self.optimiser.slow_down(new_share / _SMALL_SHARE)
             if not self.batches.days:
                 self.batches.rounds = 1
 
