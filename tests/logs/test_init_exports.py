@@ -15,9 +15,8 @@ def init(folder, log=LOG, items=None, **options):
     log.write_parquet(folder / "log.parquet")
     if items is not None:
         items.write_csv(folder / "items.csv")
-    return sr.init(
-        folder / "log.parquet", folder / "c.yaml", items=items is not None and folder / "items.csv", **options
-    )
+        options["items"] = folder / "items.csv"
+    return sr.init(folder / "log.parquet", folder / "c.yaml", **options)
 
 
 @pytest.fixture(scope="module")

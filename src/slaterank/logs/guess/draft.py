@@ -144,7 +144,8 @@ class Draft:
 
 def draft_config(where: Mapping[str, Source], named: Mapping[str, str | None], labels: Sequence[str] = ()) -> Draft:
     """`where` has `train`, and may have `valid` and `items`. `named` gives columns by role; the rest is guessed."""
-    sources = {key: locate(own) if is_stored(own) else own for key, own in where.items() if own is not None}
+    sources = {key: own for key, own in where.items() if own is not None and not (isinstance(own, str) and not own)}
+    sources |= {key: locate(own) for key, own in sources.items() if is_stored(own)}
     given = {role: name for role, name in named.items() if name}
 
     def shows(role: str, names: set[str]) -> bool:
