@@ -116,3 +116,16 @@ def cli(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def set_clock(tmp_path, monkeypatch):
+    """Sets the clock of this process, and of those that it starts, to so many days after 2026-01-01."""
+    monkeypatch.setenv("SLATERANK_CLOCK", str(file := tmp_path / "clock"))
+
+    def set_to(days):
+        file.with_suffix(".new").write_text(str(tiny.START + days * 86_400))
+        file.with_suffix(".new").replace(file)
+
+    set_to(0)
+    return set_to

@@ -19,6 +19,7 @@ from slaterank.preparation.prepare import Sources, prepare
 from slaterank.workers import Workers
 
 ITEMS = 40
+START = 1_767_225_600  # 2026-01-01
 COMPILES_THE_SEARCH = bool(shutil.which("cc")) and platform.machine() == "x86_64"
 CONFIG = """
 columns: {page: page, item: item, position: position, user: user, price: price}

@@ -4,20 +4,25 @@ from slaterank.api import (
     ablate,
     abtest,
     convert,
+    daily,
+    deploy,
     evaluate,
     export,
     init,
     join,
+    load,
     predict,
     prepare,
     push,
     rank,
+    rollback,
     simulate,
+    status,
     train,
 )
 from slaterank.config import Config
 from slaterank.errors import SlaterankError
-from slaterank.model.model import Model, load
+from slaterank.model.model import Model
 
 __version__ = "0.3.0"
 __all__ = [
@@ -27,6 +32,8 @@ __all__ = [
     "ablate",
     "abtest",
     "convert",
+    "daily",
+    "deploy",
     "evaluate",
     "export",
     "init",
@@ -36,6 +43,8 @@ __all__ = [
     "prepare",
     "push",
     "rank",
+    "rollback",
     "simulate",
+    "status",
     "train",
 ]

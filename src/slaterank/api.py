@@ -1,28 +1,39 @@
 """The commands as Python functions. Each imports what it needs, so that `import slaterank` brings no torch."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 import polars as pl
 
 from slaterank.config import Config, parse_config
-from slaterank.config.policy import load_policy
+from slaterank.config.events import AmountPer
+from slaterank.deployment.layout import Deployment, open_model
 from slaterank.errors import ConfigError, nearest
 from slaterank.io.output import output
-from slaterank.io.reading import Source
+from slaterank.io.reading import Source, is_stored
+from slaterank.io.settings_files import load_policy
 from slaterank.io.storage import locate
 from slaterank.model.folder import check_target
-from slaterank.model.model import Model, load
+from slaterank.model.model import Model
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import read_newer_catalogue, save_ranker, use_catalogue
 from slaterank.workers import open_workers
 
+if TYPE_CHECKING:
+    from slaterank.evaluation.abtest import Design, ReadOut
+
 logger = logging.getLogger(__name__)
 ConfigOrPath = Config | str | Path
 ModelOrPath = Model | str | Path
+
+
+def load(path: str | Path, items: Source = None) -> Model:
+    """Open a model folder, or a deployment's live version under its policy. `items` replaces its catalogue."""
+    return Model(open_model(path, items))
 
 
 def train(
@@ -78,16 +89,42 @@ def evaluate(
     workers: int | None = None,
     cluster: str | None = None,
     policy: str | Path | None = None,
+    gate: bool = False,
+    importances: bool = False,
 ) -> pl.DataFrame:
-    """One row per label, metric and slice, with a 95% interval. A baseline adds paired differences from it."""
-    from slaterank.evaluation.evaluate import Question, evaluate_log
+    """One row per label, metric and slice, with a 95% interval. A baseline adds paired differences from it.
 
-    rules = load_policy(policy) if policy else None
-    ranker, rival = (own and own.under(rules) for own in map(_ranker, (model, baseline)))
-    assert ranker
+    `gate` adds a row of the metric `gate`, whose `slice` is the verdict and whose `value` is the command's exit code.
+    `importances` adds a row of the metric `importance` per group: the log loss that shuffling the group adds.
+    """
+    from slaterank.evaluation.evaluate import Question, evaluate_log
+    from slaterank.evaluation.gate import exit_code, run_gate, verdict_of
+    from slaterank.evaluation.insight import look_closer
+
+    ranker, rival = under_one_policy(_ranker(model), _ranker(baseline), policy)
     with open_workers(workers, cluster) as pool:
-        rows = evaluate_log(ranker, log, Question(rival, baseline_score, by, shuffled), pool).rows()
+        evaluation = evaluate_log(ranker, log, Question(rival, baseline_score, by, shuffled, gate), pool)
+    rows = evaluation.rows()
+    last = ranker.config.labels[-1]
+    if gate:
+        findings = run_gate(evaluation)
+        for finding in findings:
+            logger.info(f"Gate, {finding.outcome}: {finding.sentence}")
+        rows.append(
+            {"label": evaluation.goal, "metric": "gate", "slice": verdict_of(findings), "value": exit_code(findings)}
+        )
+    for own in look_closer(ranker, evaluation.sample).contributions if importances else ():
+        rows.append({"label": last, "metric": "importance", "slice": own.group, "value": own.logloss})
     return _figures(rows, text_columns=3)
+
+
+def under_one_policy(
+    ranker: Ranker | None, baseline: Ranker | None, policy: str | Path | None
+) -> tuple[Ranker, Ranker | None]:
+    """The one that is named, or else that of a deployment among the two."""
+    assert ranker
+    rules = load_policy(policy) if policy else ranker.policy or (baseline.policy if baseline else None)
+    return ranker.under(rules), baseline.under(rules) if baseline else None
 
 
 def predict(model: ModelOrPath, log: Source, *, workers: int | None = None, cluster: str | None = None) -> pl.DataFrame:
@@ -118,7 +155,8 @@ def export(model: ModelOrPath, out: str | Path | None = None, *, int8: bool = Fa
     place = None if out is None else output(out, None if isinstance(model, Model) else str(model), is_folder=True)
     if place:
         check_target(place)
-    ranker = copy(_model(model).internal)
+    ranker = copy(_ranker(model))
+    assert ranker
     if items is not None:
         use_catalogue(ranker, read_newer_catalogue(ranker, items))
 
@@ -145,11 +183,11 @@ def ablate(
 
 def abtest(
     source: Source,
-    unit: str,
-    bucket: str,
-    control: str | int | Sequence[str | int],
-    treatment: str | int | Sequence[str | int],
-    metrics: str | Sequence[str],
+    unit: str = "",
+    bucket: str = "",
+    control: str | int | Sequence[str | int] = (),
+    treatment: str | int | Sequence[str | int] = (),
+    metrics: str | Sequence[str] = (),
     *,
     before: Mapping[str, str] | None = None,
     by: str | None = None,
@@ -160,10 +198,59 @@ def abtest(
 
     arms = _names(control), _names(treatment)
     design = reading_out.Design(unit, bucket, *arms, _names(metrics), dict(before or {}), by, shares)
-    found = reading_out.abtest(source, design)
+    found = read_out(source, design)
     for passed, sentence in found.checks:
         logger.log(logging.INFO if passed else logging.WARNING, sentence)
     return _figures(found.rows, text_columns=2)
+
+
+def read_out(source: Source, design: "Design") -> "ReadOut":
+    from slaterank.deployment.read_out import as_test
+    from slaterank.evaluation.abtest import abtest
+
+    deployment = Deployment.find(source) if is_stored(source) else None
+    return abtest(*as_test(deployment, design)) if deployment else abtest(source, design)
+
+
+def deploy(model: ModelOrPath, deployment: str | Path, *, store: str | None = None) -> dict[str, Any]:
+    """Make the deployment, or make the model its live version."""
+    from slaterank.deployment import deploying
+
+    ranker = _ranker(model)
+    assert ranker
+    return deploying.deploy(ranker, locate(deployment), store and str(store))
+
+
+def daily(
+    deployment: str | Path,
+    *,
+    until: str | None = None,
+    accept: str | Sequence[str] = (),
+    skip: str | Sequence[str] = (),
+    workers: int | None = None,
+    cluster: str | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+) -> dict[str, Any]:
+    """Bring a deployment up to date. A version that is held back, or a day that is set aside, raises no error."""
+    from slaterank.deployment.daily import Request, run_daily
+
+    return run_daily(
+        Deployment.open(deployment), Request(until, _names(accept), _names(skip), workers, cluster, device)
+    )
+
+
+def status(deployment: str | Path) -> dict[str, Any]:
+    """Its health, its live version, its latest days, and what its arms earn."""
+    from slaterank.deployment.status import status
+
+    return status(Deployment.open(deployment))
+
+
+def rollback(deployment: str | Path, *, to: str | None = None) -> dict[str, Any]:
+    """Make an earlier version live, and set aside the days that this undoes."""
+    from slaterank.deployment.rollback import roll_back
+
+    return roll_back(Deployment.open(deployment), to)
 
 
 def init(
@@ -182,12 +269,20 @@ def init(
     upstream_rank: str | None = None,
     shuffled: str | None = None,
     revenue: str | None = None,
+    product: str | None = None,
+    visitor: str | None = None,
 ) -> Config:
     """Look at a log, and give a config that trains on it. With `out`, it is also written there, with comments."""
     from slaterank.logs.guess.draft import draft_config, write_draft
 
     roles = {"page": page, "item": item, "position": position, "user": user, "time": time, "price": price}
-    roles |= {"upstream_rank": upstream_rank, "shuffled": shuffled, "revenue": revenue}
+    roles |= {
+        "upstream_rank": upstream_rank,
+        "shuffled": shuffled,
+        "revenue": revenue,
+        "product": product,
+        "visitor": visitor,
+    }
     draft = draft_config({"train": source, "valid": valid, "items": items}, roles, _names(labels))
     if out:
         write_draft(draft, Path(out))
@@ -216,14 +311,23 @@ def push(
     users: Source = None,
     events: Mapping[str, Source] | None = None,
     config: ConfigOrPath | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
 ) -> dict[str, int]:
-    """Load items' and users' fields, and each label's events, into a server's store. Gives the rows written."""
+    """Load items' and users' fields, and each label's events, into a store. Gives the rows written."""
+    from slaterank.logs.tables.roles import Naming
     from slaterank.store import open_store
     from slaterank.store import push as pushing
 
     tables: dict[Any, Source] = {"items": items, "users": users}
     given = {kind: source for kind, source in tables.items() if source is not None}
-    return pushing.push(open_store(str(store)), given, events or {}, _config(config) if config else None)
+    naming = Naming(_config(config) if config else None, columns or {})
+    where = str(store)
+    if not where.startswith("redis") and (deployment := Deployment.find(store)):
+        naming.config = naming.config or deployment.config()
+        where = os.environ.get("SLATERANK_STORE") or deployment.store(deployment.state()) or ""
+        if not where or where == str(store):
+            raise ConfigError(f"{store} has no store. Name one with `slaterank deploy MODEL {store} --store URL`.")
+    return pushing.push(open_store(where), given, events or {}, naming)
 
 
 def convert(
@@ -249,20 +353,20 @@ def join(
     amount: str | None = None,
     items: Source = None,
     columns: Mapping[str, str | Sequence[str]] | None = None,
+    amount_per: AmountPer | None = None,
 ) -> dict[str, int]:
     """Write shown pages, with a label per kind of event, to the folder `out`. Returns what was counted."""
     from slaterank.logs.join import join_events
+    from slaterank.logs.join.neighbours import neighbouring_days
     from slaterank.logs.join.plan import JoinPlan
+    from slaterank.logs.tables.roles import Naming
 
-    plan = JoinPlan(
-        events=dict(events),
-        windows=dict(windows or {}),
-        histories=dict(histories or {}),
-        config=_config(config) if config else None,
-        amount=amount,
-        items=items,
-        columns=columns or {},
-    )
+    if amount_per not in (None, *get_args(AmountPer)):
+        raise ConfigError(f"amount_per is line, order or unit, and not {amount_per!r}.")
+    naming = Naming(_config(config) if config else None, columns or {})
+    plan = JoinPlan.of(events, naming, windows or {}, histories or {}, amount, amount_per)
+    plan.items = items
+    plan.earlier_pages, plan.later_pages = neighbouring_days(pages, max(plan.windows.values(), default=None))
     return join_events(pages, plan, locate(out))
 
 
@@ -275,7 +379,10 @@ def _model(model: ModelOrPath) -> Model:
 
 
 def _ranker(model: ModelOrPath | None) -> Ranker | None:
-    return None if model is None else _model(model).internal
+    """With its PyTorch weights, where it has them."""
+    if model is None or isinstance(model, Model):
+        return model.internal if model else None
+    return open_model(model, trained=True)
 
 
 def _names(given: str | int | Sequence[str | int]) -> list[str]:

@@ -19,6 +19,10 @@ class DataError(SlaterankError):
     """A log, catalogue or request that cannot be read as declared."""
 
 
+class NoFiles(DataError):
+    """A source that holds no data file."""
+
+
 class ModelError(SlaterankError):
     """A model folder that cannot be read or written."""
 

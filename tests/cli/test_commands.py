@@ -17,6 +17,8 @@ def test_evaluate_prints_only_json_or_a_table_with_the_caveat(cli, folder, tmp_p
     assert {row["metric"] for row in rows} == {"auc", "gauc", "page_auc", "logloss", "calibration", "ndcg@10"}
     assert {row["slice"] for row in rows} == {"all", "b0", "b1", "b2", "b3"}
     out = cli("evaluate", folder, log)[1]
+    assert out.startswith("What the model's pages would earn") and len(out.splitlines()) < 12
+    out = cli("evaluate", folder, log, "--details")[1]
     assert "position alone" in out and "shown order" in out and "copies the old ranker" in out
 
 

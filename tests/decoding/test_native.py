@@ -114,7 +114,9 @@ def test_a_rule_form_that_c_does_not_know_is_kept_by_the_numpy_search(exact, mon
     monkeypatch.setitem(forms.FORMS, "slots", NeverOnTop)
     _, compiled = scorers(exact, np.random.default_rng(0))
     marks = Cells.of([["ad"]] * 9 + [[]])
-    constraints = Constraints.of({BoundRule(Rule(column="mark", values=["ad"], slots=[1])): True}, lambda _: marks, 10)
+    constraints = Constraints.of(
+        {BoundRule(Rule(column="mark", values=["ad"], slots=[1]), tiny.config()): True}, lambda _: marks, 10
+    )
     candidates = Candidates(exact.sample.take(np.s_[:10]), np.array([10]), np.ones((10, 2)), constraints)
     placed = build_pages(compiled, candidates, Search(5))
     assert placed.row[0] == 9 and not placed.breaks_rule.any()
@@ -128,7 +130,9 @@ def random_page(ranker, rng):
         Rule(column="tags", values=["t0"], at_least=2, top=int(rng.integers(2, 9))),
         Rule(column="tags", values=["t1"], slots=[2, 5]),
     ]
-    constraints = Constraints.of({BoundRule(rule): True for rule in rules if rng.random() < 0.4}, lambda _: tags, count)
+    constraints = Constraints.of(
+        {BoundRule(rule, tiny.config()): True for rule in rules if rng.random() < 0.4}, lambda _: tags, count
+    )
     if rng.random() < 0.3:
         constraints.pinned_slots[rng.integers(count)] = rng.integers(8)
     inputs = ranker.sample.take(rng.permutation(len(ranker.sample.ids))[:count])

@@ -66,27 +66,35 @@ def test_with_a_given_position_bias_the_lift_is_the_formula(served, monkeypatch)
     )
 
 
-def test_without_shuffled_rows_there_is_no_lift_and_no_gate(cli, shop):
+def test_without_shuffled_rows_there_is_no_lift(cli, shop):
     command = ("evaluate", shop / "model", shop / "test.parquet")
     _, out, err = cli(*command, "--json")
     assert "lift" not in {row["metric"] for row in json.loads(out)["metrics"]} and "--explore 0.05" in err
-    assert cli(*command, "--fail-if-worse")[0] == 2
 
 
 def test_the_gate_passes_a_good_model_and_stops_a_bad_or_miscalibrated_one(cli, shop, tmp_path):
     bad = tiny.with_rank(shutil.copytree(shop / "model", tmp_path / "bad"), value={"gmv": -1})
+    good = shutil.copytree(shop / "model", tmp_path / "good")
+    config = good / "config.yaml"
+    config.write_text(config.read_text().replace("gate: []", "gate: [{label: gmv, metric: lift, tolerance: 0.5}]"))
     flags = ("--shuffled", "shuffled", "--fail-if-worse")
-    code, out, _ = cli(
-        "evaluate", shop / "model", shop / "train/day-000.parquet", *flags, "--report", tmp_path / "r.html"
-    )
+    log = shop / "train/day-000.parquet"
+    code, out, _ = cli("evaluate", good, log, *flags, "--details", "--report", tmp_path / "r.html")
     assert code == 0 and "users in each arm" in out and "lift over the live order" in out
-    assert all(text in (tmp_path / "r.html").read_text() for text in ("would earn", "2026-01-0", "osition bias"))
+    assert all(text in (tmp_path / "r.html").read_text() for text in ("would earn", "passes", "osition bias"))
     for more in ((), ("--baseline", shop / "model")):
-        code, _, err = cli("evaluate", bad, shop / "train/day-000.parquet", *flags, *more)
-        assert code == 3 and "earn less" in err
+        code, out, _ = cli("evaluate", bad, log, *flags, *more)
+        assert code == 3 and "earn less" in out
     pl.read_parquet(shop / "test.parquet").with_columns(order="click").write_parquet(tmp_path / "off.parquet")
-    code, _, err = cli("evaluate", shop / "model", tmp_path / "off.parquet", *flags)
-    assert code == 3 and "calibration of order" in err
+    code, out, _ = cli("evaluate", shop / "model", tmp_path / "off.parquet", *flags)
+    assert code == 3 and "Gate, fails: logloss of order" in out
+
+
+def test_python_gives_the_gates_verdict_and_the_groups_importances(model):
+    found = sr.evaluate(model, tiny.log(400, seed=1), gate=True, importances=True)
+    assert found.filter(metric="gate").select("slice", "value").rows() == [("passes", 0)]
+    importances = found.filter(metric="importance").sort("value")
+    assert set(importances["slice"]) >= set(model.config.groups) and importances["slice"][-1] in ("cross", "@relative")
 
 
 def test_training_learns_the_bias_from_shuffled_rows_and_without_them_says_what_would_settle_it(shop, caplog):
@@ -102,7 +110,8 @@ def test_training_learns_the_bias_from_shuffled_rows_and_without_them_says_what_
 def test_where_the_slot_does_not_matter_the_verdict_points_to_ndcg(cli, served, tmp_path):
     log = tiny.log(3_000, seed=2, size=(4, 5)).with_columns(mixed=True, own=pl.when(pl.col("item") > 0).then("price"))
     log.with_columns(click=pl.col("quality") > 0, order=pl.col("quality") > 1).write_parquet(tmp_path / "log.parquet")
-    printed = cli("evaluate", served, tmp_path / "log.parquet", "--shuffled", "mixed", "--baseline-score", "own")[1]
+    flags = ("--shuffled", "mixed", "--baseline-score", "own", "--details")
+    printed = cli("evaluate", served, tmp_path / "log.parquet", *flags)[1]
     assert "Judge by NDCG" in printed
     assert f"{log['own'].null_count():,} rows have no baseline score" in printed
 
@@ -121,6 +130,6 @@ def test_a_ratio_of_noisy_rates_is_unbiased_and_its_draws_have_its_spread():
     assert spreads.mean() == pytest.approx(values.std(), rel=0.25)
 
 
-def test_training_warns_of_a_shuffled_column_that_the_config_does_not_name(caplog):
-    sr.train(tiny.config("train.epochs=1"), tiny.log(30).with_columns(shuffled=True), items=tiny.catalogue())
-    assert "set columns.shuffled" in caplog.text
+def test_training_refuses_a_shuffled_column_that_the_config_does_not_name():
+    with pytest.raises(sr.SlaterankError, match=r"set columns\.shuffled"):
+        sr.train(tiny.config("train.epochs=1"), tiny.log(30).with_columns(shuffled=True), items=tiny.catalogue())

@@ -20,13 +20,18 @@ from tests import tiny
 VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]"))
 
 
+def assert_stored_pages(model, folder):
+    stored = pl.read_parquet(folder / "ranked.parquet")
+    assert_frame_equal(model.rank(folder / "log.parquet")[stored.columns], stored, abs_tol=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["trained", "exported"])
 @pytest.mark.parametrize("folder", VERSIONS)
 def test_a_stored_model_gives_its_scores(folder, kind):
     model = sr.load(folder / kind)
     log = folder / "log.parquet"
     assert_frame_equal(model.predict(log), pl.read_parquet(folder / "predicted.parquet"), abs_tol=1e-5)
-    assert_frame_equal(model.rank(log), pl.read_parquet(folder / "ranked.parquet"), abs_tol=1e-5)
+    assert_stored_pages(model, folder)
 
 
 @pytest.mark.parametrize("folder", VERSIONS)
@@ -53,7 +58,7 @@ def test_a_format_1_model_can_be_exported_again_and_keeps_its_form(cli, tmp_path
     assert cli("export", folder / "trained", "--out", tmp_path / "float")[0] == 0
     model = sr.load(tmp_path / "float")
     predicted = pl.read_parquet(folder / "predicted.parquet")
-    assert_frame_equal(model.rank(folder / "log.parquet"), pl.read_parquet(folder / "ranked.parquet"), abs_tol=1e-5)
+    assert_stored_pages(model, folder)
     assert not model.config.model.residual
     later_pages = pl.read_parquet(folder / "log.parquet").with_columns(pl.col("position") + 8)
     assert_frame_equal(model.predict(later_pages), predicted, abs_tol=1e-5)

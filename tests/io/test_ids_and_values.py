@@ -73,7 +73,7 @@ def test_odd_names_and_values_are_ordinary(cli, tmp_path):
 def test_a_catalogue_may_repeat_an_item_only_with_the_same_values():
     items = tiny.catalogue()
     train(LOG, items=pl.concat([items, items[3]]))
-    with pytest.raises(sr.SlaterankError, match="item '3' is in the catalogue twice"):
+    with pytest.raises(sr.SlaterankError, match="item '3' is listed twice"):
         train(LOG, items=pl.concat([items, items[3].with_columns(brand=pl.lit("other"))]))
 
 

@@ -119,7 +119,7 @@ def test_an_outcome_that_is_not_a_label_is_no_feature(init):
 @pytest.mark.parametrize(
     ("log", "warning"),
     [
-        (LOG.with_columns(page="user"), "positions repeat on"),
+        (LOG.with_columns(page=pl.format("{} {}", "country", pl.col("time").dt.day())), "positions repeat on"),
         (LOG.with_columns(page=pl.int_range(pl.len())), "every page has one row"),
         (LOG.with_columns(position=(-pl.col("click")).rank("ordinal").over("page")), "gives it away"),
         (LOG.with_columns(position=pl.col("position").cast(pl.String).replace("3", "(not set)")), "lack a position"),
@@ -165,3 +165,8 @@ def test_sparse_numbers_joined_histories_and_the_upstream_ranker_are_recognised(
         "upstream_score",
     }
     assert "Left out watched" in said and "--upstream-rank position" in init(LOG)[1]
+
+
+def test_page_ids_that_start_again_each_day_are_refused(init):
+    with pytest.raises(sr.SlaterankError, match="seem to start again each day"):
+        sr.train(init(LOG.with_columns(page="user"))[0])

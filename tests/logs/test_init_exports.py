@@ -40,7 +40,7 @@ def test_a_feed_gives_the_same_config_and_pages(tmp_path, trained, column):
     assert page.equals(model.rank(LOG)) and (page["item"] % 5 > 0).all()
 
 
-def test_mixed_currencies_are_refused_or_warned_of(tmp_path, trained, caplog):
+def test_mixed_currencies_are_refused(tmp_path, trained, caplog):
     is_euro = pl.col("item") % 2 == 0
     mixed = FEED.with_columns(
         price=pl.format("{} {}", "price", pl.when(is_euro).then(pl.lit("EUR")).otherwise(pl.lit("USD")))
@@ -51,11 +51,14 @@ def test_mixed_currencies_are_refused_or_warned_of(tmp_path, trained, caplog):
     with pytest.raises(sr.SlaterankError, match="another currency than the EUR"):
         sr.load(tmp_path / "model", mixed)
 
-    for rate in (1, 400):
-        caplog.clear()
+    def prepare_at(rate):
         log = LOG.with_columns(currency=is_euro.cast(str), price=(20 + pl.col("item")) * (1 + is_euro * (rate - 1)))
         sr.prepare(init(tmp_path, log), tmp_path / "prepared")
-        assert caplog.text.count("The scale of 'price' follows 'currency'") == (2 if rate > 1 else 0)
+
+    prepare_at(1)
+    assert "follows 'currency'" not in caplog.text
+    with pytest.raises(sr.SlaterankError, match="The scale of 'price' follows 'currency'"):
+        prepare_at(400)
 
 
 def test_a_rule_that_no_item_matches_offers_the_nearest_value(tmp_path, trained, caplog):

@@ -183,7 +183,8 @@ def test_items_have_the_values_of_their_pages_time(tmp_path, form):
             own.write_csv(tmp_path / f"items-{day}.csv")
         items = tmp_path / "items-*.csv"
     _, log = join(tmp_path, {"pages": PAGES.drop("price")}, items=items)
-    prices = 20 - 10 * (log["time"].dt.day() >= 3).cast(int)
+    first_day = 3 if form == "changes" else 4  # what has only a date holds from that day's end
+    prices = 20 - 10 * (log["time"].dt.day() >= first_day).cast(int)
     assert log["price"].cast(float).to_list() == prices.to_list() and set(log["brand"]) == {"birch"}
     assert log["gmv"].to_list() == (prices * log["order"]).to_list()
 

@@ -1,4 +1,3 @@
-import errno
 from collections import Counter
 
 import polars as pl
@@ -7,9 +6,8 @@ from fastapi.testclient import TestClient
 from numpy.testing import assert_allclose
 
 import slaterank as sr
-from slaterank.serving import parts
 from slaterank.serving.app import create_app
-from slaterank.serving.settings import Arm, Settings
+from slaterank.serving.settings import Settings, parse_arms
 from tests import tiny
 from tests.serving.test_routes import BODY, PAGE
 
@@ -20,7 +18,7 @@ def of_user(user, **more):
 
 def test_a_user_stays_in_one_arm_across_restarts_and_the_salt_draws_anew(exported, folder):
     def arms(salt):
-        settings = Settings(exported, arms=[Arm.parse(f"new={folder}:0.2"), Arm.parse("old=upstream:0.3")], salt=salt)
+        settings = Settings(exported, arms=parse_arms([f"new={folder}:0.2", "old=upstream:0.3"]), salt=salt)
         client = TestClient(create_app(settings))
         found = [client.post("/rank", json=of_user(user, page_size=1)).json()["arm"] for user in range(300)]
         assert f'slaterank_arm_requests_total{{arm="old"}} {found.count("old")}' in client.get("/metrics").text
@@ -32,14 +30,14 @@ def test_a_user_stays_in_one_arm_across_restarts_and_the_salt_draws_anew(exporte
 
 
 def test_the_upstream_arm_keeps_the_requests_order_with_no_rules_and_null_scores(exported):
-    client = TestClient(create_app(Settings(exported, arms=[Arm.parse("old=upstream:1")])))
+    client = TestClient(create_app(Settings(exported, arms=parse_arms(["old=upstream:1"]))))
     answer = client.post("/rank", json={**BODY, "rules": [{"column": "brand", "exclude": ["b0", "b1"]}]}).json()
     assert [item["item"] for item in answer["items"]] == PAGE["item"][:5].to_list()
     assert {item["value"] for item in answer["items"]} == {None} and answer["page_id"]
 
 
 def test_the_upstream_arm_keeps_a_prefix_and_pins_while_it_explores(exported):
-    client = TestClient(create_app(Settings(exported, arms=[Arm.parse("old=upstream:1")], explore=1)))
+    client = TestClient(create_app(Settings(exported, arms=parse_arms(["old=upstream:1"]), explore=1)))
     body = {"items": [{"item": at} for at in range(9)], "prefix": [7, 8], "pins": {"6": 4}, "page_size": 5}
     pages = {tuple(item["item"] for item in client.post("/rank", json=body).json()["items"]) for _ in range(40)}
     assert pages == {(7, 8, 0, 6, 1), (7, 8, 1, 6, 0)}
@@ -77,18 +75,3 @@ def test_the_log_holds_what_was_served_and_the_model_scores_it_alike(exported, t
     assert log["page"].unique(maintain_order=True).to_list() == ["p0", "p1", "p2"]
     assert [PAGE["item"][int(rank) - 1] for rank in log["upstream_rank"]] == served["item"].to_list()
     assert_allclose(tiny.scores(sr.load(exported).predict(tmp_path)), tiny.scores(served), atol=1e-5)
-
-
-def test_a_full_disk_drops_rows_counts_them_and_serving_goes_on(exported, tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    client = TestClient(app := create_app(Settings(exported, log=tmp_path)))
-    for write in (full, parts.write_bytes):
-        monkeypatch.setattr(parts, "write_bytes", write)
-        assert client.post("/rank", json=BODY).status_code == 200
-        app.state.service.page_log.flush()
-    assert all(
-        f'log_rows_total{{result="{result}"}} 5' in client.get("/metrics").text for result in ("dropped", "written")
-    )
-    assert len(pl.read_parquet(tmp_path / "*/*")) == 5

@@ -13,8 +13,9 @@ import pytest
 from fastapi.testclient import TestClient
 
 import slaterank as sr
+from slaterank.io.merging import GROUP_BYTES
 from slaterank.io.scratch import scratch_folder
-from slaterank.serving import parts, reloading
+from slaterank.serving import journal, reloading
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from tests.serving.test_process import serving
@@ -41,24 +42,20 @@ def test_long_histories_are_flushed_in_little_memory(exported, tmp_path):
     for _ in range(2):
         client.post("/rank", json=body)
     tracemalloc.start()
-    client.app.state.service.page_log.flush()
+    client.app.state.service.logs.journals["pages"].flush()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     (file,) = tmp_path.glob("*/*")
     groups = pq.read_metadata(file)
-    assert (
-        groups.num_rows == 1_000
-        and peak < 10 << 20
-        and groups.row_group(0).num_rows * 5_000 * 8 < 2 * parts.GROUP_BYTES
-    )
+    assert groups.num_rows == 1_000 and peak < 10 << 20 and groups.row_group(0).num_rows * 5_000 * 8 < 2 * GROUP_BYTES
 
 
 def test_small_parts_are_merged(exported, tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "_MERGED_PARTS", 3)
+    monkeypatch.setattr(journal, "_MERGED_PARTS", 3)
     client = TestClient(create_app(Settings(exported, log=tmp_path)))
     for _ in range(7):
         client.post("/rank", json=BODY)
-        client.app.state.service.page_log.flush()
+        client.app.state.service.logs.journals["pages"].flush()
     assert len(list(tmp_path.glob("*/*"))) == 3 and len(pl.read_parquet(tmp_path / "*/*")) == 7 * 5
 
 

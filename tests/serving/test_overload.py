@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from slaterank import limits
-from slaterank.serving import service
+from slaterank.model.answer import PageRequest
 from slaterank.serving.app import create_app
 from slaterank.serving.run import _Server
 from slaterank.serving.settings import Settings
@@ -26,14 +26,14 @@ class Gate(threading.Event):
 @pytest.fixture
 def gate(monkeypatch):
     own = Gate()
-    answer = service.answer_request
+    answer = PageRequest.answer
 
     def held(*arguments):
         own.started += 1
         own.wait(60)
         return answer(*arguments)
 
-    monkeypatch.setattr(service, "answer_request", held)
+    monkeypatch.setattr(PageRequest, "answer", held)
     yield own
     own.set()
 

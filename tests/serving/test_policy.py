@@ -20,12 +20,12 @@ from slaterank import limits
 from slaterank.features.columns import RuleColumn
 from slaterank.logs.roles import rule_values
 from slaterank.serving.app import create_app
-from slaterank.serving.settings import Arm, Settings
+from slaterank.serving.settings import Settings, parse_arms
 from tests import tiny
 from tests.decoding.rules.test_rules import CONTEXT, check, draw_items, draw_rules
 from tests.serving.test_routes import BODY, until
 
-UPSTREAM = [Arm.parse("old=upstream:0.5")]
+UPSTREAM = parse_arms(["old=upstream:0.5"])
 
 
 def write_policy(folder, **policy):
@@ -60,7 +60,7 @@ def test_every_backend_and_arm_keeps_a_drawn_policy_while_it_explores(folder, ex
         unexplored += ids(client.post("/rank", json=body | {"arm": "main", "explore": False}))
         rows += [{"page": page, **context, **item} for item in items]
     from_a_file = sr.rank(model, pl.DataFrame(rows, infer_schema_length=None), 5, policy=policy, **search)
-    assert model == int8 or from_a_file["item"].to_list() == unexplored
+    assert from_a_file["item"].to_list() == unexplored
 
 
 def test_a_recall_outlives_a_swap_and_a_broken_policy(served, folder, tmp_path):
@@ -132,7 +132,7 @@ def test_three_pages_keep_the_rules_and_join_to_each_impression_once(exported, t
         bool
     ).arg_true().to_list() == [7]
     assert log["shuffle_set"].to_list() == [1] * 5 + [6] * 5 + [11] * 5 and set(log["shuffle_chance"]) == {1}
-    assert set(log["request_policy"]) == {"mine"} and log["p_click"].is_between(0, 1).all()
+    assert "mine" not in log["policy"] and log["p_click"].is_between(0, 1).all()
 
 
 def test_served_logs_of_both_formats_join_and_init_offers_no_monitoring_column(exported, tmp_path):
@@ -203,11 +203,12 @@ def test_a_range_reads_numbers_as_the_features_do(exported):
         assert bool(placed) == (item["item"] > 3)
 
 
-def test_a_condition_on_an_absent_column_is_named_and_a_shown_that_is_no_list_is_ignored(exported):
+def test_a_condition_on_an_absent_column_is_named_and_a_shown_that_is_no_list_is_refused(exported):
     rules = [{"column": "item", "exclude": [1], "when": {"contry": ["DE"]}}]
-    body = {"items": [{"item": 1}], "rules": rules, "shown": True}
-    answer = TestClient(create_app(Settings(exported))).post("/rank", json=body).json()
-    assert answer["missing_rule_columns"] == ["contry"] and answer["ignored"] == ["shown"]
+    body = {"items": [{"item": 1}], "rules": rules}
+    client = TestClient(create_app(Settings(exported)))
+    assert client.post("/rank", json=body).json()["missing_rule_columns"] == ["contry"]
+    assert client.post("/rank", json=body | {"shown": True}).status_code == 422
 
 
 def test_the_first_rule_wins_whatever_other_pages_a_file_has(exported, tmp_path):

@@ -104,7 +104,7 @@ import sys, time
 from slaterank.cli import main
 from slaterank.serving import run, service
 run._LAST_SECONDS = 2
-service.answer_request = lambda *_: time.sleep(600)
+service.PageRequest.answer = lambda *_: time.sleep(600)
 main()
 """
 

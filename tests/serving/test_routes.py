@@ -10,7 +10,8 @@ from polars.testing import assert_frame_equal
 
 import slaterank as sr
 from slaterank import limits
-from slaterank.serving import app, service
+from slaterank.model.answer import PageRequest
+from slaterank.serving import app
 from slaterank.serving.settings import Settings
 from tests import tiny
 
@@ -131,7 +132,7 @@ def test_the_key_guards_all_that_tells_of_the_model_and_a_browser_can_give_it(ex
     statuses = [
         client.get(path).status_code for path in ("/health", "/ready", "/docs", "/model", "/metrics", "/openapi.json")
     ]
-    assert statuses == [200, 200, 200, 401, 401, 401]
+    assert statuses == [200, 200, 401, 401, 401, 401]
     assert client.get("/openapi.json").headers["WWW-Authenticate"].startswith("Basic")
     assert [client.get("/openapi.json", auth=("", key)).status_code for key in ("wrong", "open sesame")] == [401, 200]
     given = (b"", b"Bearer wrong", b"Bearer \xe9", b"Bearer open sesame")
@@ -145,9 +146,9 @@ def test_the_key_guards_all_that_tells_of_the_model_and_a_browser_can_give_it(ex
 
 def test_a_full_queue_refuses_at_once_and_loses_nothing(client, monkeypatch):
     go = threading.Event()
-    rank = service.answer_request
+    rank = PageRequest.answer
     monkeypatch.setattr(limits, "QUEUE", 3)
-    monkeypatch.setattr(service, "answer_request", lambda *arguments: go.wait(60) and rank(*arguments))
+    monkeypatch.setattr(PageRequest, "answer", lambda *arguments: go.wait(60) and rank(*arguments))
     with ThreadPoolExecutor(8) as pool:
         answers = [pool.submit(client.post, "/rank", json=BODY) for _ in range(8)]
         until(lambda: sum(answer.done() for answer in answers) == 5)

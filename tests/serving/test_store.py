@@ -10,10 +10,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 import slaterank as sr
-from slaterank import limits
+from slaterank import clock, limits
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
-from slaterank.store import open_store, sqlite
+from slaterank.store import open_store
 from tests import tiny
 from tests.serving.conftest import PASSWORD
 from tests.serving.test_process import serving
@@ -48,13 +48,13 @@ def test_a_page_from_the_store_is_that_of_the_same_values_in_the_request(request
     plain = TestClient(create_app(Settings(model)))
     items = [{"item": 1, "price": 9.5, "brand": "b3"}, {"item": 2, "price": 4, "tags": ["t0"]}, {"item": 3}]
     items.append({"item": 900, "price": 30, "brand": "b1", "vec": [1, 0, 0.5]})
-    context = {"user": "u1", "age": 31, "country": "TH", "before": [7, 1]}
+    context = {"user": "u1", "age": 31, "country": "TH", "before": [7, 8]}
     with server(model, store, log=tmp_path / "served") as reader:
         assert page(reader) == page(plain, BARE | {"context": {"before": []}})
         post(writer, "items", *(item | {"quality": 5} for item in items), {"item": 1, "price": 1})
         post(writer, "items", *({"item": item["item"], "quality": None} for item in items), {"item": 1, "price": 9.5})
         post(writer, "users", {"user": "u1", "age": 31, "country": "VN"})
-        post(writer, "events", click(1, 5), click(7, 2), click(7, 2), click(9, 0, user="NULL"))
+        post(writer, "events", click(8, 5), click(7, 2), click(7, 2), click(9, 0, user="NULL"))
         body = BARE | {"page_id": "p", "context": {"user": "u1", "country": "TH"}}
         assert page(reader, body) == page(plain, {"context": context, "items": items})
         rules = [{"column": "price", "exclude": {"above": 9}}]
@@ -62,7 +62,7 @@ def test_a_page_from_the_store_is_that_of_the_same_values_in_the_request(request
         assert writer.delete("/users/u1").is_success
         assert page(reader) == page(plain, {"context": {"before": []}, "items": items})
     logged = pl.read_parquet(tmp_path / "served/*/*").filter(page="p", item="1")
-    assert logged.select("price", "brand", "age", "before").rows() == [(9.5, "b3", 31, ["7", "1"])]
+    assert logged.select("price", "brand", "age", "before").rows() == [(9.5, "b3", 31, ["7", "8"])]
 
 
 def test_histories_are_those_that_join_builds_from_the_event_log(exported, store, tmp_path):
@@ -86,7 +86,7 @@ def test_ids_may_have_their_usual_names(exported, store, tmp_path):
         post(client, "items", {"item_id": 1, "price": 3})
         assert client.post("/rank", json=BARE).json()["unpriced"] == 3
         post(client, "events", {"label": "click", "user_id": "u1", "item_id": 1, "page_id": "p"})
-    logged = pl.read_parquet(tmp_path / "events/click/*/*").drop("time")
+    logged = pl.read_parquet(tmp_path / "events/click/*/*").select("user", "item", "page")
     assert logged.to_dicts() == [{"user": "u1", "item": "1", "page": "p"}]
 
 
@@ -142,13 +142,13 @@ def test_push_loads_files_that_a_running_server_then_uses(cli, exported, store, 
 def test_histories_are_bounded(store, monkeypatch):
     monkeypatch.setattr(limits, "KEPT_EVENTS", 3)
     sr.push(store, events={"click": pl.DataFrame([click(at, at) for at in range(9)])})
-    assert open_store(store).read([], "u1", {"click": 50}, 1000 * NOW * 2).histories == {"click": ["6", "7", "8"]}
+    assert open_store(store).read("u1", {"click": 50}, 1000 * NOW * 2).histories == {"click": ["6", "7", "8"]}
 
 
 def test_an_idle_user_expires_and_a_newer_layout_is_refused(tmp_path, monkeypatch):
     sr.push(path := tmp_path / "store.db", users=pl.DataFrame({"user": ["u1"], "age": [3]}))
-    later = sqlite._today() + limits.IDLE_DAYS + 1
-    monkeypatch.setattr(sqlite, "_today", lambda: later)
+    later = clock.today() + limits.IDLE_DAYS + 1
+    monkeypatch.setattr(clock, "today", lambda: later)
     open_store(str(path)).expire()
     with sqlite3.connect(path) as database:
         assert not database.execute("SELECT * FROM users").fetchall()
@@ -168,8 +168,7 @@ def test_an_outage_brings_no_excluded_item_back(exported, redis_server, caplog, 
     answer = client.post("/rank", json=body).json()
     assert answer["store"] == "unavailable" and sorted(entry["item"] for entry in answer["items"]) == [2, 3, 900]
     assert "missing_rule_columns" not in answer
-    unknown = client.post("/rank", json=body | {"items": [{"item": 1}, {"item": 5}]}).json()
-    assert unknown["missing_rule_columns"] == ["recalled"]
+    assert len(page(client, body | {"items": [{"item": 1}, {"item": 5}]})) == 1
     refusal = client.post("/items", json={"items": [{"item": 1, "price": 2}]})
     assert refusal.status_code == 503 and 'store_failures_total{of="read"} 2' in client.get("/metrics").text
     assert PASSWORD not in refusal.text + caplog.text + client.get("/model").text
@@ -183,5 +182,5 @@ def test_what_was_acknowledged_survives_a_kill(exported, tmp_path):
         post(client, "events", click(7, 2))
         process.kill()
     with server(exported, store, event_log=tmp_path / "events") as client:
-        assert client.app.state.service.stored.store.read([], "u1", {"click": 5}, 1000 * time.time()).histories["click"]
+        assert client.app.state.service.stored.store.read("u1", {"click": 5}, 1000 * time.time()).histories["click"]
     assert pl.read_parquet(tmp_path / "events/click/*/*")["item"].to_list() == ["7"]

@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 import slaterank
-from slaterank.cli import launch, logs, models
+from slaterank.cli import deployments, launch, logs, models
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -35,6 +35,7 @@ def demo(out: Annotated[Path, Option(help="The folder to write.")] = Path("slate
 for command in (
     *(demo, logs.simulate, logs.convert, logs.join, logs.init),
     *(models.prepare, models.train, models.predict, models.rank, models.evaluate, models.ablate, models.export),
-    *(launch.serve, launch.push, launch.abtest),
+    *(deployments.deploy, launch.serve, deployments.daily, deployments.status, deployments.rollback),
+    *(launch.push, launch.abtest),
 ):
     app.command()(command)

@@ -9,6 +9,7 @@ from typer import Argument, Option
 import slaterank
 from slaterank.cli import options, show
 from slaterank.cli.options import pairs
+from slaterank.config.events import AmountPer
 from slaterank.io.output import output
 from slaterank.io.storage import locate
 from slaterank.simulation.world import Preset
@@ -45,27 +46,24 @@ def convert(
 
 def join(
     pages: Annotated[str, Argument(help="The shown pages, a row per item, such as `serve --log` writes.")],
-    event: Annotated[list[str], Option(metavar="LABEL=FILE", help="A label's events. Repeat it, in funnel order.")],
     out: options.OutFolder,
+    event: Annotated[
+        list[str] | None, Option(metavar="LABEL=FILE", help="A label's events. Repeat it, in funnel order.")
+    ] = None,
     window: Annotated[list[str] | None, Option(metavar="LABEL=24h", help="How late such an event may come.")] = None,
     history: options.Histories = None,
-    config: Annotated[Path | None, Option(help="A config that names the columns and the amounts.")] = None,
+    config: Annotated[Path | None, Option(help="A config that names the columns, the events and the amounts.")] = None,
     amount: Annotated[
         str | None, Option(help="The last label's column with what was paid. Refunds are negative.")
     ] = None,
     items: Annotated[str | None, Option(help="Dated snapshots or changes of the catalogue.")] = None,
-    column: Annotated[
-        list[str] | None, Option(metavar="ROLE=NAME", help="A column's role, such as item=sku or order.time=paid_at.")
-    ] = None,
+    column: options.Columns = None,
+    amount_per: Annotated[AmountPer | None, Option(help="What the amount is of, where the prices cannot tell.")] = None,
 ) -> None:
     """Label shown pages with their events, and write a log to train on."""
     events = pairs("--event", event, "LABEL=FILE, such as click=clicks.parquet")
     windows = pairs("--window", window, "LABEL=TIME, such as order=24h")
     histories = pairs("--history", history, "COLUMN=LABEL, such as clicked_before=click")
-    columns: dict[str, list[str]] = {}
-    for text in column or []:
-        ((role, name),) = pairs("--column", [text], "ROLE=NAME, such as item=sku").items()
-        columns.setdefault(role, []).append(name)
     counts = slaterank.join(
         pages,
         events,
@@ -75,7 +73,8 @@ def join(
         config=config,
         amount=amount,
         items=items,
-        columns=columns,
+        columns=options.columns(column),
+        amount_per=amount_per,
     )
     log.info(f"Wrote {counts['written_rows']:,} rows to {locate(out) / 'log.parquet'}.")
 
@@ -95,12 +94,20 @@ def init(
     upstream_rank: Annotated[str | None, Option(help="The column with the live ranker's rank.")] = None,
     shuffled: Annotated[str | None, Option(help="The column that marks rows shown in a random order.")] = None,
     revenue: Annotated[str | None, Option(help="The column with what each row really earned.")] = None,
+    product: Annotated[str | None, Option(help="The column that the variants of one product share.")] = None,
+    visitor: Annotated[str | None, Option(help="The column that also names guests, such as a cookie.")] = None,
 ) -> None:
     """Look at a log, and write a config that trains on it."""
     from slaterank.logs.guess.draft import draft_config, write_draft
 
     roles = {"page": page, "item": item, "position": position, "user": user, "time": time, "price": price}
-    roles |= {"upstream_rank": upstream_rank, "shuffled": shuffled, "revenue": revenue}
+    roles |= {
+        "upstream_rank": upstream_rank,
+        "shuffled": shuffled,
+        "revenue": revenue,
+        "product": product,
+        "visitor": visitor,
+    }
     draft = draft_config({"train": source, "valid": valid, "items": items}, roles, label or [])
     write_draft(draft, out)
     show.draft(draft)

@@ -8,13 +8,13 @@ import typer
 from typer import Argument, Option
 
 import slaterank
+from slaterank.api import under_one_policy
 from slaterank.cli import options, show
 from slaterank.config import Config
-from slaterank.config.policy import load_policy
+from slaterank.deployment.layout import open_model
 from slaterank.io.output import output, write_table
 from slaterank.io.storage import locate
 from slaterank.model.batch import predict_frames, rank_frames
-from slaterank.model.storing import open_ranker
 from slaterank.workers import open_workers
 
 log = logging.getLogger(__name__)
@@ -40,10 +40,10 @@ def train(
     out: options.OutFolder,
     overrides: options.Overrides = None,
     start: options.Start = None,
-    resume: Annotated[bool, Option("--resume", help="Continue an interrupted run from its checkpoint.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Do nothing if this very run has finished already.")] = False,
     prepared: options.PreparedFolder = None,
     workers: Annotated[int | None, Option(min=1, help="Processes that prepare the logs.")] = None,
-    device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="`auto` takes a GPU if there is one.")] = "auto",
+    device: options.Device = "auto",
     track: Annotated[Literal["tensorboard", "mlflow"] | None, Option(help="Where to send the curves.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -51,7 +51,7 @@ def train(
     loaded = Config.load(config, overrides or [])
     from slaterank.training.run import Options, run
 
-    earlier = open_ranker(locate(start)) if start else None
+    earlier = open_model(start, trained=True) if start else None
     shards = locate(prepared) if prepared else None
     ranker = run(loaded, None, Options(earlier, locate(out), resume, shards, workers, device, track))
     log.info(f"Wrote {out}.")
@@ -69,7 +69,7 @@ def predict(
 ) -> None:
     """Write each label's probability for pages as they were shown."""
     place = output(out, source, items, model)
-    ranker = open_ranker(locate(model), items)
+    ranker = open_model(model, items)
     with open_workers(workers, cluster) as pool:
         write_table(predict_frames(ranker, source, pool), place)
 
@@ -89,8 +89,7 @@ def rank(
 ) -> None:
     """Build a page from each page id's candidates."""
     place = output(out, candidates, items, model)
-    ranker = open_ranker(locate(model), items)
-    ranker = ranker.under(load_policy(policy) if policy else None)
+    ranker, _ = under_one_policy(open_model(model, items), None, policy)
     search = ranker.search(page_size, beam, shortlist)
     with open_workers(workers, cluster) as pool:
         write_table(rank_frames(ranker, candidates, search, explain, pool), place)
@@ -115,27 +114,29 @@ def evaluate(
     workers: options.WorkerCount = None,
     cluster: options.Cluster = None,
     policy: options.Policy = None,
+    details: Annotated[
+        bool, Option("--details", help="Print every metric and note, and not only the verdict.")
+    ] = False,
 ) -> None:
     """Judge a model on a log, and estimate its lift, with 95% intervals."""
     from slaterank.evaluation.evaluate import Question, evaluate_log
-    from slaterank.evaluation.gate import FAILS, exit_code, run_gate
+    from slaterank.evaluation.gate import exit_code, run_gate, verdict_of
 
     report_place = output(report, source, items) if report else None
-    rules = load_policy(policy) if policy else None
-    ranker = open_ranker(locate(model), items).under(rules)
-    rival = open_ranker(locate(baseline), items).under(rules) if baseline else None
+    rival = open_model(baseline, items, trained=True) if baseline else None
+    ranker, rival = under_one_policy(open_model(model, items, trained=True), rival, policy)
     question = Question(rival, baseline_score, by, shuffled, for_gate=fail_if_worse)
     with open_workers(workers, cluster) as pool:
         evaluation = evaluate_log(ranker, source, question, pool)
     findings = run_gate(evaluation) if fail_if_worse else []
-    show.evaluation(evaluation, ranker, as_json, findings)
+    show.evaluation(evaluation, ranker, as_json, findings, details or bool(by))
     if report_place:
         from slaterank.evaluation.report import write_report
 
-        write_report(report_place, ranker, model, evaluation)
+        write_report(report_place, ranker, model, evaluation, gate=findings)
         log.info(f"Wrote {report}.")
     if code := exit_code(findings):
-        outcome = "fails" if code == FAILS else "cannot tell"
+        outcome = verdict_of(findings)
         log.error(f"The gate {outcome}. {' '.join(own.sentence for own in findings if own.outcome == outcome)}")
         raise typer.Exit(code)
 

@@ -1,14 +1,14 @@
 """The arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from slaterank.errors import ConfigError
 
 # Places are `str`, since `Path` would turn s3://bucket into s3:/bucket.
-ModelPath = Annotated[str, Argument(metavar="MODEL", help="A trained or exported model folder.")]
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model's folder, or a deployment.")]
 ConfigPath = Annotated[Path, Argument(metavar="CONFIG", help="A config, as `init` writes it.")]
 LogPath = Annotated[str, Argument(metavar="LOG", help="A file, folder, glob or URL: Parquet, CSV or JSON Lines.")]
 OutFile = Annotated[str, Option(help="The file to write: .parquet, .csv, .tsv or .jsonl.")]
@@ -24,10 +24,26 @@ Shortlist = Annotated[int, Option(help="Candidates to score again at each slot. 
 By = Annotated[str | None, Option(help="A column to slice by, such as country.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON only.")]
 Role = Annotated[str | None, Option(help="The column in this role, if the guess is wrong.")]
-Policy = Annotated[Path | None, Option(metavar="FILE", help="The shop's own rules and values, added to the model's.")]
+Store = Annotated[
+    str | None, Option(metavar="FILE|URL", envvar="SLATERANK_STORE", help="An SQLite file or redis://HOST.")
+]
+Device = Annotated[Literal["auto", "cpu", "cuda"], Option(help="`auto` takes a GPU if there is one.")]
+Policy = Annotated[str | None, Option(metavar="FILE", help="The shop's own rules and values, added to the model's.")]
 Histories = Annotated[
     list[str] | None, Option(metavar="COLUMN=LABEL", help="A history to build from a label's events.")
 ]
+Columns = Annotated[
+    list[str] | None, Option(metavar="ROLE=NAME", help="A column's role, such as item=sku or order.time=paid_at.")
+]
+
+
+def columns(given: list[str] | None) -> dict[str, list[str]]:
+    """A role may have several names, one for each table."""
+    found: dict[str, list[str]] = {}
+    for text in given or []:
+        ((role, name),) = pairs("--column", [text], "ROLE=NAME, such as item=sku").items()
+        found.setdefault(role, []).append(name)
+    return found
 
 
 def pairs(flag: str, given: list[str] | None, example: str) -> dict[str, str]:

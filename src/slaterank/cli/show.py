@@ -44,18 +44,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def draft(found: Draft) -> None:
-    _say(f"Roles: {', '.join(f'{role} = {name}' for role, name in found.roles.items())}")
+    say(f"Roles: {', '.join(f'{role} = {name}' for role, name in found.roles.items())}")
     if lacking := [role for role in ("position", "user", "time", "price") if role not in found.roles]:
         print(f"Not found, and optional: {', '.join(f'--{role}' for role in lacking)}")
-    _say(f"Labels (above 0 is positive): {', '.join(found.labels)}")
+    say(f"Labels (above 0 is positive): {', '.join(found.labels)}")
     for label, gains in found.gains.items():
-        _say(f"Gains of {label}: {', '.join(f'{grade:g} → {gain:g}' for grade, gain in gains.items())}")
+        say(f"Gains of {label}: {', '.join(f'{grade:g} → {gain:g}' for grade, gain in gains.items())}")
     for group, members in found.groups.items():
-        _say(f"Group {group}: {', '.join(f'{guess.name} ({guess.kind})' for guess in members)}")
+        say(f"Group {group}: {', '.join(f'{guess.name} ({guess.kind})' for guess in members)}")
     for name, reason in found.left_out.items():
-        _say(f"Left out {name}: {reason}.")
+        say(f"Left out {name}: {reason}.")
     for advice in filter(None, (found.upstream_advice, found.revenue_advice)):
-        _say(advice)
+        say(advice)
     for warning in found.warnings:
         log.warning(warning)
 
@@ -76,12 +76,21 @@ def training(ranker: Ranker, out: str) -> None:
     print(json.dumps(summary))
 
 
-def evaluation(found: Evaluation, ranker: Ranker, as_json: bool = False, gate: Sequence[Finding] = ()) -> None:
+def evaluation(
+    found: Evaluation, ranker: Ranker, as_json: bool = False, gate: Sequence[Finding] = (), details: bool = True
+) -> None:
+    """The verdict comes first."""
+    verdict_lines = [verdicts.page_verdict(found).sentence, *(f"Gate, {own.outcome}: {own.sentence}" for own in gate)]
+    if not as_json:
+        say(*verdict_lines, "")
+    if not (as_json or details):
+        _summary(found)
+        return
     rule_costs = Rebuilder(ranker, found.sample[0]).rule_costs() if ranker.rule_book.rules else []
     sentences = [*verdicts.notes(found), *verdicts.lift_notes(found)]
     if (competition := found.competition.get(found.config.labels[-1])) and competition.is_measured:
         sentences += filter(None, [verdicts.charge_sentence(ranker, found.sample[0], *competition.estimate)])
-    notes = "\n".join(map(printable, [*sentences, verdicts.page_verdict(found).sentence]))
+    notes = "\n".join(map(printable, sentences))
     if as_json:
         measured = [(label, *own.estimate) for label, own in found.competition.items() if own.is_measured]
         more = {
@@ -91,7 +100,7 @@ def evaluation(found: Evaluation, ranker: Ranker, as_json: bool = False, gate: S
             "gate": [finding._asdict() for finding in gate],
         }
         print(json.dumps({"metrics": found.rows()} | {name: rows for name, rows in more.items() if rows}))
-        log.info(notes)
+        log.info(f"{printable(verdict_lines[0])}\n{notes}")
         return
     _metrics(found, "as shown", "position alone", lambda metric: metric not in (NDCG, LIFT))
     _metrics(found, "re-ranked", verdicts.order_name(found), lambda metric: metric == NDCG)
@@ -102,14 +111,30 @@ def evaluation(found: Evaluation, ranker: Ranker, as_json: bool = False, gate: S
         print()
     if found.reach:
         lines = [
-            (name, f"{share:.0%}", _number(median, "{:.0f}"), _number(deep, "{:.0f}"))
+            (name, f"{share:.0%}", number(median, "{:.0f}"), number(deep, "{:.0f}"))
             for name, share, median, deep in found.reach
         ]
         table(["among all candidates", "slots for unshown ones", "median upstream rank", "90% within"], lines)
         print()
     print(notes)
-    for finding in gate:
-        print(printable(f"Gate, {finding.outcome}: {finding.sentence}"))
+
+
+def _summary(found: Evaluation) -> None:
+    """A line per label and kind of money."""
+    rows = {(row["label"], row["metric"]): row for row in found.rows() if row["slice"] == "all"}
+    metrics = [metric for metric in (LIFT, NDCG, "auc", "logloss", "calibration") if any(metric in key for key in rows)]
+
+    def cell(label: str, metric: str) -> str:
+        row = rows.get((label, metric), {"value": None})
+        text = number(row["value"], "{:+.1%}" if metric == LIFT else "{:.4f}")
+        return f"{text} ({100 * row['diff']:+.2f})" if row.get("diff") is not None else text
+
+    labels = dict.fromkeys(label for label, _ in rows)
+    table(["", *metrics], [(label, *(cell(label, metric) for metric in metrics)) for label in labels])
+    if found.counts["seen"]:
+        say(f"The model was trained on {found.counts['seen']:,} of these pages, which flatters it.")
+    compared = "In brackets are the points against the baseline. " if found.baseline is not None else ""
+    say("", f"{compared}--details and --report give the intervals, the other metrics and the notes.")
 
 
 def _metrics(found: Evaluation, title: str, reference: str, is_shown: Callable[[str], bool]) -> None:
@@ -119,11 +144,11 @@ def _metrics(found: Evaluation, title: str, reference: str, is_shown: Callable[[
     lines = []
     for key, row in zip(found.model, found.rows(), strict=True):
         if is_shown(row["metric"]):
-            line = [row["slice"], row["label"], row["metric"], _number(row["value"])]
-            line += [_range(row["low"], row["high"], "{:.4f}"), _number(interval(found.reference[key])[0])]
+            line = [row["slice"], row["label"], row["metric"], number(row["value"])]
+            line += [_range(row["low"], row["high"], "{:.4f}"), number(interval(found.reference[key])[0])]
             if found.baseline is not None:
                 own = interval(found.baseline[key])[0] if key in found.baseline else None
-                line += [_number(own), points(row), verdict(row)]
+                line += [number(own), points(row), verdict(row)]
             lines.append(line)
     first = 0 if any(key[2] != "all" for key in found.model) else 1
     table(header[first:], [line[first:] for line in lines])
@@ -134,7 +159,7 @@ def _lifts(found: Evaluation) -> None:
     is_compared = found.baseline is not None
     lines = [
         [
-            *(row["label"], _number(row["value"], "{:+.1%}"), _range(row["low"], row["high"], "{:+.1%}")),
+            *(row["label"], number(row["value"], "{:+.1%}"), _range(row["low"], row["high"], "{:+.1%}")),
             *([points(row), verdict(row)] if is_compared else []),
         ]
         for row in found.rows()
@@ -151,7 +176,7 @@ def ablation(rows: list[dict[str, Any]], label: str) -> None:
         lines = [
             (
                 row["variant"],
-                _number(row["value"]),
+                number(row["value"]),
                 row["against"] or "",
                 points(row),
                 row["verdict"],
@@ -172,11 +197,11 @@ def read_out(found: ReadOut, as_json: bool) -> None:
     else:
         lines = [
             (
-                *(row["slice"], row["metric"], _number(row["control"]), _number(row["treatment"])),
+                *(row["slice"], row["metric"], number(row["control"]), number(row["treatment"])),
                 *(
-                    _number(row["lift"], "{:+.2%}"),
+                    number(row["lift"], "{:+.2%}"),
                     _range(row["low"], row["high"], "{:+.2%}"),
-                    _number(row["p"], "{:.2g}"),
+                    number(row["p"], "{:.2g}"),
                 ),
             )
             for row in found.rows
@@ -189,7 +214,7 @@ def read_out(found: ReadOut, as_json: bool) -> None:
             log.log(logging.INFO if passed else logging.WARNING, text)
 
 
-def _number(value: float | None, form: str = "{:.4f}") -> str:
+def number(value: float | None, form: str = "{:.4f}") -> str:
     return "-" if value is None else form.format(value)
 
 
@@ -203,5 +228,6 @@ def points(row: dict[str, Any]) -> str:
     return f"{100 * row['diff']:+.2f} ({_range(100 * row['diff_low'], 100 * row['diff_high'], '{:+.2f}')})"
 
 
-def _say(text: str) -> None:
-    print(printable(text))
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from slaterank import limits
+from slaterank.config.events import Event
 from slaterank.config.rules import Rule
-from slaterank.config.section import Count, Section, describe_problems
+from slaterank.config.section import Count, PathOrUrl, Section, describe_problems
 from slaterank.config.yaml_text import apply_override, read_text, read_yaml
 from slaterank.errors import ConfigError, nearest, shown
 
-URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 DERIVED_GROUPS = ("@matches", "@rates", "@relative")
 
 Kind = Literal["number", "category", "tags", "history", "vector", "text"]  # each names a module of features/kinds
 Gate = Literal["x", "q", "k", "out"]
 Derived = Literal["matches", "rates", "relative", "above"]
-PathOrUrl = Annotated[str | Path, AfterValidator(lambda text: text if URL.match(str(text)) else Path(text))]
 
 
 class Csv(Section):
@@ -50,6 +48,8 @@ class Columns(Section):
     upstream_rank: str | None = None
     shuffled: str | None = None
     revenue: str | None = None
+    product: str | None = None
+    visitor: str | None = None
 
 
 class Feature(Section):
@@ -151,6 +151,7 @@ class Config(Section):
     train: Train = Train()
     rank: Rank = Rank()
     gate: list[Check] = []
+    events: dict[str, Event] = {}
 
     def __init__(self, /, **keys: Any) -> None:
         try:
@@ -163,8 +164,18 @@ class Config(Section):
         """Read a YAML file. Each override is `dotted.key=value`. Data paths are relative to the file."""
         path = Path(path)
         config = parse_config(read_text(path, "`slaterank init` writes a config."), str(path), overrides)
-        _anchor_paths(config, path.absolute().parent)
+        folder = path.absolute().parent
+        config.anchor_paths(lambda relative: folder / relative.expanduser())
+        for feature in config.features.values():
+            if feature.model and (folder / Path(feature.model).expanduser()).is_dir():
+                feature.model = str(folder / Path(feature.model).expanduser())
         return config
+
+    def anchor_paths(self, anchored: Callable[[Path], str | Path]) -> None:
+        sources = [(self.data, key) for key in ("train", "valid", "items")]
+        for section, key in (*sources, *((event, "source") for event in self.events.values())):
+            if isinstance(path := getattr(section, key), Path):
+                setattr(section, key, anchored(path))
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -179,6 +190,20 @@ class Config(Section):
         """The column of each kind of money that an order brings."""
         return ({"gmv": self.columns.price} if self.columns.price else {}) | self.amounts
 
+    @property
+    def histories(self) -> dict[str, str]:
+        """The label whose events fill each history column."""
+        return {event.history: label for label, event in self.events.items() if event.history}
+
+    @property
+    def checks(self) -> list[Check]:
+        """The gate's. The lift needs position bias; without it there are the items' order and their probabilities."""
+        goal = next((name for name in self.money if self.value.get(name)), self.labels[-1])
+        lift = Check(label=goal, metric="lift", tolerance=0.025)
+        ndcg = Check(label=goal, metric="ndcg@10", tolerance=0.02)
+        logloss = Check(label=self.labels[-1], metric="logloss", tolerance=0.02)
+        return self.gate or [lift if self.columns.shuffled or self.model.position_bias else ndcg, logloss]
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         _check_roles(self)
@@ -186,6 +211,7 @@ class Config(Section):
         _check_gains(self)
         _check_money(self)
         _check_gate(self)
+        _check_events(self)
         check_value(self, self.rank.value, "rank.value")
         check_rules(self, self.rank.rules, "rank.rules")
         return self
@@ -236,16 +262,6 @@ def check_comparable(config: Config, columns: Iterable[str], where: str) -> None
         feature = config.features.get(column)
         if feature and feature.kind in ("history", "vector"):
             raise ConfigError(f"{where}: '{column}' is a {feature.kind}. Name a category, a number or tags")
-
-
-def _anchor_paths(config: Config, folder: Path) -> None:
-    for key in ("train", "valid", "items"):
-        source = getattr(config.data, key)
-        if isinstance(source, Path):
-            setattr(config.data, key, folder / source.expanduser())
-    for feature in config.features.values():
-        if feature.model and (folder / Path(feature.model).expanduser()).is_dir():
-            feature.model = str(folder / Path(feature.model).expanduser())
 
 
 def _check_roles(config: Config) -> None:
@@ -321,3 +337,14 @@ def _check_gate(config: Config) -> None:
         check_value(config, [check.label], "gate")
         if check.label in config.money and check.metric not in ("lift", "ndcg@10"):
             raise ValueError(f"gate: '{check.label}' is money, which has a lift and an ndcg@10, but no {check.metric}")
+
+
+def _check_events(config: Config) -> None:
+    for label, event in config.events.items():
+        if label not in config.labels and not event.history:
+            raise ValueError(f"events: '{label}' is no label, and fills no history. {nearest(label, config.labels)}")
+        feature = config.features.get(event.history or "")
+        if feature and feature.kind != "history":
+            raise ValueError(f"events.{label}.history: '{event.history}' is a {feature.kind}. Name a history")
+        if event.amount and label != config.labels[-1]:
+            raise ValueError(f"events.{label}.amount: only the last label, '{config.labels[-1]}', brings money")

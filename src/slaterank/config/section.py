@@ -1,12 +1,16 @@
 """What all sections of a config or a policy share."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from slaterank.errors import nearest, shown
 
+URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+
+PathOrUrl = Annotated[str | Path, AfterValidator(lambda text: text if URL.match(str(text)) else Path(text))]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 UNION_TAGS = ("list", "range")  # that Pydantic adds to the place of a problem
 

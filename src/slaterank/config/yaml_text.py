@@ -1,7 +1,7 @@
 """Reading a config's YAML text and its `--set` overrides, within the stated limits."""
 
-from pathlib import Path
-from typing import Any
+import io
+from typing import IO, Any, Literal, Protocol
 
 import yaml
 
@@ -26,9 +26,13 @@ class _TextLoader(yaml.CSafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_text(path: Path, advice: str) -> str:
+class File(Protocol):
+    def open(self, mode: Literal["rb"], /) -> IO[bytes]: ...
+
+
+def read_text(path: File, advice: str) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(path.open("rb"), encoding="utf-8-sig") as file:
             return file.read(limits.CONFIG_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}. {advice}") from None

@@ -20,6 +20,7 @@ from slaterank.io.formats.raw import find_name, fold
 from slaterank.io.reading import Source, column_names, describe
 from slaterank.io.typed import TypedReader
 from slaterank.logs.pages import key_column
+from slaterank.logs.tables.guests import shared_guest_id
 
 _SAMPLE_RATIO_P = 0.001
 _AA_P = 0.05
@@ -36,6 +37,8 @@ class Design:
     before: dict[str, str] = field(default_factory=dict)  # metric: the column with its value before the test
     by: str | None = None
     shares: tuple[float, float] | None = None  # of the traffic, for control and treatment
+    other_units: Sequence[str] = ()  # columns that stand in where a row has no unit
+    drops_movers: bool = False  # a deployment's shares may change within a day, which moves some units
 
 
 @dataclass
@@ -55,7 +58,7 @@ def abtest(source: Source, design: Design) -> ReadOut:
             ).items()
             for metric in design.metrics
         ]
-        return ReadOut(rows, [test.sample_ratio(), *test.rows_left_out(), *test.aa_checks()])
+        return ReadOut(rows, [test.sample_ratio(), *test.slice_checks(), *test.rows_left_out(), *test.aa_checks()])
 
 
 class _Test:
@@ -79,6 +82,7 @@ class _Test:
         self._before = {metric: f"before_{at}" for at, metric in enumerate(design.before)}
         self._slice_names: dict[str, str] = {}
         self._anonymous_rows = 0
+        self._movers = 0
         database.load("rows", self._frames(source))
         self._check_buckets()
 
@@ -146,7 +150,32 @@ class _Test:
             )
         return is_fair, f"Sample ratio: {counts}: {verdict}."
 
+    def slice_checks(self) -> Iterator[tuple[bool, str]]:
+        """A treatment can move units between slices, and then a slice's arms hold different people.
+
+        Each slice is held to the ratio of the whole, and its p is corrected for their number (Bonferroni).
+        """
+        if not self._design.by:
+            return
+        counted = "count(DISTINCT unit) FILTER (NOT treated), count(DISTINCT unit) FILTER (treated) FROM rows"
+        ((control, treatment),) = self._database.rows(f"SELECT {counted}")
+        slices = self._database.rows(f"SELECT slice, {counted} WHERE treated IS NOT NULL GROUP BY slice ORDER BY 1")
+        share = treatment / (control + treatment)
+        unequal = []
+        for key, own_control, own_treatment in slices:
+            units = own_control + own_treatment
+            errors = abs(own_treatment - share * units) / math.sqrt(units * share * (1 - share))
+            if math.erfc(errors / math.sqrt(2)) * len(slices) < _SAMPLE_RATIO_P:
+                unequal.append(f"'{self._slice_names[key]}' has {own_control:,} and {own_treatment:,}")
+        if unequal:
+            cause = f"The treatment seems to change '{self._design.by}', so slice by something from before the test"
+            yield False, f"Sample ratio mismatch in slices: {'; '.join(unequal)} units in the arms. {cause}."
+        else:
+            yield True, "Sample ratio in each slice: as in the whole."
+
     def rows_left_out(self) -> Iterator[tuple[bool, str]]:
+        if self._movers:
+            yield False, f"{self._movers:,} units are in both arms, as after a change of the shares, and are left out."
         if self._anonymous_rows:
             yield False, f"{self._anonymous_rows:,} rows have no '{self._design.unit}', and are left out."
 
@@ -172,6 +201,10 @@ class _Test:
 
     def _check_design(self) -> None:
         design = self._design
+        if not (design.unit and design.bucket and design.control and design.treatment and design.metrics):
+            raise ConfigError(
+                "A file needs --unit, --bucket, --control, --treatment and --metric. A deployment needs none."
+            )
         buckets = [*self._arms["control"], *self._arms["treatment"]]
         if len(set(buckets)) < len(buckets):
             raise ConfigError("--control and --treatment name a bucket twice. Give each to one arm, once.")
@@ -181,7 +214,11 @@ class _Test:
 
     def _frames(self, source: Source) -> Iterator[pl.DataFrame]:
         design = self._design
-        columns = {"unit": key_column(design.unit), "bucket": id_column(design.bucket)}
+        columns = {
+            "unit": key_column(design.unit, optional=bool(design.other_units)),
+            "bucket": id_column(design.bucket),
+        }
+        columns |= {f"unit_{at}": key_column(name, optional=True) for at, name in enumerate(design.other_units)}
         columns |= {"slice": id_column(design.by)} if design.by else {}
         columns |= {alias: number_column(name) for name, alias in self._summed.items()}
         columns |= {alias: number_column(design.before[metric]) for metric, alias in self._before.items()}
@@ -191,7 +228,7 @@ class _Test:
         )
         for typed in TypedReader(source, columns.values(), Csv()):
             frame = pl.DataFrame({name: typed[column.key] for name, column in columns.items()}).with_columns(
-                treated=treated
+                treated=treated, unit=pl.coalesce(pl.col("^unit.*$"))
             )
             self._anonymous_rows += frame["unit"].null_count()
             yield (frame.with_columns(self._slice_keys(frame["slice"])) if design.by else frame).drop_nulls("unit")
@@ -220,10 +257,14 @@ class _Test:
                     f"{self._origin}, column '{self._design.bucket}': no row is in bucket '{bucket}'."
                     f" {nearest(str(bucket), known)}"
                 )
-        ((unit, count),) = self._database.rows(
-            "SELECT min(unit), count(*) FROM (SELECT unit FROM rows GROUP BY unit HAVING min(treated) < max(treated))"
-        )
-        if count:
+        guest = shared_guest_id(self._database, "SELECT unit AS user FROM rows", self._origin)
+        self._anonymous_rows += self._database.value("DELETE FROM rows WHERE unit = $guest", guest=guest)
+        movers = "SELECT unit FROM rows GROUP BY unit HAVING min(treated) < max(treated)"
+        ((unit, count),) = self._database.rows(f"SELECT min(unit), count(*) FROM ({movers})")
+        if self._design.drops_movers:
+            self._movers = count
+            self._database.run(f"DELETE FROM rows WHERE unit IN ({movers})")
+        elif count:
             raise DataError(
                 f"{self._origin}, column '{self._design.unit}': '{unit}' is in both arms ({count:,} units are)."
                 " Mend the assignment, or remove them."

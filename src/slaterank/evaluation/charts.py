@@ -1,9 +1,10 @@
-"""The report's charts, as SVG data URLs. Users' names never go into one."""
+"""The report's charts, as SVG data URLs."""
 
 import base64
 import io
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from slaterank.evaluation.examination import Examination
@@ -16,7 +17,7 @@ _SMALL = (3.8, 3)
 
 
 def learning_curves(record: Record) -> str | None:
-    if not record.steps and not record.rounds:
+    if max(len(record.steps), len(record.rounds)) < 2:
         return None
     figure = Figure((9, 2.8), layout="constrained")
     held_out = "each day, before training on it" if record.rounds and "day" in record.rounds[0] else "validation"
@@ -77,6 +78,39 @@ def charge_effects(points: list[ChargeEffect]) -> str:
         )
     axes.set(xlabel="change in the last label, %", ylabel="change in GMV, %")
     return _image(figure)
+
+
+def over_days(days: list[str], panels: dict[str, dict[str, list[float | None]]], set_aside: list[str]) -> str:
+    """A panel per figure, and in each a line per arm. A grey band marks a day that was set aside."""
+    figure = Figure((9, 5), layout="constrained")
+    dates = np.array(days, "M8[D]")
+    for axes, (title, lines) in zip(figure.subplots(2, 2, sharex=True).flat, panels.items(), strict=True):
+        for arm, values in lines.items():
+            axes.plot(dates, np.array(values, float), marker="o", markersize=4, label=arm.replace("$", r"\$"))
+        for day in np.array(set_aside, "M8[h]"):
+            axes.axvspan(day - 12, day + 12, color="#e5e7eb", linewidth=0)
+        axes.set_title(title, loc="left", fontsize=11)
+        axes.set_ylim(bottom=0)
+        _label_days(axes, dates)
+    figure.axes[0].legend(frameon=False)
+    return _image(figure)
+
+
+def lift_over_days(days: list[str], lift_low_high: list[list[float | None]]) -> str:
+    axes = (figure := Figure((9, 2.6), layout="constrained")).subplots()
+    dates = np.array(days, "M8[D]")
+    lift, low, high = 100 * np.array(lift_low_high, float)
+    axes.axhline(0, color="#999", linewidth=1)
+    axes.plot(dates, lift, marker="o", markersize=4, color=_BLUE)
+    axes.fill_between(dates, low, high, color=_BLUE, alpha=0.15, linewidth=0)
+    axes.set(ylabel="lift so far, %")
+    _label_days(axes, dates)
+    return _image(figure)
+
+
+def _label_days(axes: Axes, dates: np.ndarray) -> None:
+    labelled = dates[:: 1 + len(dates) // 7]
+    axes.set_xticks(labelled, [str(day)[5:] for day in labelled])
 
 
 def _image(figure: Figure) -> str:

@@ -55,7 +55,7 @@ def evaluate_log(
     pages = Log(
         source, config, _columns(ranker, config, question), shown_order(config, ranker.encoder.statistics.order_leaks)
     )
-    for sentence in ranker.mismatched_rules():
+    for sentence in ranker.rule_watch().sentences(of_unseen_columns=False):
         log.warning(sentence)
     chunks = -(-pages.rows // CHUNK_ROWS)
     shown = _ShownRows(pages, config) if config.data.skip_unshown else pages

@@ -1,21 +1,20 @@
-"""The gate of a daily job: whether a model may go live, must not, or cannot be judged on this log."""
+"""The gate of `evaluate`: whether a model may go live, must not, or cannot be judged on this log."""
 
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from slaterank.config import Check
-from slaterank.errors import ConfigError
 from slaterank.evaluation.results import Evaluation, Figures
 from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
-from slaterank.evaluation.verdicts import LIFT_REMEDY, has_lift, page_verdict
+from slaterank.evaluation.verdicts import LIFT_REMEDY
 
 Outcome = Literal["passes", "fails", "cannot tell", "skipped"]
 FAILS = 3  # the exit codes
 CANNOT_TELL = 4
-_CALIBRATED = (0.8, 1.25)
-_FEWEST_POSITIVES = 100  # with fewer, a resampled interval is too narrow
+CALIBRATED = (0.8, 1.25)
+FEWEST_POSITIVES = 100  # with fewer, a resampled interval is too narrow
 
 
 class Finding(NamedTuple):
@@ -24,36 +23,28 @@ class Finding(NamedTuple):
 
 
 def run_gate(evaluation: Evaluation) -> list[Finding]:
-    """A finding per check and slice. Without a `gate` section, the model only must not be clearly worse."""
-    checks = evaluation.config.gate
-    findings = [own for check in checks for own in _check(evaluation, check)] if checks else _not_worse(evaluation)
+    """A finding per check and slice. Each must rule out a loss beyond its tolerance."""
+    findings = [own for check in evaluation.config.checks for own in check_findings(evaluation, check)]
     label = evaluation.config.labels[-1]
     _, low, high = interval(evaluation.model[label, "calibration", "all"])
     if low is None or high is None:
         return findings
-    is_off = high < _CALIBRATED[0] or low > _CALIBRATED[1]
+    is_off = high < CALIBRATED[0] or low > CALIBRATED[1]
     relation = "outside" if is_off else "which reaches into"
-    sentence = (
-        f"The calibration of {label} is {low:.2f} to {high:.2f}, {relation} {_CALIBRATED[0]} to {_CALIBRATED[1]}."
-    )
+    sentence = f"The calibration of {label} is {low:.2f} to {high:.2f}, {relation} {CALIBRATED[0]} to {CALIBRATED[1]}."
     return [*findings, Finding("fails" if is_off else "passes", sentence)]
 
 
-def exit_code(findings: list[Finding]) -> int:
+def verdict_of(findings: list[Finding]) -> Outcome:
     outcomes = {finding.outcome for finding in findings}
-    return FAILS if "fails" in outcomes else CANNOT_TELL if "cannot tell" in outcomes else 0
+    return "fails" if "fails" in outcomes else "cannot tell" if "cannot tell" in outcomes else "passes"
 
 
-def _not_worse(evaluation: Evaluation) -> list[Finding]:
-    if evaluation.baseline is None and not has_lift(evaluation):
-        raise ConfigError(
-            f"--fail-if-worse needs a --baseline, a --baseline-score or a lift. For a lift: {LIFT_REMEDY}"
-        )
-    verdict = page_verdict(evaluation)
-    return [Finding("fails" if verdict.word == "worse" else "passes", verdict.sentence)]
+def exit_code(findings: list[Finding]) -> int:
+    return {"fails": FAILS, "cannot tell": CANNOT_TELL}.get(verdict_of(findings), 0)
 
 
-def _check(evaluation: Evaluation, check: Check) -> list[Finding]:
+def check_findings(evaluation: Evaluation, check: Check) -> list[Finding]:
     title = f"{check.metric} of {check.label}"
     if check.metric == LIFT and evaluation.examination is None:
         return [Finding("cannot tell", f"{title}: there is no lift. {LIFT_REMEDY}")]
@@ -64,28 +55,27 @@ def _check(evaluation: Evaluation, check: Check) -> list[Finding]:
 
     figures = evaluation.gate_slices[check.by]
     slices = [name for label, name in figures.positives if label == check.label and name != "all"]
-    small = [name for name in slices if figures.positives[check.label, name] < _FEWEST_POSITIVES]
+    small = [name for name in slices if figures.positives[check.label, name] < FEWEST_POSITIVES]
     findings = [_judge(figures, check, name, f"{title} in {check.by} {name}") for name in slices if name not in small]
     if small:
-        sentence = f"{title} in {check.by} {', '.join(small)}: under {_FEWEST_POSITIVES} positives each."
+        sentence = f"{title} in {check.by} {', '.join(small)}: under {FEWEST_POSITIVES} positives each."
         findings.append(Finding("skipped" if findings else "cannot tell", sentence))
     return findings
 
 
 def _judge(figures: Figures, check: Check, slice_name: str, title: str) -> Finding:
     positives = figures.positives[check.label, slice_name]
-    if positives < _FEWEST_POSITIVES:
-        more = f", about {_FEWEST_POSITIVES / positives:.1f} times as much data" if positives else ""
+    if positives < FEWEST_POSITIVES:
+        more = f", about {FEWEST_POSITIVES / positives:.1f} times as much data" if positives else ""
         return Finding(
-            "cannot tell", f"{title}: there are {positives} positives, and {_FEWEST_POSITIVES} are needed{more}."
+            "cannot tell", f"{title}: there are {positives} positives, and {FEWEST_POSITIVES} are needed{more}."
         )
-    gain, low, high = interval(_relative_gains(figures, check, slice_name))
+    gain, low, high = interval(relative_gains(figures, check, slice_name))
     if gain is None or low is None or high is None:
         cause = " A page's metric needs a `by` column that is the same for a whole page." if check.by else ""
         return Finding("cannot tell", f"{title}: it cannot be computed for both rankers on this log.{cause}")
 
-    allowed = f"Above 0 is better, and {-check.tolerance:+.2%} is allowed."
-    sentence = f"{title}: {gain:+.2%} (95%: {low:+.2%} to {high:+.2%}). {allowed}"
+    sentence = gain_sentence(title, gain, low, high, check.tolerance)
     if low >= -check.tolerance:
         return Finding("passes", sentence)
     if high < 0:
@@ -98,7 +88,13 @@ def _judge(figures: Figures, check: Check, slice_name: str, title: str) -> Findi
     return Finding("cannot tell", f"{sentence} {remedy}")
 
 
-def _relative_gains(figures: Figures, check: Check, slice_name: str) -> np.ndarray:
+def gain_sentence(title: str, gain: float, low: float, high: float, tolerance: float) -> str:
+    return (
+        f"{title}: {gain:+.2%} (95%: {low:+.2%} to {high:+.2%}). Above 0 is better, and {-tolerance:+.2%} is allowed."
+    )
+
+
+def relative_gains(figures: Figures, check: Check, slice_name: str) -> np.ndarray:
     """Draws of the model's gain, as a share of the baseline's figure. Without a baseline, that is the reference's."""
     key = check.label, check.metric, slice_name
     others = figures.reference if figures.baseline is None else figures.baseline

@@ -1,19 +1,20 @@
 """One self-contained HTML page. Users' names go through the template's escaping."""
 
+from collections.abc import Sequence
 from datetime import date, timedelta
-from importlib.resources import files
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from slaterank.evaluation import charts, verdicts
 from slaterank.evaluation.comparison import verdict
+from slaterank.evaluation.gate import Finding
 from slaterank.evaluation.insight import look_closer
 from slaterank.evaluation.metrics import NDCG
 from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
+from slaterank.evaluation.templates import template
 from slaterank.evaluation.tradeoffs import Rebuilder
 from slaterank.io.atomic import write_bytes
 from slaterank.io.storage import Place
@@ -24,7 +25,14 @@ _FIRST_DATED_DAY = 3_650  # smaller day numbers count days, and are no dates
 _PLOTTED_SLOTS = 50
 
 
-def write_report(place: Place, ranker: Ranker, name: str, evaluation: Evaluation, ablation: Rows | None = None) -> None:
+def write_report(
+    place: Place,
+    ranker: Ranker,
+    name: str,
+    evaluation: Evaluation,
+    ablation: Rows | None = None,
+    gate: Sequence[Finding] = (),
+) -> None:
     config = ranker.config
     insight = look_closer(ranker, evaluation.sample)
     rebuilt = Rebuilder(ranker, evaluation.sample[0])
@@ -38,10 +46,8 @@ def write_report(place: Place, ranker: Ranker, name: str, evaluation: Evaluation
     charge_effects = []
     if (competition := evaluation.competition.get(last)) and competition.is_measured and config.columns.price:
         charge_effects = rebuilt.charge_effects(float(np.clip(competition.estimate[0], 0, 1)), "gmv")
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    html = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8")).render(
+    html = template("evaluation/report.html").render(
+        gate=gate,
         name=name,
         version=ranker.version,
         dates=_dates(evaluation.times),

@@ -99,6 +99,7 @@ class Block:
     columns: dict[str, Values]
     complete: set[str] = field(default_factory=set)  # keys of columns that are known to lack no value
     fields: set[str] = field(default_factory=set)  # of a request's items, whether used or not
+    past_items: "Block | None" = None  # the histories' items, where the store has values for some of them
 
     @property
     def rows(self) -> int:

@@ -17,10 +17,9 @@ from slaterank.io.columns import Column, merge_columns
 from slaterank.io.notation import Notation
 from slaterank.io.reading import Source
 from slaterank.logs.catalogue import read_catalogue
-from slaterank.logs.roles import rule_column, rule_values
+from slaterank.logs.roles import holds_ids, rule_column, rule_values
 
 Cell = list[str] | None  # one row's values, as `rule_value` spells them
-_SMALLEST_PLAIN = 1e-4  # Python writes a smaller number with an exponent
 _LONGEST_REMEMBERED = 64  # characters
 _remembered_rule_values = lru_cache(maxsize=1 << 14, typed=True)(rule_values)
 
@@ -49,17 +48,18 @@ class RuleColumn:
     def __init__(self, config: Config, name: str) -> None:
         self.column = rule_column(config, name)
         self._is_single = self.column.size == 1
+        self._is_id = holds_ids(config, name)
 
     def from_array(self, array: pa.Array) -> Values:
         return self.from_cells(array.to_pylist())
 
     def parse(self, value: Any, notation: Notation | None = None) -> Cell:
-        """Ids and fractions have one spelling already. Other values mostly repeat, such as true and false."""
-        if type(value) is int or (type(value) is float and value % 1 > 0 and abs(value) > _SMALLEST_PLAIN):
+        """An id has one spelling already. Other values mostly repeat, such as true and false."""
+        if type(value) is int:
             return [repr(value)]
         if isinstance(value, list | dict) or (isinstance(value, str) and len(value) > _LONGEST_REMEMBERED):
-            return rule_values(value, self._is_single)
-        return _remembered_rule_values(value, self._is_single)
+            return rule_values(value, self._is_single, self._is_id)
+        return _remembered_rule_values(value, self._is_single, self._is_id)
 
     def from_cells(self, cells: list[Cell]) -> Values:
         return np.fromiter(cells, object, len(cells))

@@ -73,6 +73,14 @@ class Vocabulary:
         owners[:RESERVED] = 0
         return owners
 
+    def without(self, ids: list[str]) -> "Vocabulary":
+        """The embedding table keeps its size, so the row of such an id stays, under a name that nothing has."""
+        table = pl.DataFrame(self.table)
+        is_erased = pl.col("id").is_in(ids)
+        table = table.filter(~is_erased | (pl.col("row") >= RESERVED))
+        nameless = pl.when(is_erased).then(pl.format("@erased-{}", "row")).otherwise("id")
+        return Vocabulary(table.with_columns(id=nameless, pages=pl.col("pages") * ~is_erased).to_arrow())
+
     def updated(self, counts: pl.DataFrame, spec: Feature, decay: float, recounted: bool) -> "Vocabulary":
         """Take in new `counts`, of id and pages. With `recounted`, they cover pages that were counted before.
 

@@ -1,24 +1,32 @@
 """Untyped columns to typed ones. Native types take a fast path; text is parsed once per distinct value."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from slaterank import limits
+from slaterank.clock import DAY_SECONDS
 from slaterank.errors import BadValue
 from slaterank.io import cells
 from slaterank.io.columns import Column
-from slaterank.io.notation import CURRENCY_CODE, DAY_SECONDS, Notation, to_number
+from slaterank.io.notation import CURRENCY_CODE, Notation, to_number
 from slaterank.io.string_views import array_of
 
 ID_LIST = pl.List(pl.String)
 _NEEDS_RESPELLING = r"^\s|\s$|\.0+$|^$|^(True|TRUE|False|FALSE)$"
+_SPELLED_NUMBER = r"^'[+-]?\d|^[+-]?[1-9]\d{0,2}([., \u00a0]\d{3})+([.,]\d+)?$|^[+-]?\d+,\d+$"
+_NAMES_IDS = re.compile(r"(?i:(^|[ _-])(ids?|skus?|uuid|asin|ean|gtin))$|[a-z]I[dD]$")
 _POINT_MAY_GROUP = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 _COMPACT_DATE = r"^20\d{6}(\d\d){0,3}$"
 _UNIX_UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (1e7, 1))  # from this size on, so many per second
 _LAST_DAY = 100_000  # in the year 2243
+_SERIAL_DAYS = 25_569  # from a spreadsheet's day 0 to 1970
+_SERIAL_DATES = (36_526, 73_050)  # the years 2000 to 2099. As days since 1970, they would begin in 2070
 _SHORT_YEAR_DATE = r"^[1-3]\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])$"
 
 
@@ -30,6 +38,11 @@ class BadRow(Exception):
 
 def raw_column(name: str, optional: bool = False) -> Column:
     return Column("raw", name, _as_it_is, optional)
+
+
+def cell_column(name: str) -> Column:
+    """A column that nobody has declared. It stays as it is, but that its numbers are read as a feature's would be."""
+    return Column("raw", name, plain_cells, optional=True, may_be_number=True)
 
 
 def id_column(name: str, optional: bool = False, filled: bool = False) -> Column:
@@ -81,6 +94,25 @@ def id_lists(series: pl.Series) -> pl.Series:
         if is_spelled and not flat.null_count() and (series.list.len() <= limits.LIST_LENGTH).all():
             return series.cast(ID_LIST)
     return convert_cells(series, cells.to_ids, ID_LIST)
+
+
+def plain_cells(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
+    """Such as 1250 for `1,250`, if the column holds nothing but numbers."""
+    if series.dtype != pl.String or names_ids(column.name) or not series.str.contains(_SPELLED_NUMBER).any():
+        return series
+
+    def plain(text: str | None) -> str | None:
+        number = to_number(text, notation)
+        is_plain = text is None or number != number or not re.search(_SPELLED_NUMBER, text)
+        return text if is_plain else np.format_float_positional(number, trim="-")
+
+    with suppress(BadRow):
+        return convert_cells(series, plain, pl.String)
+    return series
+
+
+def names_ids(name: str) -> bool:
+    return bool(_NAMES_IDS.search(name))
 
 
 def _needs_respelling(ids: pl.Series) -> bool:
@@ -152,11 +184,15 @@ def _non_negative_numbers(series: pl.Series, column: Column, notation: Notation)
 
 
 def _times(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
-    """From dates, day numbers, 20260131(235959), or Unix time in seconds, milli-, micro- or nanoseconds."""
+    """From dates, day numbers, a spreadsheet's serial dates, 20260131(235959), or Unix time in any usual unit."""
     if notation.date_format and (series.dtype.is_integer() or series.dtype == pl.String):
         numbers = convert_cells(series, lambda cell: _formatted_time(cell, notation), pl.Float64)
     else:
         numbers = _numbers(series, column, notation)
+    is_serial = numbers.is_between(*_SERIAL_DATES)
+    if is_serial.any() and not series.dtype.is_temporal():
+        is_a_date = series.cast(pl.String).str.contains(r"[-/:]")
+        numbers = numbers - _SERIAL_DAYS * (is_serial & ~is_a_date).cast(pl.Float64)
     days = numbers if (numbers.abs() < _LAST_DAY).all() else _large_numbers_as_days(numbers)
     refuse(
         days.abs() >= _LAST_DAY, "is not a time. Give a date, a day number or Unix time, or set data.csv.date_format"

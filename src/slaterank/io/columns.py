@@ -28,6 +28,7 @@ class Column:
     filled: bool = field(default=False, compare=False)  # no value may be missing
     size: int | None = field(default=None, compare=False)  # a vector's length, or how many ids of a list are kept
     stand_in: StandIn | None = field(default=None, compare=False)
+    may_be_number: bool = field(default=False, compare=False)  # nobody has declared what it holds
 
     @cached_property
     def key(self) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 from urllib.parse import unquote
 
-from slaterank.errors import DataError
+from slaterank.errors import DataError, NoFiles
 from slaterank.io import table_logs
 from slaterank.io.objects import ObjectPath
 from slaterank.io.storage import Place, locate
@@ -31,6 +31,7 @@ _FORMATS: dict[str, Format] = {
 }
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _NAMES_A_PART = re.compile(r"(part|data)[-_.]?\d|\d+(_|$)|.*\.(orc|avro|arrow|feather|snappy|lz4|xz|zip)$", re.I)
+SERVER_PART = re.compile(r"\d{6}-[0-9a-f]{12}(\.part-\d{3})?\.parquet")  # by its run's time and a random name
 SMALL_PART = re.compile(r"(.+)\.part-\d{3}\.parquet")  # of a served log, until it is merged
 
 
@@ -51,7 +52,7 @@ def find_files(source: str | Place, any_text: bool = False) -> list[LiveFile]:
             found.add(match)
     files = sorted(found.live(place), key=lambda file: str(file.place))
     if not files:
-        raise DataError(f"{source}: no Parquet, CSV, TSV or JSON Lines file is there. Check the path.")
+        raise NoFiles(f"{source}: no Parquet, CSV, TSV or JSON Lines file is there. Check the path.")
     return files
 
 
@@ -101,6 +102,7 @@ class _Found:
     def __init__(self) -> None:
         self._files: dict[str, Place] = {}  # by `_whole_path`
         self._folders: dict[str, Place] = {}
+        self._walked: set[str] = set()
 
     def add(self, file: Place) -> None:
         self._files[_whole_path(file)] = file
@@ -112,6 +114,7 @@ class _Found:
         if real in above:
             return
         self._add_folder(folder.absolute())
+        self._walked.add(_whole_path(folder.absolute()))
         for entry in folder.iterdir():
             if _is_hidden(entry.name):
                 continue
@@ -131,6 +134,8 @@ class _Found:
                 del files[path]
         of_jobs = {_whole_path(file.absolute().parent) for file in self._files.values() if "-tid-" in file.name}
         for path, folder in self._folders.items():
+            if path not in self._walked and not _can_list(folder):
+                continue
             table_logs.refuse_other_table_formats(folder)
             if (folder / "_delta_log").is_dir():
                 files = _outside(path, files) | self._of_delta_table(folder, source)
@@ -161,6 +166,15 @@ class _Found:
             elif is_covered or (is_beside and not place.exists()):
                 raise DataError(f"{table} is a Delta table whose file {place} is missing. Copy all of it again.")
         return files
+
+
+def _can_list(folder: Place) -> bool:
+    """A role that is limited to a prefix may not look into the folders above it."""
+    try:
+        (folder / "_delta_log").is_dir()
+    except OSError:
+        return False
+    return True
 
 
 def _whole_path(place: Place) -> str:

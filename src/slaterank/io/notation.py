@@ -10,9 +10,9 @@ from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from typing import Any
 
+from slaterank.clock import DAY_SECONDS
 from slaterank.errors import BadValue
 
-DAY_SECONDS = 86_400
 _LARGEST = sys.float_info.max
 MISSING_WORDS = frozenset(
     [
@@ -49,6 +49,12 @@ _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1.250 or 1,250: deci
 _GROUPING_SPACE = re.compile(r"(?<=\d)[ \u00a0\u202f'](?=\d{3}(\D|$))")
 _YEAR_LAST = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4})(.*)")
 _YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d{1,2})[/.-](\d{1,2})(.*)")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"(?P<month>{'|'.join(_MONTHS)})[a-z]*\.?"
+_NAMED_MONTHS = [  # 2 Mar 2026, and March 2, 2026. Either may follow the day of the week
+    re.compile(rf"(?:[a-z]+day,? |[a-z]{{3}},? )?{day_and_month},?[ -](?P<year>\d{{4}})(?: at)?(?P<clock>.*)", re.I)
+    for day_and_month in (rf"(?P<day>\d\d?)\.?[ -]{_MONTH}", rf"{_MONTH} (?P<day>\d\d?)(?:st|nd|rd|th)?")
+]
 _CLOCK = re.compile(
     r"[,T\s]+(?P<hour>\d\d?)(?P<rest>(:\d\d){0,2}([.,]\d+)?)\s*(?P<half>[AP]\.?M\.?)?"
     r"\s*(UTC|GMT|Z)?\s*(?P<offset>[+-]\d\d(:?\d\d)?)?(\s+UTC)?",
@@ -107,7 +113,7 @@ def to_number(value: Any, notation: Notation) -> float:
 
 
 def _bare_digits(text: str) -> str:
-    text = text.strip()
+    text = text.strip().removeprefix("'")  # by which an export keeps a spreadsheet from taking -3 for a formula
     text = CURRENCY_CODE.sub("", text, count=1) or text
     return _GROUPING_SPACE.sub("", text.strip(_CURRENCIES) or text).replace("\u2212", "-")
 
@@ -156,6 +162,8 @@ def _parse_date(text: str, notation: Notation) -> datetime:
         second = int(parts[3])
         day, month = (first, second) if _is_day_first(first, parts[2], second, notation) else (second, first)
         text = f"{parts[4]}-{month}-{day}{parts[5]}"
+    for parts in filter(None, (pattern.fullmatch(text) for pattern in _NAMED_MONTHS)):
+        text = f"{parts['year']}-{_MONTHS.index(parts['month'].lower()) + 1}-{parts['day']}{parts['clock']}"
     if parts := _YEAR_FIRST.fullmatch(text):
         with suppress(ValueError):
             return datetime.fromisoformat(f"{parts[1]}-{parts[2]:0>2}-{parts[3]:0>2}{_iso_clock(parts[4])}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,7 +26,10 @@ _READ_BYTES = 1 << 20  # of a larger one, at least
 _PART_BYTES = 8 << 20  # of an upload, at least
 _MOST_PARTS = 9_000  # S3 takes 10,000
 _RETRIES: Any = {"max_retries": 5, "retry_timeout": timedelta(seconds=60)}
-_TIMEOUT = timedelta(minutes=10)  # of one request, with its body
+_SMALL_SECONDS = 20  # for one request, with its body
+_LARGE_SECONDS = 600
+# botocore renews a credential only in its last 10 to 15 minutes, and obstore asks again 5 minutes before this ends.
+_CREDENTIAL_LIFE = timedelta(minutes=10)
 
 
 class ObjectInfo(NamedTuple):
@@ -135,13 +139,34 @@ class ObjectPath:
         return io.BufferedReader(_Ranges(self, size), _READ_BYTES)
 
     def read_bytes(self) -> bytes:
-        with self.store() as store:
+        with self.store(is_large=not self.known or self.known.size > SMALL_BYTES) as store:
             return bytes(obstore.get(store, self.key).bytes())
+
+    def tag(self) -> str:
+        """It changes with every write, also within one second."""
+        with self.store() as store:
+            return str(obstore.head(store, self.key)["e_tag"])
+
+    def read_tagged(self) -> tuple[bytes, Any]:
+        """A small object, and its revision for `write_if`."""
+        with self.store() as store:
+            found = obstore.get(store, self.key)
+            revision = {key: value for key, value in found.meta.items() if key in ("e_tag", "version") and value}
+            return bytes(found.bytes()), revision
+
+    def write_if(self, data: bytes, revision: Any) -> bool:
+        """Only if the object still has that revision or, for None, does not exist."""
+        with self.store() as store:
+            try:
+                obstore.put(store, self.key, data, mode=revision or "create")
+            except (obstore.exceptions.PreconditionError, obstore.exceptions.AlreadyExistsError):
+                return False
+        return True
 
     def upload(self, local: Path) -> None:
         """A large file goes in parts, which appear together or are discarded."""
         part_bytes = max(_PART_BYTES, local.stat().st_size // _MOST_PARTS)
-        with self.store() as store:
+        with self.store(is_large=local.stat().st_size > _PART_BYTES) as store:
             obstore.put(store, self.key, local, chunk_size=part_bytes, max_concurrency=4)
 
     def unlink(self, missing_ok: bool = True) -> None:
@@ -158,15 +183,16 @@ class ObjectPath:
         if not self.bucket.startswith("s3"):
             return {}
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        endpoint = endpoint or (_profile_endpoint(os.environ.get("AWS_PROFILE")) if _has_aws_profile() else None)
         if endpoint:
             return {"endpoint": endpoint if "://" in endpoint else f"https://{endpoint}"}
         return _region_of(self.bucket)
 
     @contextmanager
-    def store(self) -> Iterator[Any]:
+    def store(self, is_large: bool = False) -> Iterator[Any]:
         """Its errors become the system's, as a local file's are."""
         try:
-            yield _connect(self.bucket, tuple(self.options().items()), os.getpid())
+            yield _connect(self.bucket, tuple(self.options().items()), is_large, os.getpid())
         except FileNotFoundError:
             raise FileNotFoundError(2, "No such object", str(self)) from None
         except (obstore.exceptions.BaseError, ValueError) as error:
@@ -195,7 +221,7 @@ class _Ranges(io.RawIOBase):
         length = min(len(buffer), self._size - self._at)
         if length <= 0:
             return 0
-        with self._path.store() as store:
+        with self._path.store(is_large=True) as store:
             buffer[:length] = obstore.get_range(store, self._path.key, start=self._at, length=length)
         self._at += length
         return length
@@ -215,13 +241,15 @@ def _region_of(bucket: str) -> dict[str, str]:
 
 
 @cache
-def _connect(bucket: str, options: tuple[tuple[str, str], ...], _process: int) -> Any:
+def _connect(bucket: str, options: tuple[tuple[str, str], ...], is_large: bool, _process: int) -> Any:
     settings: dict[str, Any] = dict(options)
-    client: Any = {"timeout": _TIMEOUT}
+    client: Any = {"timeout": timedelta(seconds=_LARGE_SECONDS if is_large else _SMALL_SECONDS)}
     if settings.get("endpoint", "").startswith("http://"):
         client["allow_http"] = True
     if bucket.startswith("s3") and _has_aws_profile():
         settings["credential_provider"] = _profile_credentials()
+    if bucket.startswith("gs") and _has_federated_google_credentials():
+        settings["credential_provider"] = _google_credentials()
     return obstore.store.from_url(bucket, client_options=client, retry_config=_RETRIES, **settings)
 
 
@@ -237,4 +265,33 @@ def _profile_credentials() -> Any:
         from obstore.auth.boto3 import Boto3CredentialProvider
     except ImportError:
         raise ConfigError("Credentials from an AWS profile need boto3: pip install boto3") from None
-    return Boto3CredentialProvider()
+    return Boto3CredentialProvider(ttl=_CREDENTIAL_LIFE)
+
+
+@cache
+def _profile_endpoint(profile: str | None) -> str | None:
+    with suppress(ImportError):
+        import botocore.session
+
+        session = botocore.session.Session(profile=profile)
+        settings = session.full_config["profiles"].get(profile or "default", {})
+        services = session.full_config.get("services", {}).get(settings.get("services"), {})
+        return services.get("s3", {}).get("endpoint_url") or settings.get("endpoint_url")
+    return None
+
+
+def _has_federated_google_credentials() -> bool:
+    """obstore reads a service account's key and a user's login, but not workload identity federation."""
+    with suppress(KeyError, OSError, ValueError):
+        kind = json.loads(Path(os.environ["GOOGLE_APPLICATION_CREDENTIALS"]).read_bytes())["type"]
+        return kind not in ("service_account", "authorized_user")
+    return False
+
+
+def _google_credentials() -> Any:
+    try:
+        import google.auth
+        from obstore.auth.google import GoogleCredentialProvider
+    except ImportError:
+        raise ConfigError("Federated credentials need more packages: pip install google-auth requests") from None
+    return GoogleCredentialProvider(google.auth.default(["https://www.googleapis.com/auth/devstorage.read_write"])[0])

@@ -17,7 +17,7 @@ import pyarrow as pa
 from slaterank.errors import DataError
 from slaterank.io.discovery import SMALL_PART, find_files, format_of
 from slaterank.io.formats.delimited import read_delimited
-from slaterank.io.formats.in_memory import TABLE, read_table
+from slaterank.io.formats.in_memory import TABLE, PostedRows, read_table
 from slaterank.io.formats.json_lines import read_json_lines
 from slaterank.io.formats.parquet import read_parquet
 from slaterank.io.formats.raw import IsHeader, RawBatch, Wanted
@@ -53,7 +53,7 @@ def is_stored(source: Source) -> bool:
 
 
 def describe(source: Source) -> str:
-    if isinstance(source, Fetched):
+    if isinstance(source, Fetched | PostedRows):
         return source.origin
     return str(source) if is_stored(source) else TABLE
 
@@ -69,7 +69,7 @@ def whole_files(source: Source) -> list[Split]:
 @contextmanager
 def fetched(source: Source) -> Iterator[Source]:
     """Small objects are downloaded once, in parallel. A served log's small parts are copied, since they soon vanish."""
-    if not is_stored(source):
+    if not is_stored(source) and not isinstance(source, Fetched):
         yield source
         return
     with scratch_folder() as folder, ThreadPoolExecutor(_FETCHING_THREADS) as threads:
@@ -80,12 +80,12 @@ def fetched(source: Source) -> Iterator[Source]:
             except FileNotFoundError:
                 if attempt == _LISTINGS:
                     raise
-        yield Fetched(str(source), splits)
+        yield Fetched(describe(source), splits)
 
 
 def _copied(split: Split, folder: Path) -> Split:
     file = split.source
-    if isinstance(file, ObjectPath) and file.info().size <= SMALL_BYTES:
+    if isinstance(file, ObjectPath) and not file.copy and file.info().size <= SMALL_BYTES:
         copy = folder / uuid.uuid4().hex
         copy.write_bytes(file.read_bytes())
         return replace(split, source=replace(file, copy=copy))

@@ -1,9 +1,10 @@
 """Places where files live: local paths, and URLs of object storage."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
-from slaterank.config import URL
+from slaterank.config.section import URL
 from slaterank.errors import ConfigError
 from slaterank.io.objects import ObjectPath
 
@@ -33,6 +34,16 @@ def size_and_time(place: Place) -> tuple[int, int]:
         return place.info()
     status = place.stat()
     return status.st_size, status.st_mtime_ns
+
+
+def revision_of(file: Place) -> object:
+    """It changes whenever the file is written or replaced. None if it cannot be seen."""
+    with suppress(OSError):
+        if isinstance(file, ObjectPath):
+            return file.tag()
+        status = file.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def remove_tree(place: Place) -> None:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from slaterank.config import URL
+from slaterank.config.section import URL
 from slaterank.errors import DataError
 from slaterank.io.objects import ObjectPath
 from slaterank.io.storage import Place, locate

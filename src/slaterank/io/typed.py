@@ -81,10 +81,13 @@ class TypedReader:
     def _file_evidence(self, split: Split) -> Evidence:
         origin = describe(split.source)
         if origin not in self._evidence:
-            evidence = Evidence()
+            evidence, undeclared = Evidence(), Evidence()
             for batch in self._raw(Split(split.source)):
                 for series in self._numeric(batch):
                     observe_notation(series, evidence)
+                for column in (column for column in self.columns if column.may_be_number):
+                    observe_notation(_series_of(batch, column.name), undeclared)
+            evidence.decimal_marks = evidence.decimal_marks or undeclared.decimal_marks
             self._evidence[origin] = evidence
         return self._evidence[origin]
 
@@ -114,7 +117,7 @@ def cast_batch(batch: RawBatch, columns: Sequence[Column], notation: Notation) -
         except BadRow as bad:
             (cell,) = series.slice(bad.index, 1).to_list()
             value = "the value" if cell in (None, "") else shown(cell)
-            raise DataError(f"{batch.where(bad.index)}, column '{column.name}': {value} {bad.reason}.") from None
+            raise DataError(f"{batch.cell(bad.index, column.name)}: {value} {bad.reason}.") from None
         except TABLE_ERRORS as error:
             raise DataError(
                 f"{batch.origin}, column '{column.name}': {series.dtype} cannot be read as {column.type}: {error}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from slaterank.config import Config
+from slaterank.errors import DataError
 from slaterank.logs.labels import Targets
 from slaterank.logs.pages import Pages
 from slaterank.logs.positions import page_start_positions, shuffled_rows
@@ -43,6 +44,21 @@ class Audit:
     def in_upstream_order(self) -> bool:
         """Whether the slot and the upstream rank are one and the same, so that their effects cannot be told apart."""
         return self.counts["neighbours in order"] >= _NEARLY_ALL * self.counts["ranked neighbours"] > 0
+
+    def refuse_unshown_rows(self, origin: str) -> None:
+        """Rows without a position that hardly ever have a positive were never shown, and are no negatives."""
+        counts = self.counts
+        label = self.config.labels[0]
+        found = counts["positive without a position"]
+        shown_rate = (counts[f"positive {label}"] - found) / max(counts["rows"] - counts["no position"], 1)
+        expected = counts["no position"] * shown_rate
+        if expected >= _FEWEST_PAGES and found < expected / 10:
+            raise DataError(
+                f"{origin}: {counts['no position']:,} rows lack a position in '{self.config.columns.position}',"
+                " and only"
+                f" {found:,} of them have a {label}. So they seem to have been retrieved and not shown. Set"
+                " data.skip_unshown: true, or give them their positions."
+            )
 
     def report(self, origin: str) -> None:
         for finding in self.findings():
@@ -112,6 +128,9 @@ class Audit:
         _, is_later, is_clear = page_start_positions(pages, self.config)
         self.counts["repeated positions"] += int(np.logical_or.reduceat(repeats, pages.starts).sum())
         self.counts["no position"] += int(np.isnan(positions).sum())
+        self.counts["positive without a position"] += int(
+            Targets(self.config).positives(pages)[np.isnan(positions), 0].sum()
+        )
         self.counts["later pages"] += int(is_later.sum())
         self.counts["unclear later pages"] += int((is_later & ~is_clear).sum())
 

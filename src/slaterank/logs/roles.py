@@ -1,14 +1,27 @@
 """The columns that have a role in a log, and how each is read."""
 
 import re
+import unicodedata
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from slaterank.config import Config
 from slaterank.io import cells
-from slaterank.io.cast import ID_LIST, convert_cells, id_column, label_column, number_column, raw_column, time_column
+from slaterank.io.cast import (
+    ID_LIST,
+    convert_cells,
+    id_column,
+    label_column,
+    names_ids,
+    number_column,
+    plain_cells,
+    raw_column,
+    time_column,
+)
 from slaterank.io.columns import Column, StandIn
 from slaterank.io.notation import Notation
 
@@ -20,7 +33,8 @@ SHUFFLE_CHANCE = "shuffle_chance"
 SHUFFLE_SET = "shuffle_set"  # the first slot of the answer that a row was in
 
 _DECIMAL = re.compile(r"-?\d+\.\d+")
-_TRUTH_VALUES = {"true": "1", "yes": "1", "Yes": "1", "t": "1", "false": "0", "no": "0", "No": "0", "f": "0"}
+_TRUTH_VALUES = {"true": "1", "yes": "1", "t": "1", "false": "0", "no": "0", "f": "0"}
+_FLOAT32_CHARACTERS = 10  # a number that is written with no more was not widened from one
 
 
 def page_column(config: Config) -> Column:
@@ -71,24 +85,42 @@ def rule_column(config: Config, name: str) -> Column:
     """Any column as the list of values that rules compare. The cell of a category is never split."""
     feature = config.features.get(name)
     is_single = name == config.columns.item or (feature is not None and feature.kind in ("category", "text"))
-    return Column("rule", name, _rule_lists, size=1 if is_single else None)
+    cast = partial(_rule_lists, is_id=holds_ids(config, name))
+    return Column("rule", name, cast, size=1 if is_single else None, may_be_number=feature is None)
 
 
-def rule_value(value: Any) -> str | None:
-    """One spelling for each value, so that `false`, 0 and "no" agree, and so do 9.5 and "9.50"."""
+def holds_ids(config: Config, name: str) -> bool:
+    roles = config.columns
+    return name in (roles.item, roles.user, roles.page, roles.product, roles.visitor) or names_ids(name)
+
+
+def rule_value(value: Any, is_id: bool = False) -> str | None:
+    """One spelling for each value, so that `false`, 0 and "no" agree, and so do 9.5 and "9.50", or `DE` and `de`.
+
+    An id matches only exactly.
+    """
     text = cells.to_id(value) if not isinstance(value, float) or abs(value) < 2**53 else repr(value)
-    if text and _DECIMAL.fullmatch(text):
-        text = repr(float(text))
-    return _TRUTH_VALUES.get(text or "", text)
+    if text is None or is_id:
+        return text
+    if _DECIMAL.fullmatch(text):
+        return _shortest(float(text))
+    text = unicodedata.normalize("NFC", text).casefold()
+    return _TRUTH_VALUES.get(text, text)
 
 
-def rule_values(cell: Any, is_single: bool) -> list[str] | None:
+def rule_values(cell: Any, is_single: bool, is_id: bool = False) -> list[str] | None:
     entries = [cell] if is_single else cells.split_list(cell)
-    values = [text for entry in entries or () if (text := rule_value(entry)) is not None]
+    values = [text for entry in entries or () if (text := rule_value(entry, is_id)) is not None]
     return values if values or (entries == [] and not is_single) else None
 
 
-def _rule_lists(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
-    if series.dtype == pl.Float32:
-        series = series.cast(pl.String)
-    return convert_cells(series, lambda cell: rule_values(cell, column.size == 1), ID_LIST)
+def _shortest(number: float) -> str:
+    """A Float32 column holds 4.1 as 4.0999999, which is 4.1 to its owner."""
+    text = repr(number)
+    is_widened = len(text) > _FLOAT32_CHARACTERS and abs(number) < 2**24 and float(np.float32(number)) == number
+    return repr(float(str(np.float32(number)))) if is_widened else text
+
+
+def _rule_lists(series: pl.Series, column: Column, notation: Notation, is_id: bool) -> pl.Series:
+    series = series if is_id else plain_cells(series, column, notation)
+    return convert_cells(series, lambda cell: rule_values(cell, column.size == 1, is_id), ID_LIST)

@@ -42,11 +42,19 @@ class Answer:
 class PageRequest:
     """A request, resolved against one model and its policy."""
 
-    def __init__(self, ranker: Ranker, request: RankRequest, listed: CandidateList | None = None) -> None:
+    def __init__(
+        self,
+        ranker: Ranker,
+        request: RankRequest,
+        listed: CandidateList | None = None,
+        past_items: dict[str, Fields] | None = None,
+    ) -> None:
+        """`past_items` has the current fields of the histories' items, where they differ from the catalogue's."""
         config = ranker.config
         check_against(config, request)
         self._ranker = ranker
         self._request = request
+        self._past_items = past_items
         self._listed = listed or CandidateList.of(request, config.columns.item)
         self._pinned_slots = self._listed.pinned_slots(request)
         self._earlier = len(self._listed.shown)
@@ -109,10 +117,15 @@ class PageRequest:
         return parse_field(given, f"context.{name}", RuleColumn(self._ranker.config, name).parse)
 
     def _offers(self) -> Offers:
-        notation = self._ranker.notation
-        return self._ranker.offers(
-            block_of_request(self._request.context or {}, self._listed.items, self._parsers, notation)
-        )
+        ranker = self._ranker
+        block = block_of_request(self._request.context or {}, self._listed.items, self._parsers, ranker.notation)
+        if self._past_items:
+            encoder = ranker.encoder
+            key = ranker.config.columns.item
+            rows = {f"the stored item {name}": fields | {key: name} for name, fields in self._past_items.items()}
+            listed = [own for own in encoder.parsers if own.column.name in (key, *encoder.statistics.listed)]
+            block.past_items = block_of_request({}, rows | {"padding": {}}, listed, ranker.notation)
+        return ranker.offers(block)
 
     def _candidates(self, offers: Offers, terms: Terms) -> Candidates:
         candidates = offers.candidates(self._ranker.encoder.layout.targets, [terms])
@@ -171,9 +184,8 @@ def answer_request(
     beam: int = 1,
     shortlist: int = 0,
     exploration: Exploration | None = None,
-    listed: CandidateList | None = None,
 ) -> Answer:
-    return PageRequest(ranker, request, listed).answer(beam, shortlist, exploration)
+    return PageRequest(ranker, request).answer(beam, shortlist, exploration)
 
 
 def _fill_upstream_ranks(ranker: Ranker, listed: CandidateList) -> None:

@@ -60,9 +60,12 @@ def predict_frames(ranker: Ranker, source: Source, workers: Workers) -> Iterator
 def rank_frames(
     ranker: Ranker, source: Source, search: Search, explains: bool, workers: Workers
 ) -> Iterator[pl.DataFrame]:
-    for sentence in ranker.mismatched_rules():
-        log.warning(sentence)
     pages = Log(source, ranker.config, [*echo_columns(ranker.config), *ranking_columns(ranker)], within=[])
+    watch = ranker.rule_watch()
+    for chunk in pages if watch.columns else ():
+        watch.see_frame(chunk.frame)
+    for sentence in watch.sentences(of_unseen_columns=False):
+        log.warning(sentence)
     return _in_input_order(workers.map(_rank_pages, _RankJob(PortableRanker(ranker), search, explains), pages), pages)
 
 
@@ -110,11 +113,6 @@ class FileOffers:
         empty = self.offers.empty_columns(book.rules)
         empty += [name for name, cells in zip(book.when_columns, when_cells, strict=True) if not any(cells)]
         self.encoded.issues.update({("no rule values", name): rows for name in empty})
-        for own in book.rules:
-            is_listed = ranker.encoder.catalogue and ranker.encoder.catalogue.key_of(own.rule.column)
-            is_open = own.rule.column == ranker.config.columns.item or own.rule.column in ranker.config.features
-            if not is_listed and not is_open and (sentence := own.mismatch(self.offers.cells(own.rule.column).values)):
-                self.encoded.issues["mismatch", sentence] += rows
 
 
 def shown_slots(ranker: Ranker, pages: Pages) -> np.ndarray:
@@ -137,9 +135,7 @@ def report_issues(issues: DataIssues, origin: str, rows: int) -> None:
         log.warning(f"{origin}: these features are missing in every row: {', '.join(empty)}.")
     if empty := [name for (what, name), count in issues.items() if what == "no rule values" and count == rows]:
         log.warning(f"{origin}: no candidate has a value in these rules' columns: {', '.join(empty)}.")
-    for (what, name), count in issues.items():
-        if what == "mismatch" and count == rows:
-            log.warning(f"{origin}: {name}")
+    for (what, _), count in issues.items():
         if count and what in _ISSUE_NOTES:
             log.warning(f"{origin}: {count:,} rows {_ISSUE_NOTES[what]}.")
 
@@ -164,10 +160,9 @@ def _rank_pages(job: _RankJob, pages: Pages) -> Result:
 
     columns: dict[str, Any] = {"rank": placed.slot + 1, "value": placed.value}
     columns |= ranker.label_columns(placed.probabilities)
-    if rules := ranker.rule_book.rules:
+    if ranker.rule_book.rules:
         columns["breaks_rule"] = placed.breaks_rule
-        if job.explains or any(rule.form != "at_most" for rule in rules):
-            columns["rule"] = pl.Series(placed.rule.tolist(), dtype=pl.String)
+        columns["rule"] = pl.Series(placed.rule.tolist(), dtype=pl.String)
     if job.explains:
         columns |= {f"why_{part}": values for part, values in explain(ranker, candidates, placed).items()}
     counts = {

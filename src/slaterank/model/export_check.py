@@ -26,11 +26,7 @@ _KEPT_VALUE = 0.99
 
 def check_export(original: Ranker, exported: Ranker) -> None:
     """Both backends of an int8 export are checked, since the machine that serves it may have either."""
-    sample = original.sample_rows()
-    targets = original.encoder.layout.targets
-    rows = np.arange(_LENGTHS.sum()) % len(sample.ids)
-    weights = np.broadcast_to(targets.gains[:, -1], (len(rows), len(targets)))
-    candidates = Candidates(sample.take(rows), _LENGTHS, weights, Constraints.none(len(rows)))
+    candidates = _candidates(original)
     graphs_alone = replace(exported, export=exported.export and replace(exported.export, step_weights={}))
     scorers = {own.backend.name: own for own in (graphs_alone.scorer, exported.scorer)}
     for name, scorer in scorers.items():
@@ -51,11 +47,24 @@ def check_export(original: Ranker, exported: Ranker) -> None:
         )
 
 
-def _compare(reference: Scorer, scorer: Scorer, candidates: Candidates) -> tuple[np.ndarray, float]:
+def shortlist_holds(original: Ranker, exported: Ranker, shortlist: int) -> bool:
+    return _compare(original.scorer, exported.scorer, _candidates(original), shortlist)[1] >= _KEPT_VALUE
+
+
+def _candidates(ranker: Ranker) -> Candidates:
+    sample = ranker.sample_rows()
+    targets = ranker.encoder.layout.targets
+    rows = np.arange(_LENGTHS.sum()) % len(sample.ids)
+    weights = np.broadcast_to(targets.gains[:, -1], (len(rows), len(targets)))
+    return Candidates(sample.take(rows), _LENGTHS, weights, Constraints.none(len(rows)))
+
+
+def _compare(reference: Scorer, scorer: Scorer, candidates: Candidates, shortlist: int = 0) -> tuple[np.ndarray, float]:
     """The errors of `scorer`'s logits, as shown and as decoded, and what its pages are worth to `reference`."""
     inputs = candidates.inputs
     sizes = np.minimum(_LENGTHS, _PAGE_SIZE)
-    best, placed = (build_pages(own, candidates, Search(_PAGE_SIZE)) for own in (reference, scorer))
+    best = build_pages(reference, candidates, Search(_PAGE_SIZE))
+    placed = build_pages(scorer, candidates, Search(_PAGE_SIZE, shortlist=shortlist))
     true_logits = reference.shown_logits(inputs.take(placed.row), sizes)
     errors = [
         placed.logits - true_logits,

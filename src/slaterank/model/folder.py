@@ -26,7 +26,7 @@ from slaterank.io.objects import ObjectPath
 from slaterank.io.storage import Place, remove_tree, size_and_time
 from slaterank.model.migrations.v1 import stranded_folder
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "slaterank.json"
 CONFIG = "config.yaml"
 STAGING = ".slaterank-new"
@@ -55,8 +55,13 @@ def read_folder(place: Place, read_file: ReadFile | None = None) -> tuple[Manife
                 raise
 
 
-def version_of(manifest: Manifest, files: Files) -> str:
-    return hashlib.sha256(json.dumps(manifest.files).encode() + bytes(files[CONFIG])).hexdigest()[:12]
+def version_of(files: Files, checksums: dict[str, str] | None = None) -> str:
+    described = json.dumps(_checksums(files) if checksums is None else checksums).encode()
+    return hashlib.sha256(described + bytes(files[CONFIG])).hexdigest()[:12]
+
+
+def _checksums(files: Files) -> dict[str, str]:
+    return {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items()) if name != CONFIG}
 
 
 def read_checked(file: Place, checksum: str) -> bytes:
@@ -100,8 +105,7 @@ def check_target(place: Place) -> None:
 
 def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None) -> Manifest:
     """A second writer waits for the first."""
-    checksums = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items()) if name != CONFIG}
-    manifest = Manifest(format=FORMAT, files=checksums, rank=rank)
+    manifest = Manifest(format=FORMAT, files=_checksums(files), rank=rank)
     try:
         if isinstance(place, ObjectPath):
             check_target(place)

@@ -5,13 +5,13 @@ from pathlib import Path
 import polars as pl
 
 from slaterank.config import Config
-from slaterank.config.policy import load_policy
 from slaterank.io.reading import Source
+from slaterank.io.settings_files import load_policy
 from slaterank.io.storage import locate
 from slaterank.model.batch import predict_frames, rank_frames
 from slaterank.model.forking import check_polars_runs
 from slaterank.model.ranker import Ranker
-from slaterank.model.storing import open_ranker, save_ranker
+from slaterank.model.storing import save_ranker
 from slaterank.workers import open_workers
 
 
@@ -64,8 +64,3 @@ class Model:
     def save(self, path: str | Path) -> None:
         """Write the model folder. A model that is already there is replaced; anything else is refused."""
         save_ranker(self.internal, locate(path))
-
-
-def load(path: str | Path, items: Source = None) -> Model:
-    """Open a trained or exported model folder. `items` replaces its catalogue with a newer one."""
-    return Model(open_ranker(locate(path), items))

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,17 +20,16 @@ from slaterank.decoding.scorer import PositionBias, Scorer
 from slaterank.features.block import Block
 from slaterank.features.columns import RuleColumn
 from slaterank.features.encoder import Encoder
-from slaterank.features.kinds.category import Category
 from slaterank.features.layout import Inputs
 from slaterank.io.arrays import Arrays, Buffer
 from slaterank.io.notation import Notation
 from slaterank.model.migrations.v1 import made_up_rows
+from slaterank.model.rule_watch import RuleWatch
 from slaterank.model.seen import SeenPages
 from slaterank.model.terms import Offers, RuleBook
 
 log = logging.getLogger(__name__)
 
-_MANY_VALUES = 200_000  # a column with more is not searched for a rule's values
 _LARGEST_ERROR_TO_CHARGE = 0.4
 
 
@@ -47,6 +46,7 @@ class Record(BaseModel):
     missing_rates: dict[str, float] = {}  # per feature, for the warnings of drift
     unknown_rates: dict[str, float] = {}
     int8: bool = False
+    shortlist: int = 0  # that a deployment's export was checked with, and that its server uses
     competition: dict[str, tuple[float, float]] = {}  # per label: λ as the shuffles measured it, and its standard error
     graph_format: int | None = None  # set where the graphs were exported by an earlier release
 
@@ -130,12 +130,11 @@ class Ranker:
             log.warning(f"The policy's {problem.rstrip('.')}. That entry is skipped, and the rest holds.")
         return ranker
 
-    def mismatched_rules(self) -> list[str]:
-        """A sentence for each rule that no item of the catalogue, or else of the training log, could match."""
-        known = {
-            name: self._known_values(name) for name in {own.rule.column for own in self.rule_book.rules if own.selector}
-        }
-        return list(filter(None, (own.mismatch(known.get(own.rule.column, ())) for own in self.rule_book.rules)))
+    def rule_watch(self) -> RuleWatch:
+        """It has seen the values of the catalogue and of the training log."""
+        watch = RuleWatch(self.rule_book)
+        watch.see_model(self.encoder)
+        return watch
 
     def rule_columns(self, rules: Sequence[BoundRule]) -> list[RuleColumn]:
         return [RuleColumn(self.config, name) for name in dict.fromkeys(own.rule.column for own in rules)]
@@ -154,26 +153,6 @@ class Ranker:
     def sample_rows(self) -> Inputs:
         """Encoded rows that are typical of its training."""
         return self.sample or made_up_rows(self.encoder.layout)
-
-    def _known_values(self, name: str) -> Collection[str]:
-        """Nothing for ids and numbers, of which a new one is usual."""
-        catalogue = self.encoder.catalogue
-        feature = self.encoder.features.declared.get(name)
-        if name == self.config.columns.item or (feature and feature.nature == "number"):
-            return ()
-        if catalogue and (key := catalogue.key_of(name)):
-            values = catalogue.column(key)
-        elif isinstance(feature, Category) and feature.spec.kind != "text":
-            values = feature.vocabulary.table["id"].combine_chunks()
-        else:
-            return ()
-        distinct = (values.flatten() if hasattr(values, "offsets") else values).unique()
-        parse = RuleColumn(self.config, name).parse
-        return (
-            {text for value in distinct.to_pylist() for text in parse(value) or ()}
-            if len(distinct) < _MANY_VALUES
-            else ()
-        )
 
     def _open_scorer(self, threads: int | None) -> Scorer:
         """Each backend is imported only when it is used, since PyTorch may be absent."""

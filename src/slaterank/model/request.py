@@ -42,8 +42,8 @@ class RankRequest(BaseModel):
     pins: Annotated[dict[str, Slot], Field(max_length=limits.REQUEST_ITEMS)] | None = None
     explain: StrictBool | None = None
     shown: Annotated[list[Any], Field(max_length=limits.REQUEST_ITEMS)] | None = None
-    arm: Any = None  # a caller may use these two names for its own ends, so any other value is ignored
-    explore: Any = None
+    arm: Any = None  # a caller may use this name for its own ends, so any other value is ignored
+    explore: StrictBool | None = None
 
 
 def parse_object(body: bytes, key: str) -> Fields:
@@ -57,15 +57,10 @@ def parse_object(body: bytes, key: str) -> Fields:
 
 
 def parse_request(body: bytes) -> RankRequest:
-    fields = parse_object(body, "items")
-    foreign = {} if isinstance(fields.get("shown"), list | None) else {"shown": fields.pop("shown")}
     try:
-        request = RankRequest.model_validate(fields)
+        return RankRequest.model_validate(parse_object(body, "items"))
     except ValidationError as error:
         raise DataError(_describe(error.errors()[0])) from None
-    assert request.model_extra is not None
-    request.model_extra.update(foreign)  # ignored and named, like any field that is not ours
-    return request
 
 
 class _Entry(NamedTuple):

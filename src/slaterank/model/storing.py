@@ -31,7 +31,7 @@ from slaterank.model.seen import SeenPages
 
 STATE = "state.json"
 # `rank` and `gate` may be edited in place. They do not come last, so that a half-written file always lacks a section.
-_SECTIONS = ("data", "columns", "labels", "gains", "amounts", "groups", "model", "rank", "gate", "train")
+_SECTIONS = ("data", "columns", "labels", "gains", "amounts", "events", "groups", "model", "rank", "gate", "train")
 
 
 class State(BaseModel):
@@ -46,7 +46,7 @@ def save_ranker(ranker: Ranker, place: Place, keeps_edits: bool = False) -> str:
         if keeps_edits:
             ranker = with_config(ranker, with_edits_of(place, ranker.config))
         files = to_files(ranker)
-        return version_of(write_folder(place, files, as_trained), files)
+        return version_of(files, write_folder(place, files, as_trained).files)
 
 
 def open_ranker(
@@ -55,7 +55,7 @@ def open_ranker(
     manifest, files = read_folder(place, read_file)
     try:
         ranker = of_files(upgrade_files(manifest.format, files))
-        ranker.version = version_of(manifest, files)
+        ranker.version = version_of(files, manifest.files)
         ranker.threads = threads
         _ = ranker.scorer
     except ModuleNotFoundError as error:

@@ -37,26 +37,27 @@ class RuleBook:
     """A model's rules and value, with a policy's. An entry of the policy that the model cannot serve is `skipped`."""
 
     def __init__(self, config: Config, policy: Policy | None = None) -> None:
+        self.config = config
         self.policy = policy
         self.version = policy.version if policy else None
         self.skipped: list[str] = []
-        self.rules = list(map(BoundRule, config.rank.rules))
+        self.rules = [BoundRule(rule, config) for rule in config.rank.rules]
         self.policy_rules: list[BoundRule] = []
         self._values: list[tuple[Condition, dict[str, float]]] = []
         for at, rule in enumerate(policy.rules if policy else []):
             try:
                 check_servable(config, [rule], f"rules[{at}]")
-                self.policy_rules.append(BoundRule(rule))
+                self.policy_rules.append(BoundRule(rule, config))
             except ConfigError as error:
                 self.skipped.append(str(error))
         for at, entry in enumerate(policy.values if policy else []):
             try:
                 check_value(config, entry.value, f"values[{at}]")
                 check_comparable(config, entry.when or {}, f"values[{at}]")
-                self._values.append((Condition(entry.when), entry.value))
+                self._values.append((Condition(entry.when, config), entry.value))
             except ConfigError as error:
                 self.skipped.append(str(error))
-        self._values.append((Condition(None), config.value))
+        self._values.append((Condition(None, config), config.value))
         self.rules += self.policy_rules
         self.when_columns = self._when_columns()
 
@@ -67,9 +68,9 @@ class RuleBook:
     def with_request(self, rules: Sequence[Rule] | None, value: dict[str, float] | None) -> "RuleBook":
         book = copy(self)
         if value:
-            book._values = [(Condition(None), value)]  # noqa: SLF001
+            book._values = [(Condition(None, self.config), value)]  # noqa: SLF001
         if rules:
-            book.rules = [*self.rules, *map(BoundRule, rules)]
+            book.rules = [*self.rules, *(BoundRule(rule, self.config) for rule in rules)]
             book.when_columns = list({*self.when_columns, *(name for rule in rules for name in rule.when or {})})
         return book
 
@@ -77,9 +78,12 @@ class RuleBook:
         rules = [rule for rule in self.rules if rule.condition.holds(context)]
         return Terms(rules, next(value for condition, value in self._values if condition.holds(context)))
 
+    @property
+    def conditions(self) -> list[Condition]:
+        return [*(rule.condition for rule in self.rules), *(condition for condition, _ in self._values)]
+
     def _when_columns(self) -> list[str]:
-        conditions = [*(rule.condition for rule in self.rules), *(condition for condition, _ in self._values)]
-        return list(dict.fromkeys(name for condition in conditions for name in condition.selectors))
+        return list(dict.fromkeys(name for condition in self.conditions for name in condition.selectors))
 
 
 def check_servable(config: Config, rules: Sequence[Rule], where: str) -> None:

@@ -1,6 +1,6 @@
 """Stage 5: a shard's pages as the network's inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from zlib import crc32
@@ -19,7 +19,7 @@ from slaterank.logs.pages import Pages
 from slaterank.logs.positions import first_slots
 from slaterank.preparation.count import CountJob, page_index
 from slaterank.preparation.merge import Merged
-from slaterank.preparation.regroup import read_pages
+from slaterank.preparation.regroup import FINGERPRINT, read_pages
 from slaterank.preparation.runs import DAY
 from slaterank.preparation.shards import Examples, RecordFormat, Segment, write_shard
 from slaterank.preparation.workspace import Workspace
@@ -33,6 +33,7 @@ class EncodedShard(BaseModel):
     segments: list[Segment] = []
     moments: list[list[float]] = []  # of the derived inputs: their sums, and their sums of squares
     issues: list[tuple[str, str, int]] = []
+    left_out: list[int] = []  # the fingerprints of validation pages that are also trained on
     digest: int = 0  # of all but the dense inputs, whose last bits may differ between machines
 
 
@@ -53,6 +54,7 @@ class EncodeTask:
     pages_key: str
     counts_key: str | None  # None for validation pages, which see the model's own counts
     is_held_out: bool = False
+    left_out: Sequence[int] = ()
 
 
 def read_encoder(workspace: Workspace, config: Config, merged: Merged) -> Encoder:
@@ -73,7 +75,9 @@ def encode_shard(job: EncodeJob, task: EncodeTask) -> EncodedShard:
         )
     elif task.is_held_out:
         pages = pages.select(selection.is_held_out(page_index(pages)))
-    result = EncodedShard(key=task.key, pages_key=task.pages_key)
+    else:
+        pages = pages.select(~np.isin(pages.per_page(FINGERPRINT), task.left_out))
+    result = EncodedShard(key=task.key, pages_key=task.pages_key, left_out=list(task.left_out))
     if len(pages.frame):
         days = pages.per_page(DAY)
         record_format = RecordFormat(job.encoder, job.from_catalogue)

@@ -3,10 +3,8 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import numpy as np
-import polars as pl
 from pydantic import BaseModel
 
 from slaterank.config import Config, changed
@@ -17,25 +15,22 @@ from slaterank.features.encoder import Encoder
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.text.terms import FOLDING
 from slaterank.io.atomic import check_writable, locked_folder, write_bytes
-from slaterank.io.cast import id_column, number_column
 from slaterank.io.columns import Column, merge_columns
-from slaterank.io.formats.raw import find_name
-from slaterank.io.reading import Source, describe, is_stored, whole_files
+from slaterank.io.reading import Source, describe, is_stored
 from slaterank.io.storage import Place, locate
-from slaterank.io.typed import TypedReader, check_source
+from slaterank.io.typed import check_source
 from slaterank.logs import roles
-from slaterank.logs.currencies import currency_column, currency_warning
-from slaterank.logs.pages import HASH
 from slaterank.logs.positions import position_base
 from slaterank.model.ranker import Ranker
 from slaterank.model.seen import SeenPages
+from slaterank.preparation import checks
 from slaterank.preparation.count import Counted, CountJob, ShardTask, count_shard
 from slaterank.preparation.encode import EncodedShard, EncodeJob, EncodeTask, encode_shard, read_encoder
 from slaterank.preparation.merge import Merge, Merged
 from slaterank.preparation.parse import Parsed, ParseJob, input_files, parse_split, parse_tasks
 from slaterank.preparation.prepared import Manifest, Prepared, has_same_network, read_manifest, settings_of
-from slaterank.preparation.regroup import Regrouped, RegroupJob, plan_shards, read_index, regroup
-from slaterank.preparation.selection import Selection, select_pages
+from slaterank.preparation.regroup import Regrouped, RegroupJob, plan_shards, regroup
+from slaterank.preparation.selection import select_pages
 from slaterank.preparation.workspace import MANIFEST, STAGES, Workspace, key_of
 from slaterank.workers import Workers
 
@@ -120,13 +115,14 @@ class _Preparation:
         )
         shards = self._pages("train")
         valid_shards = self._pages("valid") if self.sources.valid is not None else []
+        shared = checks.shared_pages(self.workspace, shards, valid_shards, describe(self.sources.valid))
+        valid_shards = [shard for shard in valid_shards if len(shared[shard.key]) < shard.pages]
         seen = start.training.seen if start and start.training else SeenPages()
         may_skip = start is not None and has_same_network(start.config, config)
-        holds_out = self.sources.valid is None and config.train.order != "time"
+        holds_out = not valid_shards and config.train.order != "time"
         selection = select_pages(self.workspace, shards, seen, may_skip, holds_out, self._origin)
         if selection is None:
             return manifest.model_copy(update={"skips_seen": True})
-        self._warn_of_shared_pages(shards, valid_shards, selection)
         job = CountJob(
             self.workspace,
             config,
@@ -146,7 +142,10 @@ class _Preparation:
         features = FeatureSet(config).declared
         manifest.from_catalogue = [n for n, f in features.items() if f.column.key in listed.keys() - self._with_values]
         manifest.train, manifest.valid = self._encode(
-            EncodeJob(job, manifest.encoder, manifest.from_catalogue), shards, counted, valid_shards
+            EncodeJob(job, manifest.encoder, manifest.from_catalogue),
+            shards,
+            counted,
+            {shard.key: shared[shard.key] for shard in valid_shards},
         )
         return manifest
 
@@ -189,24 +188,18 @@ class _Preparation:
         if role == "valid" and config.columns.time:  # validation pages need no time
             config = config.model_copy(update={"columns": config.columns.model_copy(update={"time": None})})
             columns = [column for column in columns if column.type != "time"]
-        job = ParseJob(self.workspace, config, source, columns)
+        features = {
+            name for name in config.features if name != config.columns.item
+        }  # one file may lack them, but not all
+        lenient = [replace(own, optional=own.optional or (own.name in features and not own.filled)) for own in columns]
+        job = ParseJob(self.workspace, config, source, lenient)
         workers = self.workers if is_stored(source) else Workers()
         parts = self.workspace.run("parsed", parse_split, Parsed, job, parse_tasks(job, role), workers)
         self._check_parts(parts, columns, role)
         regrouping = RegroupJob(self.workspace, config, describe(source))
         tasks = plan_shards(regrouping, parts, self._columns(), self.workers)
         shards = self.workspace.run("pages", regroup, Regrouped, regrouping, tasks, self.workers)
-        if long_pages := sum(shard.long_pages for shard in shards):
-            log.warning(
-                f"{describe(source)}: {long_pages:,} page ids have rows a day or more apart."
-                " If ids start again each day,"
-                " make them unique: rows with one id are read as one page."
-            )
-        if misdated := sum(shard.misdated_pages for shard in shards):
-            log.warning(
-                f"{describe(source)}: {misdated:,} pages are dated far from all the others in '{config.columns.time}'."
-                " They count for the nearest usual day. Check the clock that wrote them."
-            )
+        checks.check_page_times(shards, config, describe(source))
         return [shard for shard in shards if shard.pages]
 
     def _check_parts(self, parts: list[Parsed], columns: list[Column], role: str) -> None:
@@ -221,67 +214,13 @@ class _Preparation:
                         " but this vector has length"
                         f" {self._widths[key]}. Use one embedding throughout."
                     )
+        checks.report_absent_features(parts, columns)
         if role == "train":
-            self._warn_of_absent_columns(names)
-            self._warn_of_unnamed_shuffling(names)
-            self._warn_of_currencies(names)
-
-    def _warn_of_currencies(self, names: list[str]) -> None:
-        """From the first rows of some files, or else from the catalogue."""
-        price = self.config.columns.price
-        listed = [key.partition(":")[2] for key in self._catalogue.keys] if self._catalogue else []
-        for source, own in ((self.sources.train, names), (self.sources.items, listed)):
-            name = currency_column(own)
-            if source is None or not (price and name and find_name(price, own)):
-                continue
-            columns = [
-                roles.item_column(self.config),
-                id_column(name, optional=True),
-                number_column(price, optional=True),
-            ]
-            reader = TypedReader(source, columns, self.config.data.csv)
-            splits = whole_files(source)
-            frames = [frame for split in splits[:: 1 + len(splits) // 20] for frame in islice(reader.read(split), 4)]
-            _, currencies, prices = pl.concat(frames)
-            if warning := currency_warning(name, currencies, price, prices):
-                log.warning(f"{describe(source)}: {warning}")
-
-    def _warn_of_unnamed_shuffling(self, names: list[str]) -> None:
-        config = self.config
-        if "shuffled" in names and not config.columns.shuffled and "shuffled" not in config.features:
-            log.warning(
-                f"{self._origin} has a column 'shuffled', which the config does not name. If it marks rows that were"
-                " shown in a random order, set columns.shuffled: without it they count as the live ranker's order."
-            )
-
-    def _warn_of_absent_columns(self, names: list[str]) -> None:
-        for column in dict.fromkeys(rule.column for rule in self.config.rank.rules):
-            if not find_name(column, names) and not (self._catalogue and self._catalogue.key_of(column)):
-                log.warning(
-                    f"The rules' column '{column}' is not in the log or the catalogue. Candidates must bring it."
-                )
-        for role in ("shuffled", "upstream_rank", "revenue"):
-            if (name := getattr(self.config.columns, role)) and not find_name(name, names):
-                lack = f"{self._origin} has no column '{name}', which columns.{role} names."
-                if name == roles.SHUFFLED:
-                    log.info(f"{lack} That is fine before a launch, since the server's log will have it.")
-                else:
-                    log.warning(lack)
-
-    def _warn_of_shared_pages(
-        self, shards: list[Regrouped], valid_shards: list[Regrouped], selection: Selection
-    ) -> None:
-        if not valid_shards:
-            return
-        valid = np.sort(np.concatenate([read_index(self.workspace, shard.key)[HASH] for shard in valid_shards]))
-        shared = 0
-        for index in (read_index(self.workspace, shard.key) for shard in shards):
-            hashes = index[HASH].to_numpy()[selection.is_trained_on(index)]
-            shared += int((valid.searchsorted(hashes, "right") > valid.searchsorted(hashes)).sum())
-        if shared:
-            log.warning(
-                f"{describe(self.sources.valid)}: {shared:,} validation pages are also in training, which flatters it."
-            )
+            checks.warn_of_absent_columns(self.config, names, self._catalogue, self._origin)
+            checks.refuse_unnamed_shuffling(self.config, self.sources.train, names)
+            checks.refuse_several_currencies(self.config, self.sources.train, names)
+            listed = [key.partition(":")[2] for key in self._catalogue.keys] if self._catalogue else []
+            checks.refuse_several_currencies(self.config, self.sources.items, listed)
 
     def _rates_by_day(self, shards: list[Regrouped]) -> bool:
         continued = self.config.train.order == "time" or (
@@ -312,6 +251,7 @@ class _Preparation:
     def _merge(self, job: CountJob, counted: list[Counted]) -> Merged:
         merge = Merge(job, counted, self.start.encoder if self.start else None, self._origin)
         audit = merge.audit
+        audit.refuse_unshown_rows(self._origin)
         audit.report(self._origin)
         if unclear := audit.counts["later pages" if job.position_base is None else "unclear later pages"]:
             log.warning(
@@ -333,14 +273,19 @@ class _Preparation:
         return None
 
     def _encode(
-        self, job: EncodeJob, shards: list[Regrouped], counted: list[Counted], valid_shards: list[Regrouped]
+        self, job: EncodeJob, shards: list[Regrouped], counted: list[Counted], left_out: dict[str, list[int]]
     ) -> tuple[list[EncodedShard], list[EncodedShard]]:
+        """`left_out` has each validation shard's key, with its pages that are also trained on."""
+
         def task(shard: Regrouped, counts_key: str | None, is_held_out: bool = False) -> EncodeTask:
             key = key_of(job.merged.key, job.from_catalogue, shard.key, counts_key, is_held_out)
             return EncodeTask(key, shard.key, counts_key, is_held_out)
 
         train = [task(shard, own.key) for shard, own in zip(shards, counted, strict=True) if own.days]
-        valid = [task(shard, None) for shard in valid_shards]
+        valid = [
+            EncodeTask(key_of(job.merged.key, job.from_catalogue, key, own), key, None, left_out=own)
+            for key, own in left_out.items()
+        ]
         valid += [task(shard, None, True) for shard in shards if job.counting.selection.cut_for(shard)]
         results = self.workspace.run("shards", encode_shard, EncodedShard, job, train + valid, self.workers)
         return results[: len(train)], [shard for shard in results[len(train) :] if shard.segments]

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import polars as pl
 from pydantic import BaseModel
 
 from slaterank.config import Config
@@ -22,7 +23,7 @@ from slaterank.preparation.count import page_index
 from slaterank.preparation.encode import EncodedShard, read_encoder
 from slaterank.preparation.merge import Merged
 from slaterank.preparation.parse import InputFile, input_files
-from slaterank.preparation.regroup import FINGERPRINT, read_index, read_pages
+from slaterank.preparation.regroup import FINGERPRINT, page_positives, read_index, read_pages
 from slaterank.preparation.selection import Selection
 from slaterank.preparation.shards import Chunk, Examples, RecordFormat, ShardReader
 from slaterank.preparation.workspace import FORMAT, MANIFEST, Workspace
@@ -47,7 +48,9 @@ class Manifest(BaseModel):
 
 def settings_of(config: Config) -> dict[str, Any]:
     return {
-        "columns": config.columns.model_dump(exclude=None if config.columns.revenue else {"revenue"}),
+        "columns": config.columns.model_dump(
+            exclude={"product", "visitor", *(() if config.columns.revenue else ["revenue"])}
+        ),
         "data.skip_unshown": config.data.skip_unshown or None,  # unset keys are absent, as in format 2
         "labels": config.labels,
         "gains": config.model_dump(mode="json")["gains"],
@@ -64,8 +67,14 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 
 def has_same_network(old: Config, new: Config) -> bool:
+    return old.groups == new.groups and has_same_model(old, new)
+
+
+def has_same_model(old: Config, new: Config) -> bool:
+    """But perhaps for its features, which can come and go without disturbing the other weights."""
+
     def described(config: Config) -> object:
-        return config.labels, config.gains, config.groups, config.model.model_dump(exclude={"position_bias"})
+        return config.labels, config.gains, config.model.model_dump(exclude={"position_bias"})
 
     return described(old) == described(new)
 
@@ -194,6 +203,7 @@ class Prepared:
     def validation_pages(self) -> Iterator[Pages]:
         for shard in (shard for shard in self.manifest.valid if shard.segments):
             pages = read_pages(self.workspace, shard.pages_key)
+            pages = pages.select(~np.isin(pages.per_page(FINGERPRINT), shard.left_out))
             yield from (
                 pages.select(self._selection.is_held_out(page_index(pages))) if self.manifest.cut else pages
             ).chunks()
@@ -214,9 +224,8 @@ class Prepared:
             new.append(index.filter(self._selection.is_trained_on(index) & ~self._selection.is_seen(index)))
             if sum(map(len, new)) > REMEMBERED_PAGES:
                 break
-        return seen.plus(
-            *(np.concatenate([index[key].to_numpy() for index in reversed(new)]) for key in (FINGERPRINT, TIME))
-        )
+        index = pl.concat(reversed(new))
+        return seen.plus(index[FINGERPRINT].to_numpy(), index[TIME].to_numpy(), page_positives(index))
 
     def _chunks(self, shards: list[EncodedShard], day: int | None) -> list[Chunk]:
         chunks = []

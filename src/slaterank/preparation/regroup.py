@@ -13,17 +13,19 @@ from slaterank.config import Config
 from slaterank.io.atomic import replacing
 from slaterank.io.columns import Column
 from slaterank.io.string_views import batch_of
-from slaterank.logs.labels import page_fingerprints
+from slaterank.logs.labels import Targets, page_fingerprints
 from slaterank.logs.pages import HASH, ROW, TIME, Pages, shown_order, to_pages
 from slaterank.logs.positions import count_top_positions, page_start_positions
 from slaterank.logs.roles import position_columns, time_columns
 from slaterank.logs.times import usual_days
+from slaterank.model.seen import UNKNOWN
 from slaterank.preparation.parse import Parsed
 from slaterank.preparation.runs import DAY, Batches, HashRange, RunIndex, hash_ranges, read_batches
 from slaterank.preparation.workspace import Workspace, key_of
 from slaterank.workers import Workers
 
 FINGERPRINT = "@fingerprint"
+_POSITIVES = ("@first positives", "@last positives")
 MOST_SHARD_ROWS = 131_072
 _FEWEST_SHARD_ROWS = 8_192
 _SHARD_BYTES = 48 << 20
@@ -78,7 +80,13 @@ def plan_shards(job: RegroupJob, parts: list[Parsed], columns: list[Column], wor
     for task in tasks:
         task.usual_days = (first, last) if task.days[0] < first or task.days[-1] > last else None
         moved = sorted(task.moved.items())
-        settings = job.config.columns, job.config.labels, job.config.data.skip_unshown
+        settings = (
+            job.config.columns,
+            job.config.labels,
+            job.config.gains,
+            job.config.model.funnel,
+            job.config.data.skip_unshown,
+        )
         task.key = key_of(task.days, task.hashes, task.batches, moved, task.usual_days, settings)
     return tasks
 
@@ -105,7 +113,9 @@ def regroup(job: RegroupJob, task: RegroupTask) -> Regrouped:
         pl.Series(name, pages.spread(index[name].to_numpy())) for name in (FINGERPRINT, TIME)
     )
     _write(job.workspace, task.key, "arrow", frame.with_row_index(ROW))
-    _write(job.workspace, task.key, "index.arrow", index)
+    targets = Targets(config)
+    positives = np.add.reduceat(targets.positives(pages)[:, [0, targets.last]], pages.starts, dtype=np.int16)
+    _write(job.workspace, task.key, "index.arrow", index.hstack(pl.DataFrame(positives, _POSITIVES, orient="row")))
     _, is_later, is_clear = page_start_positions(pages, config)
     result = Regrouped(
         key=task.key,
@@ -127,6 +137,11 @@ def read_pages(workspace: Workspace, key: str) -> Pages:
 def read_index(workspace: Workspace, key: str) -> pl.DataFrame:
     """Each page's hash, fingerprint and time."""
     return _read(workspace, key, "index.arrow")
+
+
+def page_positives(index: pl.DataFrame) -> np.ndarray:
+    """[pages, 2]: of the first and the last label. A folder that was prepared without them knows none."""
+    return index[list(_POSITIVES)].to_numpy() if _POSITIVES[0] in index else np.full((len(index), 2), UNKNOWN)
 
 
 def _read(workspace: Workspace, key: str, ending: str) -> pl.DataFrame:

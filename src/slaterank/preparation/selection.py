@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import polars as pl
 
+from slaterank.errors import DataError
 from slaterank.logs.pages import HASH, TIME
-from slaterank.model.seen import SeenPages
-from slaterank.preparation.regroup import FINGERPRINT, Regrouped, read_index
+from slaterank.model.seen import UNKNOWN, SeenPages
+from slaterank.preparation.regroup import FINGERPRINT, Regrouped, page_positives, read_index
 from slaterank.preparation.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
+_CHANGED_SHARE = 0.2
+_CHANGED_COUNT = 10
 _HELD_OUT_SHARE = 0.1
 _HELD_OUT_PAGES = 20_000
 
@@ -56,17 +59,34 @@ def select_pages(
     if holds_out:
         selection.cut = _cut(workspace, shards, selection, pages)
     seen_pages = agreeing = 0
+    positives = np.zeros((2, 2), int)  # of the seen pages, as they were learned and as they are now
     for index in (read_index(workspace, shard.key) for shard in shards if len(seen.fingerprints)):
         is_seen = selection.is_seen(index)
         seen_pages += int(is_seen.sum())
+        learned = seen.positives_of(index[FINGERPRINT].to_numpy())
+        is_known = learned[:, 0] != UNKNOWN
+        positives += [learned[is_known].sum(axis=0), page_positives(index)[is_known].sum(axis=0)]
         agreeing += int((is_seen != selection.is_held_out(index)).sum())
     if not seen_pages or not may_skip:
         return replace(selection, replays=seen_pages > 0)
+    _refuse_changed_labels(positives[0], positives[1], origin)
     log.warning(f"{origin}: {seen_pages:,} pages are skipped, since the model was trained on them before.")
     if pages in (seen_pages, agreeing):  # all were seen, or it is the very same log with the same pages held out
         return None
     selection.skips_seen = True
     return replace(selection, cut=_cut(workspace, shards, selection, pages - seen_pages) if holds_out else None)
+
+
+def _refuse_changed_labels(learned: np.ndarray, now: np.ndarray, origin: str) -> None:
+    """Skipping such pages would keep what the model learned from their wrong labels."""
+    for which, before, after in zip(("first", "last"), learned, now, strict=True):
+        if abs(after - before) > max(_CHANGED_SHARE * before, _CHANGED_COUNT):
+            raise DataError(
+                f"{origin}: pages that the earlier model learned with {before:,} positives of the {which} label"
+                " now have"
+                f" {after:,}. Go on --from a model that has not seen them, as `daily` does by itself; or, to keep what"
+                " was learned, leave those days out of the log."
+            )
 
 
 def _cut(workspace: Workspace, shards: list[Regrouped], selection: Selection, pages: int) -> tuple[float, int] | None:

@@ -1,29 +1,25 @@
 """Served pages as the rows of a log."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from slaterank.config import Config
 from slaterank.errors import BadValue, printable
 from slaterank.features.block import Fields, field_names, plain_numbers
 from slaterank.io import cells
 from slaterank.io.formats.raw import fold, series_of_objects
+from slaterank.io.merging import GROUP_BYTES
 from slaterank.io.notation import Notation, to_number
 from slaterank.logs.pages import page_of_rows
 from slaterank.logs.roles import ARM, SHUFFLE_CHANCE, SHUFFLE_SET
-from slaterank.model.answer import Answer
-from slaterank.model.ranker import Ranker
-from slaterank.serving.parts import GROUP_BYTES
+from slaterank.model.request import CandidateList
+from slaterank.serving.lineup import Lineup
 from slaterank.serving.times import milliseconds
 
-_OTHER_FIELDS = 256  # that no model uses, and that are logged for a later one
 _NAME_CHARACTERS = 200
 _IDS = pa.list_(pa.string())
 _ARROW_TYPES = {
@@ -34,6 +30,7 @@ _ARROW_TYPES = {
     "history": _IDS,
     "vector": pa.list_(pa.float32()),
 }
+_TYPES = {"category": "id"} | {kind: kind for kind in _ARROW_TYPES}  # of each kind of feature
 
 
 class ServedPage(NamedTuple):
@@ -44,9 +41,28 @@ class ServedPage(NamedTuple):
     model: str
     policy: str | None
     shuffle_chance: float
+    candidates: int
     context: Fields
-    answer: Answer
-    request_bytes: int
+    entries: list[Fields]  # the answer's. The rest says more of each
+    sources: list[Fields]  # the request's own items, with the store's values
+    places: list[int]  # in the caller's order, from 0
+    money: dict[str, list[float]]  # by column, with the catalogue's values filled in
+
+    def with_only(self, names: Collection[str]) -> "ServedPage":
+        """A request may hold anything, such as an email address. Only what is used or named is logged."""
+
+        def kept(fields: Fields) -> Fields:
+            return {name: value for name, value in fields.items() if name in names}
+
+        sources = self.sources if field_names(self.sources).issubset(names) else list(map(kept, self.sources))
+        return self._replace(context=kept(self.context), sources=sources)
+
+    def with_unplaced(self, listed: CandidateList) -> "ServedPage":
+        """The whole request, in the caller's order. A candidate that was not placed has no position."""
+        entry_at = dict(zip(self.places, self.entries, strict=True))
+        source_at = dict(sorted(zip(listed.places.tolist(), listed.items.values(), strict=True)))
+        entries = [entry_at.get(place, {}) for place in source_at]
+        return self._replace(entries=entries, sources=list(source_at.values()), places=list(source_at), money={})
 
 
 class _Column(NamedTuple):
@@ -59,11 +75,11 @@ class _Column(NamedTuple):
         return self.values[start:stop] if self.of_row is None else self.values.take(self.of_row[start:stop])
 
 
-def to_parquet(pages: list[ServedPage], rankers: Sequence[Ranker]) -> bytes:
+def to_parquet(pages: list[ServedPage], lineup: Lineup) -> bytes:
     """Every column of the arms' models is there, with one type. Other fields take the type of their values here."""
-    columns = _Rows(pages, rankers).columns()
+    columns = _Rows(pages, lineup).columns()
     schema = pa.schema({name: column.values.type for name, column in columns.items()})
-    lengths = [len(page.answer.items) for page in pages]
+    lengths = [len(page.entries) for page in pages]
     row_bytes = sum(column.values.nbytes / max(len(column.values), 1) for column in columns.values())
     step = max(1, int(GROUP_BYTES / row_bytes))
     sink = pa.BufferOutputStream()
@@ -89,17 +105,19 @@ def safe_names(names: Collection[str], taken: Collection[str]) -> dict[str, str]
 
 
 class _Rows:
-    def __init__(self, pages: list[ServedPage], rankers: Sequence[Ranker]) -> None:
+    def __init__(self, pages: list[ServedPage], lineup: Lineup) -> None:
+        rankers = list(lineup.rankers.values())
         self._pages = pages
-        self._config: Config = rankers[0].config
+        self._config = lineup.config
+        self._rankers_money = rankers[0].config.money.values()
         self._notation = rankers[0].notation
         self._labels = dict.fromkeys(label for ranker in rankers for label in ranker.config.labels)
-        self._types = {
+        self._types = {name: _TYPES[own.kind] for name, own in self._config.features.items()} | {
             parser.column.name: parser.column.type for ranker in rankers for parser in ranker.encoder.parsers
         }
-        self._sources = [source for page in pages for source in page.answer.sources]
-        self._items = [item for page in pages for item in page.answer.items]
-        self._page_of_row = page_of_rows(np.array([len(page.answer.items) for page in pages]))
+        self._sources = [source for page in pages for source in page.sources]
+        self._items = [item for page in pages for item in page.entries]
+        self._page_of_row = page_of_rows(np.array([len(page.entries) for page in pages]))
         self._of_items = field_names(self._sources)
 
     def columns(self) -> dict[str, _Column]:
@@ -119,12 +137,8 @@ class _Rows:
             columns[f"served_{name}" if name in columns else name] = column
 
         roles = self._config.columns
-        logged = {*types, roles.page, roles.user or "user_id", roles.time or "time"}
-        holders = chain(self._sources, (page.context for page in self._pages))
+        logged = {*types, roles.visitor, roles.page, roles.user or "user_id", roles.time or "time"}
         others = (self._of_items | field_names(page.context for page in self._pages)) - logged
-        if len(others) > _OTHER_FIELDS:  # so that one odd request cannot crowd out the usual ones
-            counts = Counter(name for fields in holders for name in fields if name in others)
-            others = {name for name, _ in counts.most_common(_OTHER_FIELDS)}
         names = safe_names(others, [*columns, *self._labels])
         return columns | {safe: self._field(name, None) for name, safe in names.items()}
 
@@ -155,7 +169,7 @@ class _Rows:
 
         ranks = used[roles.upstream_rank or "upstream_rank"].rows(0, count)
         if roles.upstream_rank is None:  # with that role, each request had its ranks filled in, and a null one is meant
-            ranks = ranks.fill_null(pa.array([at + 1 for page in pages for at in page.answer.places], pa.float64()))
+            ranks = ranks.fill_null(pa.array([at + 1 for page in pages for at in page.places], pa.float64()))
         is_position = roles.upstream_rank in ("position", roles.position)
         columns = {
             roles.page: self._per_page([page.page_id for page in pages]),
@@ -168,10 +182,10 @@ class _Rows:
             ARM: self._per_page([page.arm for page in pages]),
             "model": self._per_page([page.model for page in pages]),
         }
-        for name in self._config.money.values():  # the catalogue's amount of that moment, where the request had none
-            listed = [
-                own or None for page in pages for own in page.answer.money.get(name, [0] * len(page.answer.items))
-            ]
+        if roles.visitor:
+            columns[roles.visitor] = self._field(roles.visitor, "id")
+        for name in self._rankers_money:  # the catalogue's amount of that moment, where the request had none
+            listed = [own or None for page in pages for own in page.money.get(name, [0] * len(page.entries))]
             columns[name] = _Column(
                 used[name].rows(0, count).cast(pa.float64()).fill_null(pa.array(listed, pa.float64()))
             )
@@ -183,9 +197,11 @@ class _Rows:
             **{f"p_{label}": self._of_answers(f"p_{label}", pa.float32()) for label in self._labels},
             "served_value": self._of_answers("value", pa.float64()),
             "policy": self._per_page([page.policy for page in pages]),
-            "candidates": self._per_page([page.answer.candidate_count for page in pages], pa.int32()),
+            "candidates": self._per_page([page.candidates for page in pages], pa.int32()),
             SHUFFLE_CHANCE: self._per_page([page.shuffle_chance for page in pages], pa.float64()),
-            SHUFFLE_SET: self._per_page([page.answer.items[0]["rank"] for page in pages], pa.int32()),
+            SHUFFLE_SET: self._per_page(
+                [min(own.get("rank", 1) for own in page.entries) for page in pages], pa.int32()
+            ),
         }
 
 

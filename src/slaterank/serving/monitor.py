@@ -16,10 +16,11 @@ from prometheus_client.core import GaugeMetricFamily
 from slaterank.features.kinds.number import Number
 from slaterank.model.answer import Answer
 from slaterank.model.ranker import Ranker
+from slaterank.serving.lineup import Lineup
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _PROBABILITIES = (0.0003, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75)
-_STATUSES = (200, 400, 401, 413, 422, 499, 500, 503)
+_STATUSES = (200, 400, 401, 403, 413, 422, 499, 500, 503)
 _ISSUES = {
     "missing": "Candidates with no value for a feature.",
     "unknown": "Candidates with an id that training never saw.",
@@ -38,7 +39,7 @@ _SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
 
 class Monitor:
-    def __init__(self, arms: Sequence[str]) -> None:
+    def __init__(self) -> None:
         self._generation = 0
         if _SHARED_FOLDER in os.environ:
             values.ValueClass = values.MultiProcessValue(self._identifier)
@@ -57,7 +58,7 @@ class Monitor:
         self._predictions = Histogram(
             "slaterank_prediction", predicted, ["arm", "label"], buckets=_PROBABILITIES, registry=own
         )
-        self._by_arm = {name: counter(f"arm_{name}", text, "arm", arms) for name, text in _ARM_COUNTS.items()}
+        self._by_arm = {name: counter(f"arm_{name}", text, "arm") for name, text in _ARM_COUNTS.items()}
         self.requests = counter("requests", "Answers to POST /rank. 499 is a client that left.", "status", _STATUSES)
         self.reloads = counter("reloads", "Attempts to take up a new model.", "result", ("ok", "failed"))
         self.policy_reloads = counter("policy_reloads", "Attempts to take up a new policy.", "result", ("ok", "failed"))
@@ -72,10 +73,19 @@ class Monitor:
             "missing_rule_columns", "Requests in which no candidate had a rule's column.", "column", [_OTHER_COLUMN]
         )
         self._labelled = cache(lambda metric, *labels: metric.labels(*labels))  # `labels` takes a lock, and checks
-        for arm in arms:
-            self._arm_seconds.labels(arm)
 
-    def meet(self, arm: str, ranker: Ranker) -> None:
+    def meet(self, lineup: Lineup) -> None:
+        for arm in lineup.shares:
+            for metric in (self._arm_seconds, *self._by_arm.values()):
+                metric.labels(arm)
+        for arm, ranker in lineup.rankers.items():
+            self._meet_model(arm, ranker)
+
+    def count_logged(self, log: str, result: str, rows: int) -> None:
+        if log == "pages" or result == "dropped":
+            self.log_rows.labels(result).inc(rows)
+
+    def _meet_model(self, arm: str, ranker: Ranker) -> None:
         """Start the counters of a model's own features, labels and rules."""
         roles = ranker.config.columns
         for name, field in ranker.encoder.layout.declared.items():
@@ -126,13 +136,13 @@ class Monitor:
             self._generation += 1
             self._candidates.inc(0)  # the client opens its files anew when it sees the new identifier
 
-    def text(self, models: dict[str, tuple[Ranker, float]]) -> bytes:
-        """`models` gives each arm's model, and when it was written, as this worker has them."""
+    def text(self, lineup: Lineup, backlogs: dict[str, int]) -> bytes:
+        """The gauges are this worker's. `backlogs` has each log's bytes that wait in its journal."""
         registry = self._registry
         if _SHARED_FOLDER in os.environ:
             self.restore_files()
             multiprocess.MultiProcessCollector(registry := CollectorRegistry())
-        gauges: Any = _Gauges(models)
+        gauges: Any = _Gauges(lineup, backlogs)
         return generate_latest(registry) + generate_latest(gauges)
 
     def _identifier(self) -> str:
@@ -140,15 +150,26 @@ class Monitor:
 
 
 class _Gauges:
-    def __init__(self, models: dict[str, tuple[Ranker, float]]) -> None:
-        self._models = models
+    def __init__(self, lineup: Lineup, backlogs: dict[str, int]) -> None:
+        self._lineup = lineup
+        self._backlogs = backlogs
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         info = GaugeMetricFamily("slaterank_model_info", "What each arm serves.", labels=["arm", "model", "policy"])
         age = GaugeMetricFamily("slaterank_model_age_seconds", "Since its folder was written.", labels=["arm"])
         skipped = GaugeMetricFamily("slaterank_policy_skipped", "Entries that its model cannot serve.", labels=["arm"])
-        for arm, (ranker, written_at) in self._models.items():
+        for arm, ranker in self._lineup.rankers.items():
             info.add_metric([arm, ranker.version, ranker.rule_book.version or ""], 1)
-            age.add_metric([arm], time.time() - written_at)
+            age.add_metric([arm], time.time() - self._lineup.written_at[arm])
             skipped.add_metric([arm], len(ranker.rule_book.skipped))
-        yield from (info, age, skipped)
+        backlog = GaugeMetricFamily("slaterank_log_backlog_bytes", "What waits in a log's journal.", labels=["log"])
+        for name, size in self._backlogs.items():
+            backlog.add_metric([name], size)
+        unmatched = self._lineup.rule_watch.unmatched_count
+        yield GaugeMetricFamily("slaterank_unmatched_rule_values", "That rules name, and nothing has had.", unmatched)
+        yield from (info, age, skipped, backlog)
+
+
+def count_each(counter: Counter, results: list[str]) -> None:
+    for result in results:
+        counter.labels(result).inc()

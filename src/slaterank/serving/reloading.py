@@ -5,13 +5,15 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from slaterank.config.policy import load_policy
+from slaterank.deployment.layout import Deployment
 from slaterank.errors import DataError, SlaterankError
 from slaterank.io.discovery import COMPRESSIONS, format_of, list_files
-from slaterank.io.storage import Place, locate, size_and_time
+from slaterank.io.storage import Place, locate, revision_of, size_and_time
 from slaterank.model.answer import answer_request
 from slaterank.model.folder import locate_file, read_manifest, signature
 from slaterank.model.ranker import Ranker
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 _SHRUNK = 0.75  # a catalogue that was rewritten in place, and has less than this share of its bytes, is half written
 _FIRST_RETRY_SECONDS = 5  # the wait doubles with each failure
 _LONGEST_RETRY_SECONDS = 300
+T = TypeVar("T")
 FileState = tuple[Place, int, int, int]  # the file, its size, when it was written, and its inode
 
 
@@ -32,6 +35,7 @@ class Followed(ABC):
     """Something on disk that is taken up again when it changes. Until that succeeds, the old one stays."""
 
     def __init__(self) -> None:
+        self._last_seen: object = None
         self._tried = self._last_seen = self._signature()
         self._retry_at = math.inf
         self._retry_seconds = _FIRST_RETRY_SECONDS
@@ -68,30 +72,33 @@ class Followed(ABC):
     def _describe(self) -> str: ...
 
 
-class FollowedPolicy(Followed):
-    def __init__(self, path: str | Path) -> None:
-        self._path = Path(path)
+class FollowedFile(Followed, Generic[T]):
+    """A policy or a config."""
+
+    def __init__(self, file: Place, load: Callable[[Place], T]) -> None:
+        self._file = file
+        self._load = load
         super().__init__()
         self._take_up()
 
     def _signature(self) -> object:
-        with suppress(OSError):
-            stat = self._path.stat()
-            return stat.st_ino, stat.st_size, stat.st_mtime_ns
-        return None
+        return revision_of(self._file)
 
     def _take_up(self) -> None:
-        self.policy = load_policy(self._path)
+        self.value = self._load(self._file)
 
     def _describe(self) -> str:
-        return f"the policy {self.policy.version} from {self._path}"
+        return f"by {self._file}"
 
 
 class FollowedModel(Followed):
-    """A request takes `ranker` once, and keeps it to the end."""
+    """A model's folder, or whichever version is live in a deployment."""
 
-    def __init__(self, model: str | Path, settings: Settings) -> None:
+    def __init__(self, model: str | Place, settings: Settings, version: str | None = None) -> None:
         self._place = locate(model)
+        self._version = version
+        self._deployment = Deployment.find(model)
+        self._state_revision: object = None
         self._settings = settings
         self._items = locate(settings.items) if settings.items else None
         self._cache = FileCache(settings.cache) if settings.cache else None
@@ -111,10 +118,11 @@ class FollowedModel(Followed):
         """It answers one request before any user's, which both warms and proves it."""
         settings = self._settings
         ranker = open_ranker(self._place, threads=settings.threads, read_file=self._cache.read if self._cache else None)
+        ranker.version = self._version or ranker.version
         if self._items:
             self._use_items(ranker, self._items)
         items = [{ranker.config.columns.item: name} for name in "abc"]
-        answer_request(ranker, RankRequest(items=items), settings.beam, settings.shortlist)
+        answer_request(ranker, RankRequest(items=items), settings.beam, settings.shortlist or 0)
         return ranker
 
     def _use_items(self, ranker: Ranker, items: Place) -> None:
@@ -156,8 +164,15 @@ class FollowedModel(Followed):
 
     def _signature(self) -> object:
         with suppress(SlaterankError, OSError):
-            return signature(self._place), self._items and _file_states(self._items)
+            self._find_live_version()
+            return self._version, signature(self._place), self._items and _file_states(self._items)
         return None
+
+    def _find_live_version(self) -> None:
+        if self._deployment and (revision := revision_of(self._deployment.state_file)) != self._state_revision:
+            self._version = self._deployment.state().live
+            self._place = self._deployment.models / self._version
+            self._state_revision = revision
 
 
 def _file_states(source: Place) -> list[FileState]:

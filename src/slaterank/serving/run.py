@@ -18,6 +18,7 @@ from fastapi import FastAPI
 
 from slaterank.errors import ConfigError, ModelError
 from slaterank.io.scratch import scratch_folder
+from slaterank.serving.access import KEY_VARIABLE, api_key, is_loopback
 from slaterank.serving.app import create_app
 from slaterank.serving.connections import BACKLOG, BoundedProtocol
 from slaterank.serving.service import Service
@@ -34,6 +35,8 @@ _CANNOT_START = 3  # a worker's exit code
 
 
 def serve(settings: Settings, host: str, port: int, workers: int) -> None:
+    if not is_loopback(host) and not api_key():
+        raise ConfigError(f"--host {host} opens the server to others, so it needs a key. Set {KEY_VARIABLE}.")
     try:
         listener = socket.socket(
             socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
@@ -65,6 +68,7 @@ class _Server(uvicorn.Server):
             app,
             http=BoundedProtocol,
             ws="none",
+            proxy_headers=False,
             backlog=BACKLOG,
             log_level="warning",
             access_log=False,

@@ -1,17 +1,20 @@
 """What the server says about itself: the model's description, and an OpenAPI schema made from its features."""
 
+import html
+import json
 from typing import Any
 
 from slaterank import limits
+from slaterank.config.policy import UPSTREAM
 from slaterank.config.rules import Rule
 from slaterank.features.kinds.category import ID_SCHEMA
 from slaterank.model.ranker import Ranker
 from slaterank.serving.service import Service
-from slaterank.serving.settings import MAIN, UPSTREAM
 
 Json = dict[str, Any]
 _REFUSALS = {
     "401": "The bearer key is missing or wrong.",
+    "403": "Without a key, only the server's own machine may use it.",
     "413": f"The body is over {limits.BODY_BYTES:,} bytes.",
     "422": "The request is not valid. `detail` names the field.",
     "503": "The queue is full, or the deadline cannot be met. Fall back on the upstream order.",
@@ -25,18 +28,16 @@ _RULE = Rule.model_json_schema(ref_template="#/components/schemas/{model}")
 
 
 def describe(service: Service) -> Json:
-    ranker = service.main
-    arms = service.settings.arms
+    lineup = service.lineup
+    ranker = lineup.main
     encoder = ranker.encoder
     config = ranker.config
     backend = ranker.scorer.backend.name
     book = ranker.rule_book
     listed = encoder.catalogue.keys if encoder.catalogue else {}
-    shares = {MAIN: max(0.0, round(1 - sum(arm.share for arm in arms), 9))} | {arm.name: arm.share for arm in arms}
-    versions = {name: model.ranker.version for name, model in service.models.items()}
+    versions = {name: own.version for name, own in lineup.rankers.items()}
     return {
         "model": ranker.version,
-        "engine": "onnx-int8" if ranker.record.int8 else backend,
         "backend": backend,
         "item": config.columns.item,
         "labels": config.labels,
@@ -52,8 +53,12 @@ def describe(service: Service) -> Json:
         "rank": config.rank.model_dump(),
         "competition": ranker.competition,
         "policy": {"version": book.version, "skipped": book.skipped} if book.policy else None,
-        "mismatched_rules": service.mismatched_rules,
-        "arms": {name: {"model": versions.get(name, UPSTREAM), "share": share} for name, share in shares.items()},
+        "mismatched_rules": lineup.rule_watch.sentences(),
+        "arms": {
+            name: {"model": versions.get(name, UPSTREAM), "share": share} for name, share in lineup.shares.items()
+        },
+        "explore": lineup.explore,
+        "shortlist": ranker.record.shortlist if service.settings.shortlist is None else service.settings.shortlist,
         "limits": {
             "body_bytes": limits.BODY_BYTES,
             "items": limits.REQUEST_ITEMS,
@@ -74,7 +79,7 @@ def openapi(service: Service, keyed: bool) -> Json:
         "requestBody": {"required": True, **_body(request_fields(ranker), "", required=["items"], examples=[example])},
         "responses": {"200": _body(answer_fields(ranker), "The page."), **refusals},
     }
-    responses = {"200": {"description": "Fine."}, "401": refusals["401"]}
+    responses = {"200": {"description": "Fine."}, "401": refusals["401"], "403": refusals["403"]}
     paths: Json = {"/rank": {"post": rank}, **_write_routes(service, refusals)}
     for path, text in (_OPEN_ROUTES | _KEYED_ROUTES).items():
         paths[path] = {
@@ -92,11 +97,22 @@ def openapi(service: Service, keyed: bool) -> Json:
     }
 
 
+def docs_page(schema: Json) -> str:
+    """Plain HTML without a script, since a browser that opens it holds the key."""
+    sections = [
+        f"<h2>{method.upper()} {html.escape(path)}</h2><p>{html.escape(route['summary'])}</p><details>"
+        f"<summary>Fields</summary><pre>{html.escape(json.dumps(route, indent=2, ensure_ascii=False))}</pre></details>"
+        for path, methods in schema["paths"].items()
+        for method, route in methods.items()
+    ]
+    head = '<!doctype html><meta charset="utf-8"><title>slaterank</title><body style="font-family: sans-serif">'
+    return f'{head}<h1>slaterank</h1><p>Also as <a href="openapi.json">OpenAPI</a>.</p>{"".join(sections)}'
+
+
 def _write_routes(service: Service, refusals: Json) -> Json:
     roles = service.main.config.columns
     user = roles.user or "user_id"
     responses = {"200": _body({"written": {"type": "integer"}}, "All of it is written."), **refusals}
-    responses["403"] = _body({"detail": _TEXT}, "Without a key, only the server's own machine may write.")
 
     def post(kind: str, summary: str, required: list[str], fields: Json) -> Json:
         row = {"type": "object", "required": required, "properties": fields}
@@ -105,7 +121,7 @@ def _write_routes(service: Service, refusals: Json) -> Json:
         return {"post": {"summary": summary, "requestBody": body, "responses": responses}}
 
     routes = {}
-    if service.stored or service.event_log:
+    if service.stored or "events" in service.logs.journals:
         ids = dict.fromkeys((user, roles.item, roles.page), ID_SCHEMA)
         fields = {
             "label": {"enum": service.main.config.labels},

@@ -1,30 +1,32 @@
-"""What one worker holds: its arms' models, the policy, the store, its metrics and its logs. Bytes in, bytes out."""
+"""What one worker holds: its lineup, the store, its metrics and its logs. Bytes in, bytes out."""
 
+import hashlib
 import logging
+import tempfile
 import threading
-import time
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic_core import to_json
 
-from slaterank.errors import ConfigError, StoreUnavailable
+from slaterank import clock
+from slaterank.config.policy import UPSTREAM
+from slaterank.errors import DataError
 from slaterank.features.block import parse_field
-from slaterank.io.atomic import check_writable
+from slaterank.features.columns import RuleColumn
 from slaterank.io.cells import to_id
-from slaterank.io.storage import locate
 from slaterank.logs.pages import is_nobody
-from slaterank.model.answer import Answer, Exploration, PageRequest, answer_request
+from slaterank.model.answer import Answer, Exploration, PageRequest
 from slaterank.model.ranker import Ranker
 from slaterank.model.request import CandidateList, RankRequest, parse_request
-from slaterank.serving.event_log import EventLog
+from slaterank.serving.lineup import Lineup, LineupKeeper
 from slaterank.serving.log_rows import ServedPage
-from slaterank.serving.monitor import Monitor
-from slaterank.serving.page_log import PageLog
-from slaterank.serving.reloading import FollowedModel, FollowedPolicy
-from slaterank.serving.settings import MAIN, UPSTREAM, Settings
+from slaterank.serving.logs import Logs
+from slaterank.serving.monitor import Monitor, count_each
+from slaterank.serving.settings import Settings
 from slaterank.serving.stored_values import Found, StoredValues, complete
 from slaterank.serving.times import milliseconds
 from slaterank.serving.writes import parse_changes, parse_events
@@ -34,89 +36,139 @@ from slaterank.store.protocol import Kind
 log = logging.getLogger(__name__)
 
 _MODEL_POLL_SECONDS = 0.5
-_POLICY_POLL_SECONDS = 0.2
+_POLICY_POLL_SECONDS = 0.25
+_ITEMS_POLL_SECONDS = 0.1
+_FIRST_COPY_SECONDS = 10  # that a start waits for its copy of the store's items. The rest follows while it serves
 _EXPIRY_SECONDS = 60
+_RULE_VALUES_SECONDS = 1
+_WATCHED_REQUESTS = 200  # whose items are all searched for rules' values. After them, one request in ten is
 
 
 class Reply(NamedTuple):
     body: bytes
     ranker: Ranker
+    answer: Answer
+    listed: CandidateList
     page: ServedPage
+    request_bytes: int
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.is_draining = False
-        self.monitor = Monitor(settings.arm_names)
+        self.monitor = Monitor()
         self._rng = np.random.default_rng()
         self._stop = threading.Event()
-
-        folders = {MAIN: settings.model} | {arm.name: arm.model for arm in settings.arms if arm.model != UPSTREAM}
-        self.models = {name: FollowedModel(folder, settings) for name, folder in folders.items()}
-        self._policy = FollowedPolicy(settings.policy) if settings.policy else None
-        self._binding = threading.Lock()
-        self.rankers: dict[str, Ranker] = {}  # each arm's model under the policy. A request takes its own once
-        self.mismatched_rules: list[str] = []
-        self._bind()
-
-        self.page_log = None
-        if settings.log:
-            check_writable(locate(settings.log), is_folder=True)
-            self.page_log = PageLog(
-                locate(settings.log),
-                lambda: list(self.rankers.values()),
-                lambda result, rows: self.monitor.log_rows.labels(result).inc(rows),
-            )
-        self.event_log = None
-        if settings.event_log:
-            check_writable(locate(settings.event_log), is_folder=True)
-            self.event_log = EventLog(locate(settings.event_log), lambda: self.main.config)
+        self._requests = 0
         self.stored = self._open_store(settings.store) if settings.store else None
+        self._keeper = LineupKeeper(settings, self._meet)
+        self.logs = Logs(settings, lambda: self.lineup, self.monitor.count_logged)
+
+    @property
+    def lineup(self) -> Lineup:
+        return self._keeper.lineup
 
     @property
     def main(self) -> Ranker:
-        return self.rankers[MAIN]
-
-    @property
-    def _logs(self) -> list[PageLog | EventLog]:
-        return [own for own in (self.page_log, self.event_log) if own]
+        return self.lineup.main
 
     def start(self) -> None:
-        self._repeat(_MODEL_POLL_SECONDS, self._follow_models)
-        self._repeat(_MODEL_POLL_SECONDS, self.monitor.restore_files)
-        if self._policy:
-            self._repeat(_POLICY_POLL_SECONDS, self._follow_policy)
-        if self.stored:
-            self._repeat(_EXPIRY_SECONDS, self.stored.store.expire)
-        for own in self._logs:
-            threading.Thread(target=own.keep_flushing, args=(self._stop,), daemon=True).start()
+        monitor = self.monitor
+        self._repeat(_MODEL_POLL_SECONDS, lambda: count_each(monitor.reloads, self._keeper.follow_models()))
+        self._repeat(_POLICY_POLL_SECONDS, lambda: count_each(monitor.policy_reloads, self._keeper.follow_policy()))
+        self._repeat(_MODEL_POLL_SECONDS, monitor.restore_files)
+        if stored := self.stored:
+            self._repeat(_ITEMS_POLL_SECONDS, lambda: stored.follow(seconds=1))
+            self._repeat(_EXPIRY_SECONDS, stored.store.expire)
+            self._repeat(_RULE_VALUES_SECONDS, self._look_for_rule_values)
+        for journal in self.logs.journals.values():
+            for thread in journal.threads(self._stop):
+                thread.start()
 
     def stop(self) -> None:
         self._stop.set()
-        for own in self._logs:
-            own.flush()
+        for journal in self.logs.journals.values():
+            journal.flush()
 
     def reply(self, body: bytes) -> Reply:
-        now = int(1000 * time.time())
-        request = parse_request(body)
-        request.context = request.context or {}
-        echoed_page_id, user = self._page_and_user(request)  # as it was sent, which may be a number
-        page_id = parse_field(echoed_page_id, "page_id", to_id)
-        if page_id is None:
-            page_id = echoed_page_id = uuid.uuid4().hex
-        names_arm = request.arm in self.settings.arm_names
-        arm = request.arm if names_arm else self.settings.arm_of(user or page_id)
-        ranker = self.rankers.get(arm, self.main)
-        version = ranker.version if arm in self.models else UPSTREAM
-        chance = 0 if request.explore is False else self.settings.explore
+        try:
+            return self._reply(body, checks_store=False)
+        except DataError:
+            if not self.stored:
+                raise
+        return self._reply(body, checks_store=True)  # the bad value may be the store's, and not the caller's
 
-        answer, found = self._answer(ranker, request, arm, user, now, self._rng.random() < chance)
-        ignored = set(answer.ignored)
+    def record(self, reply: Reply, seconds: float) -> None:
+        """Only a page that was really answered is counted and logged."""
+        self.monitor.count(reply.page.arm, reply.ranker, reply.answer, seconds)
+        self.logs.add_page(reply.page, reply.answer, reply.listed, reply.request_bytes)
+        self._requests += 1
+        is_watched = self._requests <= _WATCHED_REQUESTS or self._requests % 10 == 0
+        holders = [reply.page.context, *(reply.listed.items.values() if is_watched else reply.page.sources[:1])]
+        watch = self.lineup.rule_watch
+        for name in watch.columns:
+            watch.see_values(name, (fields[name] for fields in holders if name in fields))
+
+    def add_events(self, body: bytes) -> int:
+        """They are logged first, so that an outage of the store loses no order. A retry counts once."""
+        count, events, rows = parse_events(body, self.lineup)
+        self.logs.add_events(rows)
+        if self.stored and events:
+            self.stored.store.add_events(events)
+        return count
+
+    def write(self, kind: Kind, body: bytes) -> int:
+        assert self.stored
+        changes = parse_changes(body, kind, self.lineup)
+        self.stored.store.write(kind, changes)
+        watch = self.lineup.rule_watch
+        for name in watch.columns:
+            watch.see_values(name, (fields[name] for _, fields in changes if name in fields))
+        if kind == "items":
+            self.stored.follow(seconds=0.2)
+        return len(changes)
+
+    def forget(self, user: str) -> None:
+        self.logs.forget(user)
+        if self.stored:
+            self.stored.forget(user)
+
+    def _look_for_rule_values(self, lineup: Lineup | None = None) -> None:
+        lineup = lineup or self.lineup
+        if self.stored:
+            self.stored.show_values(lineup.rule_watch, lineup.config.columns.item)
+
+    def _reply(self, body: bytes, checks_store: bool) -> Reply:
+        lineup = self.lineup
+        now = int(1000 * clock.now())
+        request = parse_request(body)
+        context = request.context = request.context or {}
+        echoed_page_id, page_id = _page_id(request, lineup)
+        roles = lineup.config.columns
+        needs_user = bool(lineup.arms or self.logs.journals or self.stored)
+        user = _shopper(request, roles.user or "user_id") if needs_user else None
+        visitor = _shopper(request, roles.visitor) if roles.visitor else None
+        names_arm = isinstance(request.arm, str) and request.arm in lineup.shares
+        arm = request.arm if names_arm else lineup.arm_of(visitor or user or page_id)
+        ranker = lineup.rankers.get(arm, lineup.main)
+        version = ranker.version if arm in lineup.rankers else UPSTREAM
+
+        listed = CandidateList.of(request, ranker.config.columns.item)
+        found = self._look_up(lineup, ranker, request, listed, user, now, checks_store)
+        added = complete(context, listed.items.values(), found) if found else set()
+        chance = 0 if request.explore is False else lineup.explore
+        exploration = Exploration(self._rng, self.settings.explore_top) if self._rng.random() < chance else None
+        page_request = PageRequest(ranker, request, listed, found.past_items if found else None)
+        if version == UPSTREAM:
+            answer = page_request.answer_in_request_order(exploration)
+        else:
+            shortlist = ranker.record.shortlist if self.settings.shortlist is None else self.settings.shortlist
+            answer = page_request.answer(self.settings.beam, shortlist, exploration)
+
+        ignored = set(answer.ignored) - added - {roles.visitor, roles.product}
         if request.arm is not None and not names_arm:
             ignored.add("arm")
-        if not isinstance(request.explore, bool | None):
-            ignored.add("explore")
         fields = {"model": version, "page_id": echoed_page_id, "arm": arm, "items": answer.items}
         fields["ignored"] = sorted(ignored)
         if answer.missing_rule_columns:
@@ -136,113 +188,58 @@ class Service:
             model=version,
             policy=ranker.rule_book.version,
             shuffle_chance=chance,
-            context=request.context,
-            answer=answer,
-            request_bytes=len(body) + (found.size if found else 0),
+            candidates=answer.candidate_count,
+            context=context,
+            entries=answer.items,
+            sources=answer.sources,
+            places=answer.places,
+            money=answer.money,
         )
-        return Reply(to_json(fields), ranker, page)
-
-    def record(self, reply: Reply, seconds: float) -> None:
-        """Only a page that was really answered is counted and logged."""
-        self.monitor.count(reply.page.arm, reply.ranker, reply.page.answer, seconds)
-        if self.page_log:
-            self.page_log.add(reply.page)
-
-    def add_events(self, body: bytes) -> int:
-        labels = dict.fromkeys((*self.main.config.labels, *self.settings.histories.values()))
-        events, rows = parse_events(body, self.main, labels)
-        if self.stored:
-            self.stored.store.add_events(events)
-        if self.event_log and rows:
-            self.event_log.add(rows)
-        return len(rows)
-
-    def write(self, kind: Kind, body: bytes) -> int:
-        assert self.stored
-        changes = parse_changes(body, kind, self.main)
-        self.stored.write(kind, changes)
-        return len(changes)
-
-    def _answer(
-        self, ranker: Ranker, request: RankRequest, arm: str, user: str | None, now: int, explores: bool
-    ) -> tuple[Answer, Found | None]:
-        settings = self.settings
-        exploration = Exploration(self._rng, settings.explore_top) if explores else None
-        listed = CandidateList.of(request, ranker.config.columns.item)
-        found = self._look_up(ranker, request, listed, user, now)
-        assert request.context is not None
-        added = complete(request.context, listed.items.values(), found) if found else set()
-
-        if arm in self.models:
-            answer = answer_request(ranker, request, settings.beam, settings.shortlist, exploration, listed)
-        else:
-            answer = PageRequest(ranker, request, listed).answer_in_request_order(exploration)
-        if found:
-            answer.ignored = [name for name in answer.ignored if name not in added]
-            answer.missing_rule_columns = list(dict.fromkeys((*answer.missing_rule_columns, *found.unknown_columns)))
-        return answer, found
+        return Reply(to_json(fields), ranker, answer, listed, page, len(body))
 
     def _look_up(
-        self, ranker: Ranker, request: RankRequest, listed: CandidateList, user: str | None, now: int
+        self,
+        lineup: Lineup,
+        ranker: Ranker,
+        request: RankRequest,
+        listed: CandidateList,
+        user: str | None,
+        now: int,
+        checks_store: bool,
     ) -> Found | None:
         if not self.stored:
             return None
         context = request.context or {}
-        (given_time,) = milliseconds([context.get(ranker.config.columns.time or "time")], ranker.notation)
-        book = ranker.rule_book.with_request(request.rules, None)
-        ruled = {*(own.rule.column for own in book.rules), *book.when_columns} - {ranker.config.columns.item}
+        (given_time,) = milliseconds([context.get(lineup.config.columns.time or "time")], ranker.notation)
         # An event of this very millisecond came before the request, unless the caller says when that was.
-        return self.stored.look_up(ranker, listed.ids, user, given_time or now + 1, sorted(ruled))
-
-    def _page_and_user(self, request: RankRequest) -> tuple[Any, str | None]:
-        settings = self.settings
-        roles = self.main.config.columns
-        name = roles.user or "user_id"
-        context = request.context or {}
-        given = next((fields[name] for fields in (context, *request.items[:1]) if fields.get(name) is not None), None)
-        user = parse_field(given, f"context.{name}", to_id) if settings.arms or settings.log or settings.store else None
-        page_id = context.get(roles.page) if request.page_id is None else request.page_id
-        is_unnamed = isinstance(page_id, str) and is_nobody(page_id)
-        return None if is_unnamed else page_id, None if is_nobody(user) else user
+        found = self.stored.look_up(ranker, lineup.histories, listed.ids, context, user, given_time or now + 1)
+        if not checks_store:
+            return found
+        book = ranker.rule_book.with_request(request.rules, None)
+        of_rules = [RuleColumn(ranker.config, name) for name in book.when_columns]
+        parsers = [*ranker.encoder.parsers, *ranker.rule_columns(book.rules), *of_rules]
+        return self.stored.readable(found, parsers, ranker.notation)
 
     def _open_store(self, where: str) -> StoredValues:
-        for name in self.settings.histories:
-            feature = self.main.config.features.get(name)
-            if feature and feature.kind != "history":
-                raise ConfigError(f"--history {name}: the model reads that column as a {feature.kind}.")
-            if not feature:
-                log.warning(f"--history {name}: the model has no such feature, so that history is only logged.")
+        """A copy of a Redis store's items in the journal's folder lets a server start during an outage."""
         store = open_store(where)
-        try:
-            store.check()
-        except StoreUnavailable as error:  # a worker that restarts during an outage must still serve
-            log.warning(f"{error} The server starts without it.")
-        return StoredValues(store, self.settings.histories)
+        cache = self.settings.cache
+        folder = (self.settings.journal if "://" in where else None) or (cache and cache.with_name("items"))
+        if folder is None:
+            self._temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            folder = Path(self._temporary.name)
+        name = hashlib.sha256(store.name.encode()).hexdigest()[:16]
+        stored = StoredValues(store, folder / f"items-{name}.db")
+        stored.follow(_FIRST_COPY_SECONDS)
+        return stored
 
-    def _bind(self) -> None:
-        with self._binding:
-            policy = self._policy.policy if self._policy else None
-            self.rankers = {arm: model.ranker.under(policy) for arm, model in self.models.items()}
-            for arm, ranker in self.rankers.items():
-                self.monitor.meet(arm, ranker)
-            self.mismatched_rules = self.main.mismatched_rules()
-            for sentence in self.mismatched_rules:
-                log.warning(sentence)
+    def _meet(self, lineup: Lineup) -> None:
+        self.monitor.meet(lineup)
+        self._look_for_rule_values(lineup)
+        for sentence in lineup.rule_watch.sentences(of_unseen_columns=False):
+            log.warning(sentence)
 
-    def _follow_models(self) -> None:
-        for model in self.models.values():
-            if result := model.poll():
-                self.monitor.reloads.labels(result).inc()
-                if result == "ok":
-                    self._bind()
-
-    def _follow_policy(self) -> None:
-        if self._policy and (result := self._policy.poll()):
-            self.monitor.policy_reloads.labels(result).inc()
-            if result == "ok":
-                self._bind()
-
-    def _repeat(self, seconds: float, work: Callable[[], None]) -> None:
+    def _repeat(self, seconds: float, work: Callable[[], object]) -> None:
         def repeat() -> None:
             while not self._stop.wait(seconds):
                 try:
@@ -251,3 +248,19 @@ class Service:
                     log.warning(f"{error}")
 
         threading.Thread(target=repeat, daemon=True).start()
+
+
+def _page_id(request: RankRequest, lineup: Lineup) -> tuple[Any, str]:
+    """As it was sent, which may be a number, and as text. One is made up if there is none."""
+    given = (request.context or {}).get(lineup.config.columns.page) if request.page_id is None else request.page_id
+    text = parse_field(given, "page_id", to_id)
+    if text is None or is_nobody(text):
+        given = text = uuid.uuid4().hex
+    return given, text
+
+
+def _shopper(request: RankRequest, name: str) -> str | None:
+    holders = (request.context or {}, *request.items[:1])
+    given = next((fields[name] for fields in holders if fields.get(name) is not None), None)
+    text = parse_field(given, f"context.{name}", to_id)
+    return None if is_nobody(text) else text

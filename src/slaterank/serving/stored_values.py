@@ -1,114 +1,149 @@
 """Completing a request from the store, and going on without the store when it is down."""
 
 import logging
-import threading
+import sqlite3
 import time
-from collections import OrderedDict
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
-from pydantic_core import from_json, to_json
+from cachetools import TTLCache
+from pydantic_core import from_json
 
 from slaterank.errors import BadValue, StoreUnavailable, shown
-from slaterank.features.block import Fields, field_names
+from slaterank.features.block import ColumnParser, Fields, field_names
+from slaterank.io.cells import to_ids
+from slaterank.io.notation import Notation
 from slaterank.model.ranker import Ranker
-from slaterank.store.protocol import Change, Kind, Store, Stored
+from slaterank.model.rule_watch import RuleWatch
+from slaterank.store.protocol import Store, Stored
+from slaterank.store.view import ItemView
 
 log = logging.getLogger(__name__)
 
 _REST_SECONDS = 1  # after a failure, in which no request waits for the store
-_KNOWN_BYTES = 32 << 20  # per worker and kind
-_ENTRY_BYTES = 200  # that Python adds to each
 _DEFAULT_HISTORY = 50  # for a column that the model does not use yet, and that is only logged
-_PARTLY_KNOWN = "@partly"  # marks an entry that was written here, but never read whole
-_ALWAYS_READABLE = {"number": (float, int, bool), "id": (str, int, bool), "text": (str,)}
+_USER_BYTES = 8 << 20
+_USER_SECONDS = 600  # for which a worker remembers a user's fields, in case the store fails
 
 
 class Found(NamedTuple):
+    """None of it may be changed, since the items' fields are shared between requests."""
+
     items: list[Fields]
     context: Fields
-    is_fresh: bool = True
-    unknown_columns: Sequence[str] = ()  # that rules need, and whose stored values this worker cannot vouch for
-    size: int = 0  # about so many bytes
-
-
-class LastKnown:
-    """The fields that this worker last read or wrote, for the most recent ids."""
-
-    def __init__(self) -> None:
-        self._fields: OrderedDict[str, bytes] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def get(self, name: str) -> Fields | None:
-        fields = self._fields.get(name)
-        return None if fields is None else from_json(fields)
-
-    def note(self, names: Sequence[str], fields: Sequence[bytes]) -> None:
-        with self._lock:
-            for name, own in zip(names, fields, strict=True):
-                old = self._fields.pop(name, None)
-                self._bytes += len(own) + (_ENTRY_BYTES + len(name) if old is None else -len(old))
-                self._fields[name] = own
-            while self._bytes > _KNOWN_BYTES:
-                name, own = self._fields.popitem(last=False)
-                self._bytes -= len(own) + _ENTRY_BYTES + len(name)
+    past_items: dict[str, Fields]  # those of the histories that the store has values for
+    is_fresh: bool
 
 
 class StoredValues:
-    def __init__(self, store: Store, histories: dict[str, str]) -> None:
-        """`histories` gives each column's label."""
+    def __init__(self, store: Store, view_file: Path) -> None:
         self.store = store
-        self._histories = histories
-        self._known = {"items": LastKnown(), "users": LastKnown()}
+        self._view = ItemView(store, view_file)
+        self._users: TTLCache[str, bytes] = TTLCache(_USER_BYTES, _USER_SECONDS, getsizeof=lambda own: len(own) + 200)
+        self._forgotten: list[str] = []  # that the requests' thread has yet to drop from `_users`
+        self._is_checked = False
+        self._searched: tuple[RuleWatch | None, int] = None, 0
         self._failed_at: float | None = None
         self._unreadable: set[str] = set()
+        try:
+            self._check()
+        except StoreUnavailable as error:  # a worker that restarts during an outage must still serve
+            log.warning(f"{error} The server starts without it.")
 
-    def look_up(self, ranker: Ranker, items: list[str], user: str | None, now: int, ruled: Collection[str]) -> Found:
-        """While the store is down, only the columns that rules read are given, as they were last known."""
-        features = ranker.config.features
+    def look_up(
+        self, ranker: Ranker, histories: dict[str, str], ids: list[str], sent: Fields, user: str | None, now: int
+    ) -> Found:
+        """`histories` gives each column's label, and `sent` is the request's context."""
+        config = ranker.config
+        features = config.features
         column_lengths = {
-            name: features[name].max_length if name in features else _DEFAULT_HISTORY for name in self._histories
+            name: features[name].max_length if name in features else _DEFAULT_HISTORY for name in histories
         }
         lengths: dict[str, int] = {}
-        for name, label in self._histories.items():
+        for name, label in histories.items():
             lengths[label] = max(lengths.get(label, 0), column_lengths[name])
-        stored = self._read(items, user, lengths, now)
-        if stored is None:
-            return self._last_known(items, user, ruled)
+        stored = self._read(user, lengths, now)
 
-        fields = [own or b"{}" for own in stored.items]
-        self._known["items"].note(items, fields)
-        context = {}
-        if user:
-            self._known["users"].note([user], [stored.user or b"{}"])
-            context = from_json(stored.user or b"{}")
-            for of_the_request in (ranker.config.columns.time or "time", ranker.config.columns.page):
-                context.pop(of_the_request, None)
-        for name, label in self._histories.items():
-            context[name] = stored.histories.get(label, [])[-column_lengths[name] :]
-        of_items = from_json(b"[" + b",".join(fields) + b"]", cache_strings="keys")
-        self._drop_unreadable(ranker, [*of_items, context])
-        return Found(of_items, context, size=sum(map(len, fields)) + len(to_json(context)))
+        context = from_json(self._user_fields(user, stored))
+        for of_the_request in (config.columns.time or "time", config.columns.page, config.columns.visitor):
+            context.pop(of_the_request, None)
+        if stored:
+            context |= {name: stored.histories.get(own, [])[-column_lengths[name] :] for name, own in histories.items()}
+        past = _history_ids(ranker, sent, context)
+        fields, is_whole = self._view.read([*ids, *past], stored.mark if stored else None)
+        past_items = {name: own for name, own in zip(past, fields[len(ids) :], strict=True) if own}
+        return Found(fields[: len(ids)], context, past_items, is_whole)
 
-    def write(self, kind: Kind, changes: Sequence[Change]) -> None:
-        self.store.write(kind, changes)
-        known = self._known[kind]
-        for name, fields in changes:
-            known.note([name], [to_json((known.get(name) or {_PARTLY_KNOWN: True}) | fields)])
+    def readable(self, found: Found, parsers: Sequence[ColumnParser], notation: Notation) -> Found:
+        """A stored value that this model or a rule cannot read counts as missing. It may be older than they are."""
+
+        def cleaned(fields: Fields) -> Fields:
+            fields = dict(fields)
+            for parser in (parser for parser in parsers if parser.column.name in fields):
+                name = parser.column.name
+                try:
+                    parser.parse(fields[name], notation)
+                except BadValue as error:
+                    if name not in self._unreadable:
+                        log.warning(f"A stored '{name}' counts as missing: {shown(fields[name])} {error}.")
+                    self._unreadable.add(name)
+                    del fields[name]
+            return fields
+
+        past_items = {name: cleaned(own) for name, own in found.past_items.items()}
+        return Found(list(map(cleaned, found.items)), cleaned(found.context), past_items, found.is_fresh)
+
+    def follow(self, seconds: float) -> None:
+        """Bring this machine's copy of the items up to date, for so long at most."""
+        end = time.monotonic() + seconds
+        with suppress(StoreUnavailable, sqlite3.OperationalError):  # the latter, while another worker is at it
+            self._check()
+            while self._view.follow() and time.monotonic() < end:
+                pass
+
+    def show_values(self, watch: RuleWatch, item_column: str) -> None:
+        """Search some more of the stored items for the rules' values that nothing has had so far."""
+        searched_watch, batch = self._searched
+        if ids := self._view.known_ids(watch.unmatched(item_column)):
+            watch.see(item_column, ids)
+        if names := [name for name in watch.columns if watch.unmatched(name) and name != item_column]:
+            batch, found = self._view.values_since(batch if watch is searched_watch else 0, names)
+            for name in names:
+                watch.see_values(name, (value for own, value in found if own == name))
+            self._searched = watch, batch
 
     def forget(self, user: str) -> None:
+        self._forgotten.append(user)
         self.store.forget(user)
-        self._known["users"].note([user], [b"{}"])
 
-    def _read(self, items: list[str], user: str | None, lengths: dict[str, int], now: int) -> Stored | None:
+    def _check(self) -> None:
+        if not self._is_checked:
+            self.store.check()
+            self._is_checked = True
+
+    def _user_fields(self, user: str | None, stored: Stored | None) -> bytes:
+        while self._forgotten:
+            self._users.pop(self._forgotten.pop(), None)
+        if user is None:
+            return b"{}"
+        if stored is None:
+            return self._users.get(user, b"{}")
+        if stored.user and len(stored.user) < _USER_BYTES // 2:
+            self._users[user] = stored.user
+        else:
+            self._users.pop(user, None)
+        return stored.user or b"{}"
+
+    def _read(self, user: str | None, lengths: dict[str, int], now: int) -> Stored | None:
         if self._failed_at and time.monotonic() - self._failed_at < _REST_SECONDS:
             return None
         try:
-            stored = self.store.read(items, user, lengths, now)
+            stored = self.store.read(user, lengths, now)
         except StoreUnavailable as error:
             if not self._failed_at:
-                log.warning(f"{error} Pages are built from the requests and the catalogue until it is back.")
+                log.warning(f"{error} Pages are built from the items' last known values until it is back.")
             self._failed_at = time.monotonic()
             return None
         if self._failed_at:
@@ -116,42 +151,31 @@ class StoredValues:
             self._failed_at = None
         return stored
 
-    def _drop_unreadable(self, ranker: Ranker, rows: list[Fields]) -> None:
-        """A value may have been stored before this model, which reads it in another way. It must not fail requests."""
-        names = field_names(rows) - self._histories.keys()
-        for parser in (parser for parser in ranker.encoder.parsers if parser.column.name in names):
-            name = parser.column.name
-            usual = _ALWAYS_READABLE.get(parser.column.type, ())
-            for row in (row for row in rows if type(row.get(name)) not in usual and name in row):
-                try:
-                    parser.parse(row[name], ranker.notation)
-                except BadValue as error:
-                    if name not in self._unreadable:
-                        log.warning(f"A stored '{name}' counts as missing: {shown(row[name])} {error}.")
-                    self._unreadable.add(name)
-                    del row[name]
-
-    def _last_known(self, items: list[str], user: str | None, ruled: Collection[str]) -> Found:
-        known = [self._known["items"].get(item) for item in items]
-        known.append(self._known["users"].get(user) if user else {})
-        values = [{name: own[name] for name in ruled if name in own} if own else {} for own in known]
-        partial = [own or {} for own in known if own is None or _PARTLY_KNOWN in own]
-        unknown = [name for name in ruled if any(name not in own for own in partial)]
-        return Found(values[:-1], values[-1], is_fresh=False, unknown_columns=unknown)
-
 
 def complete(context: Fields, items: Collection[Fields], found: Found) -> set[str]:
-    """Add what was found, wherever the request has no value. Gives the names that only the store brought.
+    """Add what was found, wherever the request has no value. Gives the names that the store brought.
 
     The first of these wins: the request's item, its context, the stored item, the stored user.
     """
     sent = {name for name, value in context.items() if value is not None}
-    added: set[str] = set()
+    of_items = field_names(found.items)
+    is_contested = not of_items.isdisjoint(sent | field_names(items))
     for item, stored in zip(items, found.items, strict=True):
-        for name, value in stored.items():
-            if name not in sent and item.get(name) is None:
-                item[name] = value
-                added.add(name)
-    of_user: dict[str, Any] = {name: value for name, value in found.context.items() if name not in sent}
+        if is_contested:
+            item.update({name: own for name, own in stored.items() if name not in sent and item.get(name) is None})
+        else:
+            item.update(stored)
+    of_user = {name: value for name, value in found.context.items() if name not in sent}
     context |= of_user
-    return added | of_user.keys()
+    return of_items | of_user.keys()
+
+
+def _history_ids(ranker: Ranker, sent: Fields, stored: Fields) -> list[str]:
+    """A history's items are compared by their fields only where the model has a catalogue."""
+    ids: dict[str, None] = {}
+    for history in ranker.encoder.features.that_are("history") if ranker.encoder.catalogue else ():
+        given = sent.get(history.name)
+        with suppress(BadValue):  # the encoder reports it
+            entries = to_ids(stored.get(history.name) if given is None else given) or []
+            ids |= dict.fromkeys(entries[-history.spec.max_length :])
+    return list(ids)

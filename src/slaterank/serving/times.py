@@ -4,8 +4,9 @@ from typing import Any
 
 import polars as pl
 
+from slaterank.clock import DAY_SECONDS
 from slaterank.io.cast import BadRow, time_column
-from slaterank.io.notation import DAY_SECONDS, Notation
+from slaterank.io.notation import Notation
 
 _LAST_DAY = 2_900_000  # about the year 9900
 

@@ -10,7 +10,6 @@ from slaterank.io.atomic import write_bytes
 from slaterank.io.output import write_table
 from slaterank.io.storage import Place, remove_tree
 from slaterank.simulation import tables
-from slaterank.simulation.scenarios import SCENARIOS
 from slaterank.simulation.truth import MARKER
 from slaterank.simulation.world import Preset, World
 
@@ -51,7 +50,7 @@ def simulate(
     write_table([tables.catalogue(world)], out / "items.parquet")
     roles = {"page": "page_id", "item": "item_id", "position": "position", "user": "user_id"}
     roles |= {"time": "time", "price": "price"}
-    roles |= {"upstream_rank": "upstream_rank"} if preset in SCENARIOS or shuffled else {}
+    roles |= {"upstream_rank": "upstream_rank"} if tables.logs_its_rank(preset) or shuffled else {}
     roles |= {"shuffled": "shuffled"} if shuffled else {}
     config = {
         "data": {"train": "train", "valid": "valid.parquet", "items": "items.parquet"},
@@ -60,6 +59,8 @@ def simulate(
         "groups": tables.groups(world),
         "model": {"width": 256 if preset == "reference" else 64},
     }
+    if preset == "marketplace":
+        roles |= {"product": "product_id", "visitor": "visitor_id"}
     if preset == "returns":
         roles["revenue"] = "revenue"
         config["amounts"] = {"margin": "margin"}

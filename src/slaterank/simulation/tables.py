@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from slaterank.simulation import marketplace
 from slaterank.simulation.choice import ChoosingShoppers, ForcedChoice
 from slaterank.simulation.scenarios import SCENARIOS, ReturningShoppers, ScenarioShoppers, TiringShoppers
 from slaterank.simulation.shoppers import Shoppers, Visits
@@ -30,8 +31,13 @@ _SHOPPERS: dict[str, type[Shoppers]] = dict.fromkeys(SCENARIOS, ScenarioShoppers
     "choosing": ChoosingShoppers,
     "forced-choice": ForcedChoice,
     "returns": ReturningShoppers,
+    "marketplace": marketplace.MarketShoppers,
 }
 _LARGEST_DEPARTMENT_LIST = 200  # a longer list of candidates is filled from the other departments
+
+
+def logs_its_rank(preset: str) -> bool:
+    return preset in SCENARIOS or preset == "marketplace"
 
 
 def shoppers_of(world: World, visits: Visits) -> Shoppers:
@@ -47,11 +53,13 @@ def draw_visits(world: World, rng: np.random.Generator, day: int, pages: int) ->
     for department in range(len(DEPARTMENTS)):
         asking = np.flatnonzero(wanted // CATEGORIES_PER_DEPARTMENT == department)
         is_eligible = (world.department == department) | (count > _LARGEST_DEPARTMENT_LIST)
-        stock = np.flatnonzero(is_eligible & (world.launch <= day))
+        stock = np.flatnonzero(is_eligible & (world.days_listed(day) >= 0))
         pull = np.where(world.category[stock] == wanted[asking, None], 3.0, 1.0)
         item[asking] = stock[np.argpartition(rng.exponential(size=pull.shape) / pull, count)[:, :count]]
     item.sort(axis=1)
     discount = rng.uniform(0.05, 0.4, item.shape) * (rng.random(item.shape) < 0.3)
+    if world.preset == "marketplace" and marketplace.is_sale(day):
+        discount = discount.clip(marketplace.SALE_DISCOUNT)
     relevance = 0.5 + 0.2 * (world.category[item] == wanted[:, None]) + rng.normal(0, 0.15, item.shape)
     price = np.round(world.list_price[item] * (1 - discount), 2)
     user = (USERS * rng.random(pages) ** 1.5).astype(int)
@@ -128,7 +136,7 @@ def traffic(
         "hour": (seconds // 3600)[of_page],
         "price": price,
         "discount": np.round(1 - price / world.list_price[item], 2).clip(0),
-        "days_listed": day - world.launch[item],
+        "days_listed": world.days_listed(day)[item],
         "relevance": offers(visits.relevance),
         "price_to_spend": np.round(price / spend[of_page], 3),
         "taste_score": np.round(offers(shoppers.taste) + rng.normal(0, 0.1, rows), 3),
@@ -136,7 +144,11 @@ def traffic(
         "clicked_before": history.gather(of_page),
         "user_vec": per_page((0.01 * world.taste[user] @ world.lens).astype(np.float32)),
     }
-    if not logged or shuffled or world.preset in SCENARIOS:
+    if world.preset == "marketplace":
+        columns["visitor_id"] = columns["user_id"]
+        columns["user_id"] = pl.Series(columns["user_id"]).set(pl.Series(marketplace.is_guest(user)[of_page]), None)
+        columns["surface"] = per_page(np.where(marketplace.is_cart(user, visits.day), "cart", "search"))
+    if not logged or shuffled or logs_its_rank(world.preset):
         columns["upstream_rank"] = ranks[is_row]
     if not logged:
         return pl.DataFrame(columns)
@@ -166,6 +178,8 @@ def catalogue(world: World) -> pl.DataFrame:
         "shop_followers": np.round(world.shop_size[world.shop]),
         "text_vec": (20 * world.style @ world.lens).astype(np.float32),
     }
+    if world.preset == "marketplace":
+        columns["product_id"] = [f"product-{at}" for at in world.product]
     if world.preset == "reference":
         noise = rng.normal(0, 0.5, (ITEMS, world.size.vector))
         columns["image_vec"] = (world.style @ world.image_lens + noise).astype(np.float32)
@@ -197,8 +211,11 @@ def groups(world: World) -> dict[str, dict[str, Any]]:
         "behaviour": {"clicked_before": {"kind": "history", "max_length": 12}},
         "vectors": {"user_vec": "vector", "text_vec": "vector"},
     }
-    if world.preset in SCENARIOS:
+    if logs_its_rank(world.preset):
         declared["upstream"] = {"upstream_rank": "number"}
+    if world.preset == "marketplace":
+        declared["context"]["surface"] = dict(small)
+        declared["item"]["product_id"] = "category"
     if world.preset == "fatigue":
         declared["upstream"] = {"upstream_score": "number"}
     if world.preset == "reference":

@@ -29,7 +29,8 @@ class Truth:
         offers, rows, is_offered = self._on_grid(offers)
         self._items = offers["item_id"].to_numpy()[rows]
         day = (offers["time"] - tables.FIRST_DAY).dt.total_days().to_numpy()[rows[:, 0]]
-        user, price, relevance = (offers[name].to_numpy()[rows] for name in ("user_id", "price", "relevance"))
+        shopper = "visitor_id" if "visitor_id" in offers else "user_id"
+        user, price, relevance = (offers[name].to_numpy()[rows] for name in (shopper, "price", "relevance"))
         self.shoppers = tables.shoppers_of(world, Visits(user[:, 0], day, self._items, price, relevance, is_offered))
         self.page_sizes = np.minimum(world.page_sizes(user[:, 0], day), is_offered.sum(axis=1))
 

@@ -23,6 +23,7 @@ Preset = Literal[
     "choosing",
     "forced-choice",
     "returns",
+    "marketplace",
 ]
 
 COUNTRIES = np.array(["ID", "MY", "PH", "SG", "TH", "VN"])
@@ -34,6 +35,9 @@ QUERIES = 120
 SHOPS = 150
 BRANDS = 200
 STYLE = 6
+VARIANTS = 3  # of each product in the marketplace
+_LIFE_DAYS = 24  # for which such a product is on offer
+_RETURN_DAYS = 96  # after which it comes back
 LAUNCH_DAYS = 400  # four in ten items arrive during this time
 
 
@@ -59,6 +63,7 @@ SIZES: dict[Preset, Size] = {
     "unequal-lists": Size(16, 150, fewest_candidates=10),
     "fatigue": Size(10, 30),
     "forced-choice": Size(10, 10),
+    "marketplace": Size(12, 48),
 }
 _FEW_BRANDS = 4  # per department, in the shop whose shoppers tire of them
 
@@ -113,6 +118,20 @@ class World:
         returns = rng.normal(-1.8, 1.1, categories)[self.category] + 0.5 * self.style[:, 0] + rng.normal(0, 0.4, ITEMS)
         self.return_rate = 1 / (1 + np.exp(-returns))
         self.margin_rate = rng.normal(0.2, 0.14, ITEMS)
+        self.product = np.arange(ITEMS) // VARIANTS
+        self.appeal = rng.normal(size=ITEMS)[self.product]
+        if preset == "marketplace":
+            first_variant = self.product * VARIANTS
+            for name in ("category", "department", "brand", "shop", "quality", "rating", "list_price", "style"):
+                setattr(self, name, getattr(self, name)[first_variant])
+            self.launch = -rng.integers(_RETURN_DAYS, size=ITEMS)[self.product]
+
+    def days_listed(self, day: int) -> np.ndarray:
+        """[items]. It is negative for one that is not on offer."""
+        days = day - self.launch
+        if self.preset != "marketplace":
+            return days
+        return np.where(days % _RETURN_DAYS < _LIFE_DAYS, days % _RETURN_DAYS, -1)
 
     def page_sizes(self, user: np.ndarray, day: np.ndarray) -> np.ndarray:
         """The slots that each request shows."""

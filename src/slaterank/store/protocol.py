@@ -5,7 +5,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from slaterank.errors import ConfigError
 
-LAYOUT = 1  # the version of the tables and keys
+LAYOUT = 2  # the version of the tables and keys. In the first, changes of items had no numbers
+BATCH_BYTES = 128 << 10  # of item fields in one step, during which Redis answers nobody else
+BATCH_ROWS = 250
 
 Kind = Literal["items", "users"]
 Change = tuple[str, dict[str, Any]]  # an id, and the fields to set. None clears one
@@ -18,29 +20,48 @@ class Event(NamedTuple):
     time: int
 
 
-class Stored(NamedTuple):
-    """Each item's and the user's fields are a JSON object, or None if there are none."""
+class Mark(NamedTuple):
+    """How far a store's items have come."""
 
-    items: list[bytes | None]
-    user: bytes | None
+    epoch: str  # it changes when the store is emptied or replaced
+    number: int  # of the latest change. It follows the clock, so a replica that takes over repeats no number
+    filled: int  # the number at which a push of items last ended, or 0
+
+
+class Stored(NamedTuple):
+    mark: Mark
+    user: bytes | None  # the fields, as a JSON object
     histories: dict[str, list[str]]  # per label: item ids, oldest first
 
 
+class ChangedItem(NamedTuple):
+    id: str
+    number: int
+    fields: bytes  # all of them, as a JSON object
+
+
 class Store(Protocol):
-    """A write is whole or absent, and has left this process when it returns. Any call may raise `StoreUnavailable`."""
+    """A write has left this process when it returns. Any call may raise `StoreUnavailable`."""
 
     name: str  # for messages, without a password
 
     def check(self) -> None:
-        """Create it if it is new, and refuse one that is not ours."""
+        """Create it if it is new, bring an earlier layout up to date, and refuse one that is not ours."""
 
-    def read(self, items: Sequence[str], user: str | None, lengths: Mapping[str, int], before: int) -> Stored:
+    def read(self, user: str | None, lengths: Mapping[str, int], before: int) -> Stored:
         """In one round trip. A history is the user's latest distinct events that are strictly `before` that time.
 
         They are ordered by time and then by item, as `join --history` orders them.
         """
 
+    def items(self, ids: Sequence[str]) -> list[bytes | None]: ...
+
+    def changes(self, after: int) -> tuple[Mark, list[ChangedItem]]:
+        """The next batch of the items that have changed since that number, in order."""
+
     def write(self, kind: Kind, changes: Sequence[Change]) -> None: ...
+
+    def mark_filled(self) -> None: ...
 
     def add_events(self, events: Sequence[Event]) -> None: ...
 
@@ -51,5 +72,5 @@ class Store(Protocol):
 
 
 def check_layout(name: str, found: int) -> None:
-    if found != LAYOUT:
+    if found > LAYOUT:
         raise ConfigError(f"The store {name} has layout {found}, and this slaterank reads {LAYOUT}. Upgrade slaterank.")

@@ -1,125 +1,98 @@
 """Loading files into a store, in batches small enough for a running server not to notice."""
 
 import logging
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import polars as pl
 
-from slaterank.config import Config, Csv
-from slaterank.errors import ConfigError, DataError, nearest
+from slaterank.clock import DAY_SECONDS
+from slaterank.config import Config
+from slaterank.config.events import Event as EventSettings
+from slaterank.errors import ConfigError, DataError
 from slaterank.features.columns import feature_columns
 from slaterank.features.kinds import FeatureSet
-from slaterank.io.cast import id_column, number_column, raw_column, time_column
+from slaterank.io.cast import number_column
 from slaterank.io.columns import Column
-from slaterank.io.discovery import format_of
-from slaterank.io.formats.raw import find_name, fold
-from slaterank.io.notation import DAY_SECONDS
+from slaterank.io.database import open_database
+from slaterank.io.formats.raw import fold
 from slaterank.io.progress import track
-from slaterank.io.reading import Source, column_names, describe, is_stored, whole_files
-from slaterank.io.typed import TypedReader
-from slaterank.logs.guess.roles import named
+from slaterank.io.reading import Source, is_stored, whole_files
 from slaterank.logs.guess.sample import estimated_rows
-from slaterank.logs.pages import key_column
+from slaterank.logs.tables.events import SCHEMA, EventReader
+from slaterank.logs.tables.fields import FieldReader
+from slaterank.logs.tables.guests import shared_guest_id
+from slaterank.logs.tables.repeats import settle_events
+from slaterank.logs.tables.roles import Naming, Table, check_given_columns
+from slaterank.logs.tables.statuses import REFUND
 from slaterank.store.protocol import Event, Kind, Store
 
 log = logging.getLogger(__name__)
 
-_BATCH_CELLS = 6_000  # Redis answers nobody else during a batch
+_BATCH_ROWS = 2_000
+_BATCH_BYTES = 1 << 20
 
 
-def push(
-    store: Store, tables: Mapping[Kind, Source], events: Mapping[str, Source], config: Config | None
-) -> dict[str, int]:
+def push(store: Store, fields: Mapping[Kind, Source], events: Mapping[str, Source], naming: Naming) -> dict[str, int]:
     """It can be repeated, since every write sets a value."""
-    if not tables and not events:
+    if not fields and not events:
         raise ConfigError("There is nothing to push. Give --items, --users or --event LABEL=FILE.")
+    of_fields = {kind: Table(kind, source, naming) for kind, source in fields.items()}
+    of_events = [Table(label, source, naming) for label, source in events.items()]
+    tables = [*of_fields.values(), *of_events]
+    check_given_columns(naming, tables)
     store.check()
-    counts: dict[str, int] = {}
-    for kind, source in tables.items():
-        counts[kind] = _push_fields(store, kind, _Table(source, config))
-    for label, source in events.items():
-        counts[f"{label}_events"] = _push_events(store, label, _Table(source, config))
-    return counts
+    for table in (table for table in tables if not table.names):
+        log.warning(f"{table.origin} has no rows, so nothing is pushed from it.")
+    counts: dict[str, int] = {
+        kind: _push_fields(store, kind, own) if own.names else 0 for kind, own in of_fields.items()
+    }
+    if counts.get("items"):
+        store.mark_filled()
+    return counts | {f"{table.name}_events": _push_events(store, table) if table.names else 0 for table in of_events}
 
 
-class _Table:
-    def __init__(self, source: Source, config: Config | None) -> None:
-        self.source = source
-        self.config = config
-        self.names = column_names(source, self._is_header, every_row=True)
-
-    def role(self, role: str) -> str | None:
-        configured = getattr(self.config.columns, role) if self.config else None
-        return find_name(configured or "", self.names) or next(iter(named(role, self.names)), None)
-
-    def required(self, role: str) -> str:
-        if name := self.role(role):
-            return name
-        raise DataError(
-            f"{describe(self.source)} has no {role} column. Call it {role}_id, or name it in a --config."
-            f" {nearest(f'{role}_id', self.names)}"
+def _push_fields(store: Store, kind: Kind, table: Table) -> int:
+    known = _model_columns(table.naming.config) if table.naming.config else []
+    reader = FieldReader(table, known)
+    if not reader.columns:
+        raise DataError(f"{table.origin} has no column besides the id, so there is nothing to push.")
+    if unusual := [own.name for own in reader.columns if own.name != fold(own.name) and own not in known]:
+        log.warning(
+            f"{table.origin}: '{unusual[0]}' is stored as it is spelled, and the model or a rule must spell"
+            " it just so. With --config, the model's columns get the config's spelling."
         )
-
-    def batches(self, columns: list[Column], title: str) -> Iterator[pl.DataFrame]:
-        """With the columns in that order."""
-        rows = max(1, _BATCH_CELLS // len(columns))
-        reader = TypedReader(self.source, columns, self.config.data.csv if self.config else Csv())
-        frames = (pl.DataFrame([frame[column.key] for column in columns]) for frame in reader)
-        total = estimated_rows([own.source for own in whole_files(self.source)]) if is_stored(self.source) else 0
-        return track(
-            (part for frame in frames for part in frame.iter_slices(rows)), title, total // rows + 1, total > 0
-        )
-
-    @property
-    def leaves_out_nulls(self) -> bool:
-        """A JSON line names only some fields, and the readers cannot tell the others from nulls."""
-        return is_stored(self.source) and any(format_of(own.source) == "json" for own in whole_files(self.source))
-
-    def _is_header(self, cells: set[str]) -> bool:
-        roles = [self.config.columns.item, self.config.columns.user or ""] if self.config else []
-        return bool(named("item", cells) or named("user", cells)) or not cells.isdisjoint(map(fold, roles))
-
-
-def _push_fields(store: Store, kind: Kind, table: _Table) -> int:
-    key = table.required("item" if kind == "items" else "user")
-    columns = _field_columns(table, key)
-    id_of_row = id_column(key, filled=True) if kind == "items" else key_column(key)
-    leaves_out_nulls = table.leaves_out_nulls
+    table.report()
+    are_changes = reader.are_changes
+    total = estimated_rows([own.source for own in whole_files(table.source)]) if is_stored(table.source) else 0
     count = 0
-    for batch in table.batches([id_of_row, *columns], f"pushing {kind}"):
-        batch = batch.drop_nulls(id_of_row.key)
-        fields = pl.DataFrame({column.name: _plain(batch[column.key], table, column) for column in columns}).to_dicts()
-        if leaves_out_nulls:
+    for batch in track(_batches(reader), f"pushing {kind}", total // _BATCH_ROWS + 1, total > 0):
+        fields = pl.DataFrame({own.name: _as_json(batch[own.key], table, own) for own in reader.columns}).to_dicts()
+        if are_changes:
             fields = [{name: value for name, value in own.items() if value is not None} for own in fields]
         store.write(kind, list(zip(batch.to_series(0).to_list(), fields, strict=True)))
         count += len(batch)
     return count
 
 
-def _field_columns(table: _Table, key: str) -> list[Column]:
-    """With a config, the model's columns are checked, and go by the config's spelling of their names."""
-    known = {}
-    if config := table.config:
-        money = [number_column(name) for name in (*config.money.values(), config.columns.boost) if name]
-        known = {fold(column.name): column for column in (*money, *feature_columns(FeatureSet(config)))}
-    columns = [replace(known.get(fold(name), raw_column(name)), optional=True) for name in table.names if name != key]
-    if not columns:
-        raise DataError(f"{describe(table.source)} has no column besides '{key}', so there is nothing to push.")
-    if unusual := [own.name for own in columns if own.name != fold(own.name) and fold(own.name) not in known]:
-        log.warning(
-            f"{describe(table.source)}: '{unusual[0]}' is stored as it is spelled, and the model or a rule must spell"
-            " it just so. With --config, the model's columns get the config's spelling."
-        )
-    return columns
+def _model_columns(config: Config) -> list[Column]:
+    """They are checked, and go by the config's spelling of their names."""
+    money = [number_column(name) for name in (*config.money.values(), config.columns.boost) if name]
+    by_name = {column.name: column for column in (*money, *feature_columns(FeatureSet(config)))}
+    return [replace(column, optional=True) for column in by_name.values()]
 
 
-def _plain(series: pl.Series, table: _Table, column: Column) -> pl.Series:
+def _batches(reader: FieldReader) -> Iterator[pl.DataFrame]:
+    for frame in reader:
+        fitting = int(_BATCH_BYTES * len(frame) / max(frame.estimated_size(), 1))
+        yield from frame.iter_slices(max(1, min(_BATCH_ROWS, fitting)))
+
+
+def _as_json(series: pl.Series, table: Table, column: Column) -> pl.Series:
     """As JSON can hold it. An empty cell clears its field."""
     inner = series.dtype.inner if isinstance(series.dtype, pl.List) else series.dtype
     if inner.is_nested():
-        raise DataError(f"{describe(table.source)}, column '{column.name}': it is nested. Give its fields as columns.")
+        raise DataError(f"{table.origin}, column '{column.name}': it is nested. Give its fields as columns.")
     if series.dtype.is_float():
         return pl.select(pl.when(series.is_finite()).then(series)).to_series()
     if inner.is_float():
@@ -127,20 +100,26 @@ def _plain(series: pl.Series, table: _Table, column: Column) -> pl.Series:
     return series.replace("", None) if series.dtype == pl.String else series
 
 
-def _push_events(store: Store, label: str, table: _Table) -> int:
-    columns = [key_column(table.required("user")), id_column(table.required("item"), filled=True)]
-    times = [name for name in table.names if fold(name).endswith(("_at", "_time", "_ts", "_timestamp"))]
-    if not (time_name := table.role("time") or next(iter(times), None)):
-        log.warning(f"{describe(table.source)} has no time column, so its events count as having happened now.")
-    now = time.time() / DAY_SECONDS
-    count = anonymous = 0
-    for batch in table.batches([*columns, time_column(time_name or "", optional=True)], f"pushing {label}"):
-        users, items, days = batch.drop_nulls(columns[0].key)
-        moments = (days.fill_null(now) * (1000 * DAY_SECONDS)).round().cast(pl.Int64)
-        rows = zip(users.to_list(), items.to_list(), moments.to_list(), strict=True)
-        store.add_events([Event(label, *row) for row in rows])
-        count += len(users)
-        anonymous += len(batch) - len(users)
-    if anonymous:
-        log.info(f"{anonymous:,} {label} events have no user, and enter no history.")
+def _push_events(store: Store, table: Table) -> int:
+    """The events that `join` would put in a history. Without their times, a second push would double them."""
+    for role in ("item", "user", "time"):
+        table.require(role)
+    config = table.naming.config
+    reader = EventReader(table, config.events.get(table.name, EventSettings()) if config else EventSettings())
+    table.report()
+    count = 0
+    with open_database() as database:
+        database.load("events", (frame.select(*SCHEMA) for frame in reader))
+        if doubt := reader.statuses.doubt():
+            raise DataError(f"{table.origin}, {doubt}")
+        settle_events(database, "events")
+        guest = shared_guest_id(database, "FROM events", table.origin)
+        database.run(f"DELETE FROM events WHERE status = '{REFUND}'")
+        lacking = "user IS NULL OR user = $guest OR item IS NULL OR time IS NULL"
+        if left_out := database.value(f"DELETE FROM events WHERE {lacking}", guest=guest):
+            log.info(f"{left_out:,} {table.name} events have no user, item or time, and enter no history.")
+        for frame in database.frames(f"SELECT user, item, round(time * {1000 * DAY_SECONDS})::BIGINT FROM events"):
+            for batch in frame.iter_slices(_BATCH_ROWS):
+                store.add_events([Event(table.name, *row) for row in batch.iter_rows()])
+            count += len(frame)
     return count

@@ -1,10 +1,11 @@
 """A store in Redis, which several machines share.
 
-An item or a user is one string, so that a request's hundred items are one MGET. It is a JSON object with a field on
-each line, which a script can change without decoding any value. A history is a sorted set, scored by time.
+An item or a user is one string: a JSON object with a field on each line, which a script can change without decoding any
+value. A history is a sorted set, scored by time. The sorted set `changes` has the number of each item's last change.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,14 +16,25 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from slaterank import limits
+from slaterank.clock import DAY_SECONDS
 from slaterank.errors import ConfigError, StoreUnavailable
-from slaterank.io.notation import DAY_SECONDS
-from slaterank.store.protocol import LAYOUT, Change, Event, Kind, Stored, check_layout
+from slaterank.store.protocol import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    LAYOUT,
+    Change,
+    ChangedItem,
+    Event,
+    Kind,
+    Mark,
+    Stored,
+    check_layout,
+)
 
 _READ_SECONDS = 0.05
 _WRITE_SECONDS = 5
-_ROWS_A_SCRIPT = 250  # Redis answers nobody else while a script runs, and a read waits only so long
 _PREFIX = "slaterank:"
+_MARK = (f"{_PREFIX}mark", *Mark._fields)
 
 # A user's fields and histories expire together.
 _COMMON = f"""
@@ -33,23 +45,34 @@ local function keep(user, seconds)
     redis.call('EXPIRE', prefix .. 'users:' .. user, seconds)
     for _, label in ipairs(labels) do redis.call('EXPIRE', history(label, user), seconds) end
 end
+local function number_changes(ids, epoch)
+    redis.call('HSETNX', prefix .. 'mark', 'epoch', epoch)
+    local now = redis.call('TIME')
+    local number = math.max(redis.call('HGET', prefix .. 'mark', 'number') or 0, now[1] * 1000000 + now[2])
+    for _, id in ipairs(ids) do
+        number = number + 1
+        redis.call('ZADD', prefix .. 'changes', string.format('%.0f', number), id)
+    end
+    redis.call('HSET', prefix .. 'mark', 'number', string.format('%.0f', number))
+end
 """
 _WRITE = (
     _COMMON
     + r"""
-local kind, seconds = ARGV[1], ARGV[2]
-for _, change in ipairs(cjson.decode(ARGV[3])) do
-    local key = prefix .. kind .. ':' .. change[1]
+local kind, seconds, ids = ARGV[1], ARGV[2], {}
+for at = 4, #ARGV, 2 do
+    local key = prefix .. kind .. ':' .. ARGV[at]
     local values, lines = {}, {}
-    for name, value in string.gmatch((redis.call('GET', key) or '') .. change[2], '\n([^\t\n]+)\t:([^\n]*)\n') do
+    for name, value in string.gmatch((redis.call('GET', key) or '') .. ARGV[at + 1], '\n([^\t\n]+)\t:([^\n]*)\n') do
         values[name] = value
     end
     for name, value in pairs(values) do
         if value ~= 'null' then lines[#lines + 1] = '\n' .. name .. '\t:' .. value .. '\n' end
     end
     if #lines == 0 then redis.call('DEL', key) else redis.call('SET', key, '{' .. table.concat(lines, ',') .. '}') end
-    if kind == 'users' then keep(change[1], seconds) end
+    if kind == 'users' then keep(ARGV[at], seconds) else ids[#ids + 1] = ARGV[at] end
 end
+if #ids > 0 then number_changes(ids, ARGV[3]) end
 """
 )
 _ADD_EVENTS = (
@@ -68,6 +91,19 @@ end
 """
 )
 _FORGET = _COMMON + "keep(ARGV[1], 0)"
+_NUMBER = _COMMON + "number_changes({unpack(ARGV, 2)}, ARGV[1])"
+_MARK_FILLED = f"redis.call('HSET', '{_PREFIX}mark', 'filled', redis.call('HGET', '{_PREFIX}mark', 'number') or 0)"
+_CHANGES = f"""
+local numbered = redis.call('ZRANGEBYSCORE', '{_PREFIX}changes', '(' .. ARGV[1], '+inf', 'WITHSCORES', 'LIMIT', 0, 1000)
+local changed, size = {{}}, 0
+for at = 1, #numbered, 2 do
+    local fields = redis.call('GET', '{_PREFIX}items:' .. numbered[at]) or '{{}}'
+    changed[#changed + 1] = {{numbered[at], numbered[at + 1], fields}}
+    size = size + #fields
+    if size > {BATCH_BYTES} then break end
+end
+return {{redis.call('HMGET', unpack(ARGV, 2)), changed}}
+"""
 
 
 class RedisStore:
@@ -82,39 +118,63 @@ class RedisStore:
 
     def check(self) -> None:
         with self._errors():
-            self._writer.set(f"{_PREFIX}layout", LAYOUT, nx=True)
-            check_layout(self.name, int(self._writer.get(f"{_PREFIX}layout")))
+            try:
+                layout = int(self._writer.get(f"{_PREFIX}layout") or 0)
+            except (redis.AuthenticationError, redis.exceptions.NoPermissionError):
+                raise ConfigError(
+                    f"The store {self.name} refuses the password. Put the whole URL in SLATERANK_STORE."
+                ) from None
+            check_layout(self.name, layout)
+            if layout == 1:
+                items = self._writer.scan_iter(f"{_PREFIX}items:*", count=1_000)
+                for part in _in_parts([key.removeprefix(f"{_PREFIX}items:".encode())] for key in items):
+                    self._run(_NUMBER, uuid.uuid4().hex, *part)
+            if layout < LAYOUT:
+                self._writer.set(f"{_PREFIX}layout", LAYOUT)
 
-    def read(self, items: Sequence[str], user: str | None, lengths: Mapping[str, int], before: int) -> Stored:
+    def read(self, user: str | None, lengths: Mapping[str, int], before: int) -> Stored:
         pipeline = self._reader.pipeline(transaction=False)
-        pipeline.mget([f"{_PREFIX}users:{user or ''}", *(f"{_PREFIX}items:{item}" for item in items)])
+        pipeline.hmget(_MARK[0], _MARK[1:])
+        pipeline.get(f"{_PREFIX}users:{user or ''}")
         wanted = lengths if user else {}
         for label, length in wanted.items():
             key = f"{_PREFIX}events:{len(label.encode())}:{label}:{user}"
             pipeline.zrevrangebyscore(key, f"({before}", "-inf", start=0, num=length)
         with self._errors():
-            (profile, *fields), *latest = pipeline.execute()
+            mark, profile, *latest = pipeline.execute()
         histories = {
             label: [member.decode().partition(":")[2] for member in reversed(members)]
             for label, members in zip(wanted, latest, strict=True)
         }
-        return Stored(fields, profile, histories)
+        return Stored(_mark(*mark), profile, histories)
+
+    def items(self, ids: Sequence[str]) -> list[bytes | None]:
+        with self._errors():
+            return list(self._reader.mget([f"{_PREFIX}items:{item}" for item in ids]))
+
+    def changes(self, after: int) -> tuple[Mark, list[ChangedItem]]:
+        mark, changed = self._run(_CHANGES, after, *_MARK)
+        return _mark(*mark), [ChangedItem(item.decode(), int(float(number)), own) for item, number, own in changed]
 
     def write(self, kind: Kind, changes: Sequence[Change]) -> None:
         # Indented JSON would put a list's entries on lines of their own, so the fields are joined by hand.
         distinct_names = set().union(*(fields for _, fields in changes))
         names = {name: f"\n{to_json(name).decode()}\t:".encode() for name in distinct_names}
         patches = [
-            (name, b"".join([names[field] + to_json(value) + b"\n" for field, value in fields.items()]))
+            (name.encode(), b"".join([names[field] + to_json(value) + b"\n" for field, value in fields.items()]))
             for name, fields in changes
         ]
         for part in _in_parts(patches):
-            self._run(_WRITE, kind, limits.IDLE_DAYS * DAY_SECONDS, part)
+            self._run(_WRITE, kind, limits.IDLE_DAYS * DAY_SECONDS, uuid.uuid4().hex, *part)
+
+    def mark_filled(self) -> None:
+        self._run(_MARK_FILLED)
 
     def add_events(self, events: Sequence[Event]) -> None:
         rows = [(label, user, item, str(time)) for label, user, item, time in events]  # Lua would round a number
         labels = to_json(list({event.label for event in events}))
-        for part in _in_parts(rows):
+        for start in range(0, len(rows), BATCH_ROWS):
+            part = to_json(rows[start : start + BATCH_ROWS])
             self._run(_ADD_EVENTS, limits.IDLE_DAYS * DAY_SECONDS, limits.KEPT_EVENTS, part, labels)
 
     def forget(self, user: str) -> None:
@@ -123,9 +183,14 @@ class RedisStore:
     def expire(self) -> None:
         """There is nothing to do, since each user's keys have a time to live."""
 
-    def _run(self, script: str, *arguments: Any) -> None:
+    def _run(self, script: str, *arguments: Any) -> Any:
         with self._errors():
-            self._writer.eval(script, 0, *arguments)
+            try:
+                return self._writer.eval(script, 0, *arguments)
+            except redis.ReadOnlyError:  # after a failover, the address leads to another server
+                for client in (self._reader, self._writer):
+                    client.connection_pool.disconnect(inuse_connections=False)
+                return self._writer.eval(script, 0, *arguments)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -135,8 +200,23 @@ class RedisStore:
             raise StoreUnavailable(f"The store {self.name} cannot be used: {str(error).rstrip('.')}.") from None
 
 
-def _in_parts(rows: Sequence[object]) -> Iterator[bytes]:
-    return (to_json(rows[start : start + _ROWS_A_SCRIPT]) for start in range(0, len(rows), _ROWS_A_SCRIPT))
+def _mark(epoch: bytes | None, number: bytes | None, filled: bytes | None) -> Mark:
+    return Mark((epoch or b"").decode(), int(number or 0), int(filled or 0))
+
+
+def _in_parts(rows: Iterable[Sequence[bytes]]) -> Iterator[list[bytes]]:
+    """The rows' values, for one script at a time. Redis answers nobody else while it runs."""
+    part: list[bytes] = []
+    size = 0
+    for row in rows:
+        part += row
+        size += sum(map(len, row))
+        if size > BATCH_BYTES or len(part) >= BATCH_ROWS * len(row):
+            yield part
+            part = []
+            size = 0
+    if part:
+        yield part
 
 
 def _client(url: str, seconds: float) -> Any:

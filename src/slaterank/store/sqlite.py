@@ -3,20 +3,21 @@
 import sqlite3
 import threading
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from pydantic_core import to_json
 
-from slaterank import limits
+from slaterank import clock, limits
 from slaterank.errors import ConfigError, StoreUnavailable
-from slaterank.io.notation import DAY_SECONDS
-from slaterank.store.protocol import LAYOUT, Change, Event, Kind, Stored, check_layout
+from slaterank.store.protocol import BATCH_BYTES, LAYOUT, Change, ChangedItem, Event, Kind, Mark, Stored, check_layout
 
 _APPLICATION_ID = int.from_bytes(b"slat")
 _READ_WAIT_SECONDS = 0.05  # in WAL mode a reader hardly ever waits
 _WRITE_WAIT_SECONDS = 5
+_MAY_PASS = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _EXPIRED_AT_ONCE = 2_000
 _TABLES = (
     "CREATE TABLE items (id TEXT PRIMARY KEY, fields TEXT NOT NULL) WITHOUT ROWID",
@@ -25,11 +26,19 @@ _TABLES = (
     """CREATE TABLE events (user TEXT, label TEXT, time INTEGER, item TEXT,
                             PRIMARY KEY (user, label, time, item)) WITHOUT ROWID""",
 )
+_NUMBERED_CHANGES = (  # what layout 2 adds
+    "ALTER TABLE items ADD COLUMN number INTEGER",
+    """UPDATE items SET number = numbered.number
+       FROM (SELECT id, row_number() OVER () AS number FROM items) numbered WHERE items.id = numbered.id""",
+    "CREATE INDEX changes ON items (number)",
+    "CREATE TABLE store (epoch TEXT NOT NULL)",
+)
 # `json_patch` is JSON Merge Patch (RFC 7396): a null removes its field.
-_WRITE_ITEM = """INSERT INTO items VALUES (?1, json_patch('{}', ?2))
-                 ON CONFLICT DO UPDATE SET fields = json_patch(fields, ?2)"""
+_WRITE_ITEM = """INSERT INTO items VALUES (?1, json_patch('{}', ?2), ?3)
+                 ON CONFLICT (id) DO UPDATE SET fields = json_patch(fields, ?2), number = ?3"""
 _WRITE_USER = """INSERT INTO users VALUES (?1, json_patch('{}', ?2), ?3)
-                 ON CONFLICT DO UPDATE SET fields = json_patch(fields, ?2), written_day = ?3"""
+                 ON CONFLICT (id) DO UPDATE SET fields = json_patch(fields, ?2), written_day = ?3"""
+_READ_MARK = "SELECT epoch, (SELECT coalesce(max(number), 0) FROM items) FROM store"
 _READ_ITEMS = """SELECT CAST(fields AS BLOB) FROM json_each(?) AS wanted
                  LEFT JOIN items ON items.id = wanted.value ORDER BY wanted.key"""
 _READ_HISTORY = """SELECT item FROM events WHERE user = ? AND label = ? AND time < ?
@@ -48,46 +57,59 @@ class SqliteStore:
     def check(self) -> None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
+            if not self._path.exists():
+                self._path.touch()
             with self._transaction(writes=True) as database:
-                (owner,) = database.execute("PRAGMA application_id").fetchone()
-                if not owner and not database.execute("SELECT 1 FROM sqlite_schema").fetchone():
-                    for statement in (
-                        *_TABLES,
-                        f"PRAGMA application_id={_APPLICATION_ID}",
-                        f"PRAGMA user_version={LAYOUT}",
-                    ):
-                        database.execute(statement)
-                elif owner != _APPLICATION_ID:
-                    raise ConfigError(f"{self.name} is another program's database, so it is left alone.")
-                check_layout(self.name, database.execute("PRAGMA user_version").fetchone()[0])
+                self._set_up(database)
             database.execute("PRAGMA journal_mode=WAL")
         except StoreUnavailable as error:
+            if getattr(error.__context__, "sqlite_errorcode", 0) & 0xFF in _MAY_PASS:
+                raise
             raise ConfigError(f"{error} Name a new file, or one that slaterank wrote.") from None
 
-    def read(self, items: Sequence[str], user: str | None, lengths: Mapping[str, int], before: int) -> Stored:
+    def read(self, user: str | None, lengths: Mapping[str, int], before: int) -> Stored:
         with self._transaction(writes=False) as database:
-            fields = [own for (own,) in database.execute(_READ_ITEMS, [to_json(items).decode()])]
+            mark = self._mark(database)
             query = "SELECT CAST(fields AS BLOB) FROM users WHERE id = ? AND written_day >= ?"
-            profile = database.execute(query, [user, _today() - limits.IDLE_DAYS]).fetchone()
+            profile = database.execute(query, [user, clock.today() - limits.IDLE_DAYS]).fetchone()
             if profile is None:
-                return Stored(fields, None, {})
+                return Stored(mark, None, {})
             histories = {
                 label: [item for (item,) in database.execute(_READ_HISTORY, [user, label, before, length])][::-1]
                 for label, length in lengths.items()
             }
-        return Stored(fields, profile[0], histories)
+        return Stored(mark, profile[0], histories)
+
+    def items(self, ids: Sequence[str]) -> list[bytes | None]:
+        with self._transaction(writes=False) as database:
+            return [own for (own,) in database.execute(_READ_ITEMS, [to_json(ids).decode()])]
+
+    def changes(self, after: int) -> tuple[Mark, list[ChangedItem]]:
+        query = "SELECT id, number, CAST(fields AS BLOB) FROM items WHERE number > ? ORDER BY number"
+        changed = []
+        size = 0
+        with self._transaction(writes=False) as database, closing(database.execute(query, [after])) as rows:
+            for item in map(ChangedItem._make, rows):
+                changed.append(item)
+                if (size := size + len(item.fields)) > BATCH_BYTES:
+                    break
+            return self._mark(database), changed
 
     def write(self, kind: Kind, changes: Sequence[Change]) -> None:
         patches = [(name, to_json(fields).decode()) for name, fields in changes]
         with self._transaction(writes=True) as database:
             if kind == "items":
-                database.executemany(_WRITE_ITEM, patches)
+                first = max(self._mark(database).number + 1, time.time_ns() // 1_000)
+                database.executemany(_WRITE_ITEM, [(*patch, number) for number, patch in enumerate(patches, first)])
             else:
-                today = _today()
+                today = clock.today()
                 database.executemany(_WRITE_USER, [(*patch, today) for patch in patches])
 
+    def mark_filled(self) -> None:
+        """A file that has any item counts as filled, since nothing empties a file by itself."""
+
     def add_events(self, events: Sequence[Event]) -> None:
-        today = _today()
+        today = clock.today()
         histories = {(event.user, event.label) for event in events}
         with self._transaction(writes=True) as database:
             database.executemany("INSERT OR IGNORE INTO events (label, user, item, time) VALUES (?, ?, ?, ?)", events)
@@ -101,29 +123,63 @@ class SqliteStore:
     def expire(self) -> None:
         with self._transaction(writes=True) as database:
             query = "SELECT id FROM users WHERE written_day < ? LIMIT ?"
-            _delete_users(database, database.execute(query, [_today() - limits.IDLE_DAYS, _EXPIRED_AT_ONCE]).fetchall())
+            _delete_users(
+                database, database.execute(query, [clock.today() - limits.IDLE_DAYS, _EXPIRED_AT_ONCE]).fetchall()
+            )
+
+    def _set_up(self, database: sqlite3.Connection) -> None:
+        (owner,) = database.execute("PRAGMA application_id").fetchone()
+        (layout,) = database.execute("PRAGMA user_version").fetchone()
+        is_new = not owner and not database.execute("SELECT 1 FROM sqlite_master").fetchone()
+        if not is_new and owner != _APPLICATION_ID:
+            raise ConfigError(f"{self.name} is another program's database, so it is left alone.")
+        check_layout(self.name, layout)
+        if layout < LAYOUT:
+            marks = (f"PRAGMA application_id={_APPLICATION_ID}", f"PRAGMA user_version={LAYOUT}")
+            for statement in (*(_TABLES if is_new else ()), *_NUMBERED_CHANGES, *marks):
+                database.execute(statement)
+            database.execute("INSERT INTO store VALUES (?)", [uuid.uuid4().hex])
+
+    def _mark(self, database: sqlite3.Connection) -> Mark:
+        """A copy that is renamed into place has the same epoch inside, so the inode counts too."""
+        epoch, number = database.execute(_READ_MARK).fetchone()
+        return Mark(f"{epoch}-{self._connections.inode}", number, filled=int(number > 0))
 
     @contextmanager
     def _transaction(self, writes: bool) -> Iterator[sqlite3.Connection]:
-        role = "writer" if writes else "reader"
+        """The write-ahead log is emptied after each write.
+
+        So it keeps nothing of a forgotten user, and is never applied to another file that takes this one's name.
+        """
         try:
-            if (database := getattr(self._connections, role, None)) is None:
-                wait = _WRITE_WAIT_SECONDS if writes else _READ_WAIT_SECONDS
-                database = sqlite3.connect(self._path, timeout=wait, isolation_level=None)
-                database.execute("PRAGMA synchronous=NORMAL")  # a commit outlives the process, but not a power cut
-                database.execute("PRAGMA cache_size=-32768")  # in KiB
-                setattr(self._connections, role, database)
+            database = self._connection(writes)
             with database:
                 database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield database
-        except sqlite3.DatabaseError as error:
+            if writes:
+                with suppress(sqlite3.OperationalError):
+                    database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        except (sqlite3.DatabaseError, OSError) as error:
             raise StoreUnavailable(f"The store {self.name} cannot be used: {error}.") from None
+
+    def _connection(self, writes: bool) -> sqlite3.Connection:
+        """To the file that has the name now."""
+        local = self._connections
+        if (inode := self._path.stat().st_ino) != getattr(local, "inode", None):
+            for database in getattr(local, "open", {}).values():
+                database.close()
+            local.inode = inode
+            local.open = {}
+        if writes not in local.open:
+            wait = _WRITE_WAIT_SECONDS if writes else _READ_WAIT_SECONDS
+            database = sqlite3.connect(self._path, timeout=wait, isolation_level=None)
+            for setting in ("synchronous=NORMAL", "secure_delete=ON", "cache_size=-32768"):  # the last is in KiB
+                database.execute(f"PRAGMA {setting}")
+            local.open[writes] = database
+        connection: sqlite3.Connection = local.open[writes]
+        return connection
 
 
 def _delete_users(database: sqlite3.Connection, users: list[tuple[str]]) -> None:
     database.executemany("DELETE FROM events WHERE user = ?", users)
     database.executemany("DELETE FROM users WHERE id = ?", users)
-
-
-def _today() -> int:
-    return int(time.time() // DAY_SECONDS)

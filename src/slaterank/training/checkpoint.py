@@ -70,9 +70,9 @@ def load_checkpoint(place: Place) -> Checkpoint:
         progress, tensors = upgrade_checkpoint(progress, tensors)
         checkpoint = Checkpoint(Progress.model_validate(progress), tensors) if progress["format"] <= FORMAT else None
     except (OSError, ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
-        raise TrainingError(f"{place} is damaged: {error}. Train without --resume to start again.") from None
+        raise TrainingError(f"{place} is damaged: {error}. Delete it to start again.") from None
     if checkpoint is None:
-        raise TrainingError(f"{place} was written by a newer slaterank. Upgrade, or train without --resume.")
+        raise TrainingError(f"{place} was written by a newer slaterank. Upgrade, or delete it.")
     return checkpoint
 
 

@@ -73,7 +73,7 @@ class Trainer:
         if not fits or progress.record.run not in (self.progress.record.run, ""):
             raise TrainingError(
                 f"{self.checkpoint_place} is of a run with another config or other data. Restore those,"
-                " or drop --resume."
+                " or delete that file to start again."
             )
         progress.record.run = self.progress.record.run
         self.progress = progress
@@ -161,7 +161,9 @@ class Trainer:
             if is_stopping or progress.step % self.config.train.checkpoint_steps == 0:
                 self._save()
             if is_stopping:
-                raise Interrupted(f"Stopped at step {progress.step:,}, with a checkpoint. Add --resume to continue.")
+                raise Interrupted(
+                    f"Stopped at step {progress.step:,}, with a checkpoint. The same command continues it."
+                )
 
     def _extend_curve(self) -> None:
         probabilities, positives, weights = torch.cat(self._recent_outcomes).double().cpu().numpy().T

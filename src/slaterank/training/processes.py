@@ -16,7 +16,8 @@ from slaterank.errors import ConfigError, SlaterankError, TrainingError
 
 T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
-_TIMEOUT = timedelta(hours=6)  # without --prepared, the processes wait for the slowest one's preparation
+_STEP_TIMEOUT = timedelta(minutes=5)  # NCCL notices a dead process only by this
+_WAIT_TIMEOUT = timedelta(hours=6)  # for the slowest process's preparation. Gloo notices a dead process at once
 
 
 @dataclass
@@ -24,6 +25,7 @@ class ProcessGroup:
     rank: int
     size: int
     device: torch.device
+    waiting_group: Any = None  # in which results are gathered, however long they take
 
     def share(self, things: Sequence[T]) -> Sequence[T]:
         return things[self.rank :: self.size]
@@ -47,7 +49,7 @@ class ProcessGroup:
     def all_gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.waiting_group)
         return values
 
     def any(self, flag: bool) -> bool:
@@ -114,8 +116,8 @@ def process_group(device: Device = "auto") -> Iterator[ProcessGroup]:
     if uses_gpu:
         torch.cuda.set_device(chosen)
     if is_ours:
-        dist.init_process_group("nccl" if uses_gpu else "gloo", timeout=_TIMEOUT)
+        dist.init_process_group("nccl" if uses_gpu else "gloo", timeout=_STEP_TIMEOUT)
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    yield ProcessGroup(rank, size, chosen)
+    yield ProcessGroup(rank, size, chosen, dist.new_group(timeout=_WAIT_TIMEOUT, backend="gloo") if is_ours else None)
     if is_ours:  # only on success: with NCCL, closing blocks while the others wait for this process
         dist.destroy_process_group()

@@ -24,7 +24,7 @@ from slaterank.model.storing import open_ranker, save_ranker, with_config
 from slaterank.model.terms import check_servable
 from slaterank.nn.network import Network
 from slaterank.preparation.prepare import Sources, following, prepare
-from slaterank.preparation.prepared import Prepared, has_same_network, open_prepared
+from slaterank.preparation.prepared import Prepared, has_same_model, open_prepared
 from slaterank.training.checkpoint import Checkpoint, beside, load_checkpoint
 from slaterank.training.finishing import finish
 from slaterank.training.loop import Trainer
@@ -48,6 +48,8 @@ class Options:
     workers: int | None = None
     device: Device = "auto"
     track: Track | None = None
+    cluster: str | None = None
+    shared_folder: Place | None = None  # to prepare in, where a cluster's workers cannot see this machine's disk
 
 
 def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
@@ -73,7 +75,10 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
             log.warning(
                 "There is nothing new to train on, so the model stays as it is, with the config's `rank` and `gate`."
             )
-            ranker = with_config(start, start.config.model_copy(update={"rank": config.rank, "gate": config.gate}))
+            ranker = with_config(
+                start,
+                start.config.model_copy(update={"rank": config.rank, "gate": config.gate, "events": config.events}),
+            )
         elif out and options.resume and not checkpoint and (finished := _finished(out, name, config)):
             log.info("This run had already finished.")
             ranker = finished
@@ -95,8 +100,9 @@ def prepared_data(
     if options.prepared:
         yield open_prepared(options.prepared, config, options.start)
         return
-    with scratch_folder() as folder:
-        with open_workers(options.workers) as workers:
+    with scratch_folder() as scratch:
+        folder = options.shared_folder or scratch
+        with open_workers(options.workers, options.cluster) as workers:
             data = prepare(config, sources or Sources.of(config), folder, workers, options.start, folding)
         yield data
 
@@ -145,7 +151,7 @@ def new_trainer(
     trainer = Trainer(network.to(processes.device), data, processes, name)
     if start:
         carry_over(start, trainer.optimiser, data.encoder)
-        if has_same_network(start.config, layout.config):
+        if has_same_model(start.config, layout.config) and not data.manifest.replays:
             trainer.go_gently(data.encoder.statistics.new_share)
         if not start.encoder.statistics.settled:
             log.warning(
@@ -167,6 +173,7 @@ def run_name(data: Prepared, start: Ranker | None = None) -> str:
         "data": True,
         "rank": True,
         "gate": True,
+        "events": True,
         "train": {"epochs", "patience", "checkpoint_steps"},
     }
     config = data.encoder.config.model_dump_json(exclude=free, exclude_defaults=True)  # later keys change nothing
@@ -180,7 +187,7 @@ def follow_residual(config: Config, checkpoint: Checkpoint | None, start: Ranker
     if "residual" in config.model.model_fields_set or earlier:
         return following(config, earlier)
     whose = "checkpoint" if checkpoint else "earlier model"
-    how = "train again without --resume" if checkpoint else "set model.residual: true"
+    how = "delete the checkpoint" if checkpoint else "set model.residual: true"
     log.warning(f"The {whose} has model.residual: false, and this run follows it. To switch to the better form, {how}.")
     return following(config, earlier)
 
@@ -190,7 +197,7 @@ def _rule_problems(ranker: Ranker) -> list[str]:
         check_servable(ranker.config, ranker.config.rank.rules, "rank.rules")
     except ConfigError as error:
         return [str(error)]
-    return ranker.mismatched_rules()
+    return ranker.rule_watch().sentences(of_unseen_columns=False)
 
 
 def _claim(out: Place, options: Options, stack: ExitStack) -> None:
@@ -203,11 +210,9 @@ def _claim(out: Place, options: Options, stack: ExitStack) -> None:
 
 def _find_checkpoint(place: Place | None, resume: bool, processes: ProcessGroup) -> Checkpoint | None:
     exists = any(processes.all_gather(bool(place and place.exists())))
-    if place and exists and resume:
+    if place and exists:  # whether or not it was asked for: it may hold days of work, and is refused if it does not fit
         return processes.run_everywhere(lambda: load_checkpoint(place))
-    if exists:
-        log.warning(f"{place} is of an unfinished run, and will be replaced. --resume would continue it.")
-    elif resume:
+    if resume:
         log.info("There is no checkpoint, so training starts from the beginning, unless it has finished.")
     return None
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slaterank.features.catalogue import CodedRows, View
+from slaterank.features.catalogue import UNLISTED, CodedRows, View
 from slaterank.features.derived.family import Context, DerivedField
 from slaterank.features.hashing import distinct_runs
 from slaterank.features.kernels import history_cosines, history_overlap
 from slaterank.features.kinds import FeatureSet
+from slaterank.features.kinds.protocol import FeatureKind
 from slaterank.features.statistics import Statistics
 
 _OWN_INPUTS = ("length", "holds the item", "how often", "how recently")
@@ -22,6 +23,7 @@ _INPUTS = {
 
 class HistoryMatches:
     def __init__(self, features: FeatureSet, statistics: Statistics) -> None:
+        self._item = features.item
         self._histories = features.that_are("history")
         self._matched = [feature for feature in features.that_are(*_INPUTS) if feature.name in statistics.listed]
         self._views = {feature.name: View.of(feature) for feature in features.declared.values()}
@@ -46,22 +48,40 @@ class HistoryMatches:
     def _catalogue_inputs(self, history: "_History", rows: CodedRows) -> list[np.ndarray]:
         if rows.catalogue is None:
             return []
-        past_rows = history.catalogue_rows
         of_row = history.of_row
+        past = _PastItems(history, rows, self._item)
         columns = []
         numbers = [self._views[feature.name] for feature in self._matched if feature.nature == "number"]
-        past_numbers = [rows.catalogue.coded(view).take(past_rows) for view in numbers]
+        past_numbers = [np.take(*past.coded(view)) for view in numbers]
         differences = iter(history.differences([rows[view] for view in numbers], past_numbers))
         for feature in self._matched:
             view = self._views[feature.name]
             if feature.nature == "number":
                 columns.append(next(differences))
             elif feature.nature == "vector":
-                columns.append(history_cosines(rows[view], rows.catalogue.coded(view), past_rows, of_row))
+                columns.append(history_cosines(rows[view], *past.coded(view), of_row))
             else:
-                listed = rows.catalogue.coded(view)
-                columns.append(history_overlap(rows[view], listed, past_rows, of_row, history.lengths))
+                columns.append(history_overlap(rows[view], *past.coded(view), of_row, history.lengths))
         return columns
+
+
+class _PastItems:
+    """What is known of a history's items: the catalogue's values, under the store's."""
+
+    def __init__(self, history: "_History", rows: CodedRows, item: FeatureKind) -> None:
+        self._history = history
+        self._catalogue = rows.catalogue
+        self._stored = rows.block.past_items and CodedRows(rows.block.past_items, item, rows.catalogue)
+        if self._stored:  # its last row has no id, and so stands for padding, as the catalogue's does
+            is_same = history.hashes[..., None] == self._stored.item_hashes[:-1, 0]
+            self._stored_rows = np.where(is_same.any(axis=-1), is_same.argmax(axis=-1), UNLISTED).astype(np.int32)
+
+    def coded(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """A table of coded values, and each history entry's row in it."""
+        if self._stored and view.parser.column.key in self._stored.block.columns:
+            return self._stored[view], self._stored_rows
+        assert self._catalogue
+        return self._catalogue.coded(view), self._history.catalogue_rows
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A sentence-transformers folder to the files that we store: its weights, and a recipe for its vectors."""
 
 import json
+import os
 import re
 from importlib import import_module
 from pathlib import Path
@@ -149,6 +150,7 @@ class _Source:
     def _read(self, file: str) -> bytes | None:
         if (folder := Path(self._name)).is_dir():
             return (folder / file).read_bytes() if (folder / file).is_file() else None
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # it is read at the import
         hub = extra("huggingface_hub")
         try:
             return Path(hub.hf_hub_download(self._name, file)).read_bytes()

@@ -1,6 +1,7 @@
 """Polars, pandas and Arrow tables."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
@@ -14,7 +15,24 @@ from slaterank.io.formats.raw import RawBatch, Wanted, series_of_objects
 TABLE = "the table"
 
 
+@dataclass
+class PostedRows:
+    """Some of the objects in a request's list."""
+
+    origin: str
+    rows: list[dict[str, Any]]
+    places: list[int]
+
+    def batch(self, wanted: Wanted) -> RawBatch:
+        names = list({name: None for row in self.rows for name in row})
+        columns = {name: series_of_objects([row.get(name) for row in self.rows]) for name in names if wanted(name)}
+        return RawBatch(self.origin, names, columns, len(self.rows), sparse=True, places=self.places)
+
+
 def read_table(table: Any, wanted: Wanted) -> Iterator[RawBatch]:
+    if isinstance(table, PostedRows):
+        yield table.batch(wanted)
+        return
     if isinstance(table, pl.LazyFrame):
         table = table.collect()
     if isinstance(table, pl.DataFrame):

@@ -32,10 +32,14 @@ class RawBatch:
     start: int = 0
     lines: Sequence[int] = ()
     sparse: bool = False  # JSON leaves out the keys of missing values, so a batch may lack a column
+    places: Sequence[int] = ()  # of posted rows, in their request
 
     def where(self, index: int) -> str:
         line = f" (line {self.lines[index]:,})" if self.lines else ""
         return f"{self.origin}, row {self.start + index + 1:,}{line}"
+
+    def cell(self, index: int, name: str) -> str:
+        return f"{self.origin}[{self.places[index]}].{name}" if self.places else f"{self.where(index)}, column '{name}'"
 
 
 @lru_cache(maxsize=8_192)  # each batch looks every column up among all the headers

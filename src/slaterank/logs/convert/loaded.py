@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import polars as pl
 
+from slaterank.clock import DAY_SECONDS
 from slaterank.io.database import Database
 from slaterank.io.external_sort import KEY
-from slaterank.io.notation import DAY_SECONDS
-from slaterank.logs.join import attribution
+from slaterank.logs.join import attribution, retries
 from slaterank.logs.join.versions import as_of, make_versions
 
 KEY_COLUMNS = {"page": "page_id", "item": "item_id", "user": "user_id"}
@@ -36,8 +36,8 @@ class Loaded:
         ]
         database.run(f"CREATE TABLE shown AS {' UNION ALL '.join(parts)}")
         database.run("DELETE FROM shown WHERE row % 2 = 1 AND page IN (SELECT page FROM shown WHERE row % 2 = 0)")
-        attribution.find_shared_positions(database)
-        counts = {"repeated_rows": attribution.drop_repeated_rows(database)}
+        retries.find_shared_positions(database)
+        counts = {"repeated_rows": retries.drop_repeated_rows(database)}
         attribution.list_pages(database)
         counts["rows"] = database.value("SELECT count(*) FROM shown")
         counts["pages"] = database.value("SELECT count(*) FROM pages")
@@ -47,7 +47,10 @@ class Loaded:
                 f" {self.column('event', 'type')} = $name",
                 name=name,
             )
-            counts |= {f"{name}_{what}": count for what, count in attribution.attribute(database, at).items()}
+            attribution.attribute(database, at, attribution.Links())
+            outcomes = attribution.count_outcomes(database, at)
+            outcomes["orphan"] += outcomes.pop("elsewhere")  # the source is the whole log
+            counts |= {f"{name}_{what}": count for what, count in outcomes.items()}
         return counts
 
     def log(self, event_types: list[str]) -> Iterator[pl.DataFrame]:
@@ -85,12 +88,19 @@ class Loaded:
 
     def _changing_fields(self, what: str) -> list[str]:
         key = self.column(what, KEY_COLUMNS[what])
-        changes = "SELECT count(*) FROM (SELECT 1 FROM t_{} GROUP BY {} HAVING count(DISTINCT {}) > 1)"
-        return [
-            name
-            for name in self._fields(what)
-            if self._database.value(changes.format(what, key, self.column(what, name)))
-        ]
+        first_page = "(SELECT min(time) FROM pages)"
+        is_export = f"(SELECT min({self._days(what)}) FROM t_{what}) > (SELECT max(time) FROM pages)"
+
+        def changes(column: str) -> bool:
+            """Being set after the item's first record, and after some page, is a change too."""
+            first = f"min({self._days(what)})"
+            is_set_later = f"{first} FILTER ({column} IS NOT NULL) > greatest({first}, {first_page})"
+            differs = f"count(DISTINCT {column}) > 1 OR ({is_set_later} AND NOT {is_export})"
+            return bool(
+                self._database.value(f"SELECT count(*) FROM (SELECT 1 FROM t_{what} GROUP BY {key} HAVING {differs})")
+            )
+
+        return [name for name in self._fields(what) if changes(self.column(what, name))]
 
     def _as_of(self, what: str, names: list[str]) -> str:
         """An item's first record also holds before its time, or the catalogue's latest values would stand in.

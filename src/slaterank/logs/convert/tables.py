@@ -8,12 +8,13 @@ from typing import Any, Literal
 import polars as pl
 
 from slaterank import limits
+from slaterank.clock import DAY_SECONDS
 from slaterank.errors import BadValue, DataError, shown
 from slaterank.io.cells import to_id
 from slaterank.io.database import open_database
 from slaterank.io.external_sort import KEY, ExternalSort
 from slaterank.io.formats.raw import series_of_objects
-from slaterank.io.notation import DAY_SECONDS, Notation, to_number
+from slaterank.io.notation import Notation, to_number
 from slaterank.io.output import write_table
 from slaterank.io.storage import Place
 from slaterank.logs.convert.loaded import KEY_COLUMNS, Loaded

@@ -14,6 +14,7 @@ from slaterank.io.formats.json_lines import read_objects
 from slaterank.io.storage import Place
 from slaterank.logs.convert.tables import Record, moment
 
+_OWN_NAMES = ("from", "item_id", "position")  # that a query's attributes must not replace
 _HIT_KEYS = ("query_response_hit_ids", "query_response_object_ids", "query_response_objects_ids")
 
 
@@ -29,7 +30,13 @@ def _query(document: dict[str, Any], where: str) -> Iterator[Record]:
     if document.get("query_id") is None:  # such as the `index` lines of a bulk file
         return
     shared = _shared_fields(document, where)
-    yield Record("page", {"page_id": document["query_id"], **shared, "query": _text(document.get("user_query"))}, where)
+    attributes = {name: own for name, own in _object(document, "query_attributes").items() if name not in _OWN_NAMES}
+    attributes = {name: own for name, own in attributes.items() if not isinstance(own, dict)}
+    yield Record(
+        "page",
+        {**attributes, "page_id": document["query_id"], **shared, "query": _text(document.get("user_query"))},
+        where,
+    )
     hits: Any = next((document[key] for key in _HIT_KEYS if document.get(key)), [])
     if not isinstance(hits, list):
         raise DataError(f"{where}: the query's hits must be a list of ids, not {shown(hits)}.")

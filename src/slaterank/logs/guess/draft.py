@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from slaterank.config import Columns, Config, Feature
+from slaterank.config.events import events_for
 from slaterank.errors import ConfigError
 from slaterank.io.atomic import replacing
 from slaterank.io.formats.raw import find_name, fold
@@ -42,7 +43,6 @@ _GROUP_ORDER = (
 )
 _PAGES_PER_USER = 5  # from which a user's id is worth an embedding
 _SHORT_LIST = 16
-_TOLERANCES = {"lift": 0.025, "ndcg@10": 0.02, "logloss": 0.02}
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 
 
@@ -84,7 +84,14 @@ class Draft:
         )
 
     def to_yaml(self, folder: Path) -> str:
-        sections = [self._data(folder), self._columns(), self._labels(), self._network(), self._rank_and_gate()]
+        sections = [
+            self._data(folder),
+            self._columns(),
+            self._labels(),
+            self._network(),
+            self._events(),
+            self._rank_and_gate(),
+        ]
         lines = ["# Written by `slaterank init`. It trains as it is; do check the roles and the groups."]
         lines += [line for section in sections for line in section]
         lines += [f"# Left out {name!r}: {' '.join(reason.split())}." for name, reason in self.left_out.items()]
@@ -131,15 +138,22 @@ class Draft:
         yield "model:"
         yield f"  width: {width}  # for about {self.rows:,} rows"
 
+    def _events(self) -> Iterator[str]:
+        histories = [guess.name for members in self.groups.values() for guess in members if guess.kind == "history"]
+        if "time" not in self.roles:
+            return
+        yield "events:  # for `join`, `push`, `serve` and `daily`: how late each may come, and what it fills"
+        for label, event in events_for(self.labels, histories).items():
+            keys = event.model_dump(exclude_none=True, exclude=set() if "price" in self.roles else {"amount"})
+            yield f"  {_quoted(label)}: {{{', '.join(f'{key}: {_quoted(value)}' for key, value in keys.items())}}}"
+
     def _rank_and_gate(self) -> Iterator[str]:
-        """The lift needs shuffled rows. Without them, the gate has the order of the items and their probabilities."""
-        goal = "gmv" if "price" in self.roles else self.labels[-1]
-        checks = [(goal, "lift" if "shuffled" in self.roles else "ndcg@10"), (self.labels[-1], "logloss")]
+        columns = Columns(**self.roles)
         yield "rank:"
         yield "  competition: auto  # charge items for the sales that they take, once shuffles measure that"
-        yield "gate:  # for `evaluate --fail-if-worse`: each check must rule out a loss of more than its tolerance"
-        for label, metric in checks:
-            yield f"  - {{label: {_quoted(label)}, metric: {metric}, tolerance: {_TOLERANCES[metric]}}}"
+        yield "gate:  # for `daily` and `evaluate --fail-if-worse`. A tolerance is the loss that is allowed"
+        for check in Config.model_construct(columns=columns, labels=self.labels, groups={}).checks:
+            yield f"  - {{label: {_quoted(check.label)}, metric: {check.metric}, tolerance: {check.tolerance}}}"
 
 
 def draft_config(where: Mapping[str, Source], named: Mapping[str, str | None], labels: Sequence[str] = ()) -> Draft:
@@ -244,7 +258,10 @@ def _choose_features(
             draft.warnings.append(f"Training will stop at the column '{name}': {guess.problem}.")
         if name in taken:
             continue
-        if reason := features.reason_to_drop(guess, own, (log if own or not items else items).whole):
+        is_filled = items and find_name(name, list(items.columns)) and (not own or guess.values.has_nulls())
+        if is_filled and features.sums_up_outcomes(guess):
+            draft.left_out[name] = features.OUTCOME_IN_THE_CATALOGUE
+        elif reason := features.reason_to_drop(guess, own, (log if own or not items else items).whole):
             draft.left_out[name] = reason
         else:
             groups["item" if name == draft.roles.get("price") else features.group_of(guess, own)].append(guess)
@@ -255,6 +272,8 @@ def _choose_features(
 
 def _role_features(found: dict[str, str], log: Sample, shape: LogShape) -> dict[str, list[Guess]]:
     groups = {"item": [Guess(found["item"], "category", shape.item)]}
+    if "product" in found:  # so that the model can learn what a second variant on a page is worth
+        groups["item"].append(Guess(found["product"], "category", shape.item))
     if shape.user is not None and "time" in found and shape.page.n_unique() >= _PAGES_PER_USER * shape.user.n_unique():
         groups["user"] = [Guess(found["user"], "category", shape.user)]
     if log.columns[found["page"]].kind == "text":

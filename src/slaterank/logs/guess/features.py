@@ -23,6 +23,16 @@ _NAMES_MONEY = re.compile("gmv|revenue|paid|amount|value|total|sales|spend|spent
 _SERVED_COLUMNS = ("served_value", "policy", "candidates", "shuffle_chance", "shuffle_set", "shuffled")
 _FEWEST_ROWS = 10  # of each outcome, below which a leak cannot be told from chance
 
+_NAMES_OUTCOMES = re.compile(
+    r"(^|_)(sold|sales|orders?|purchases?|bought|clicks?|views?|likes|favou?rites|reviews?|ratings?|votes?|stars"
+    r"|ctr|cvr|conversions?|popularity|gmv|revenue|bestseller)(_|$)"
+)
+_NAMES_ANOTHERS = re.compile(r"shop|seller|store|brand|age|energy|star_rating|min|max|sort|display|sales_(price|tax)")
+OUTCOME_IN_THE_CATALOGUE = (
+    "it looks like an outcome, and the catalogue has only today's value, which already counts the log's own pages."
+    " Log it with each row, or bring it in as it stood with `join --items` and dated snapshots"
+)
+
 
 @dataclass
 class LogShape:
@@ -90,6 +100,12 @@ def reason_to_drop(guess: Guess, shape: LogShape | None, whole: bool) -> str:
     if shape and pages > 20 and distinct > 0.9 * pages and constant_within(guess.values, shape.page):
         return "nearly every page has its own value, from which nothing can be learned"
     return ""
+
+
+def sums_up_outcomes(guess: Guess) -> bool:
+    """Of a catalogue's column, such as `units_sold` or `rating`. Its value of today counts the log's own outcomes."""
+    name = words(guess.name)
+    return guess.kind == "number" and bool(_NAMES_OUTCOMES.search(name)) and not _NAMES_ANOTHERS.match(name)
 
 
 def _leak(guess: Guess, shape: LogShape) -> str:

@@ -55,8 +55,14 @@ NAMES = {  # in order of preference
     "weight": ["(sample|sampling|row|importance)_weight"],
     "shuffled": ["(is_|was_)?(shuffled?|randomi[sz]ed|random(_order)?)(_(bool|flag))?"],
     "revenue": [],  # `init` only offers it
+    "product": [
+        f"(product|parent|item_group|group|style|model|master|parent_(item|product)){_ID}",
+        "parent_(sku|asin)|spu(_id)?",
+    ],
+    "visitor": [f"(visitor|cookie|anonymous|anon|device|browser|user_pseudo){_ID}"],
 }
 _NEARLY_ALL = 0.98
+_MOST_VARIANTS = 20  # of a product, on average. A column with larger groups is a category
 
 
 def named(role: str, names: Iterable[str]) -> list[str]:
@@ -74,11 +80,13 @@ def find_roles(log: Sample, listed: dict[str, Guess], given: dict[str, str], lab
     """`listed` are the catalogue's columns, and `given` the roles that the user named."""
     found: dict[str, str] = {}
     for role in NAMES:
-        columns = log.columns | listed if role == "price" else log.columns
+        columns = log.columns | listed if role in ("price", "product") else log.columns
         others = given | found
         others.pop("upstream_rank" if role == "position" else role, None)  # one column may have both roles
         taken = set(map(fold, (*others.values(), *labels)))
         names = [name for name in columns if fold(name) not in taken and _fits(role, columns[name])]
+        if role == "product":
+            names = [name for name in named(role, names) if _groups_variants(name, log, listed, found["item"])]
         if given.get(role) == role and role in (SHUFFLED, UPSTREAM_RANK) and not find_name(role, list(columns)):
             found[role] = role  # the served log will bring it
         elif role in given:
@@ -95,6 +103,9 @@ def _likeliest(role: str, names: list[str], log: Sample, found: dict[str, str]) 
     if role == "page":
         within = next(map(log.ids, (*named("position", log.columns), *named("item", log.columns))), None)
         return min(likely, key=lambda name: page_fault(log.ids(name), within), default=None)
+    if role == "item" and len(likely) > 1 and named("product", likely[:1]):  # a product with its variants' own ids
+        finer = [name for name in likely[1:] if _groups_variants(likely[0], log, {}, name)]
+        return (finer or likely)[0]
     if role == "time":
         likely.sort(key=lambda name: not _is_finer_than_days(log.raw[name]))
     if role == "position" and not likely:
@@ -103,6 +114,16 @@ def _likeliest(role: str, names: list[str], log: Sample, found: dict[str, str]) 
             (n for n in names if _counts_slots(log.columns[n], pages)), key=lambda n: n == found.get("upstream_rank")
         )
     return next(iter(likely), None)
+
+
+def _groups_variants(name: str, log: Sample, listed: dict[str, Guess], item: str) -> bool:
+    """Each item has one value, and a value has a few items."""
+    if name in listed:
+        products = listed[name].values.drop_nulls()
+    else:
+        pairs = pl.DataFrame({"item": log.ids(item), "product": log.ids(name)}).drop_nulls().unique()
+        products = pairs["product"] if pairs["item"].n_unique() >= _NEARLY_ALL * len(pairs) else pairs["product"][:0]
+    return len(products) > products.n_unique() >= len(products) / _MOST_VARIANTS
 
 
 def page_fault(pages: pl.Series, within: pl.Series | None) -> int:
@@ -169,7 +190,7 @@ def _counts_slots(guess: Guess, pages: pl.Series) -> bool:
 
 
 def _fits(role: str, guess: Guess) -> bool:
-    if role in ("page", "item", "user"):
+    if role in ("page", "item", "user", "product", "visitor"):
         return guess.kind in ("category", "number") or (role == "page" and guess.kind == "text")
     if guess.kind != "number":
         return False

@@ -32,6 +32,7 @@ _NAMES_AN_ID = re.compile(
 _NAMES_A_TEXT = re.compile(
     r"(^|_)(title|description|desc|overview|summary|text|snippet|headline|body)$|^(item_|product_)?name$"
 )
+_FEW_VALUES = 30
 _NAMES_TAGS = re.compile(r"(^|_)(tags?|labels|categories|genres|badges|colou?rs|sizes|materials|attributes)$")
 NAMES_A_QUERY = re.compile(
     r"((user|search|raw)_)?(query|q|keywords?)(_(text|string|str))?|search_(term|text|phrase|string)s?"
@@ -186,6 +187,8 @@ def _is_text(name: str, given: pl.Series) -> bool:
     """By its name, if it holds words and not codes. Otherwise if its values are long, and seldom the same."""
     distinct = given.unique()
     unspaced = distinct.str.count_matches(_UNSPACED_WORDS)
+    if words(name) == "body" and len(distinct) <= min(_FEW_VALUES, len(given) / 3):  # a car's or a camera's
+        return False
     if _NAMES_A_TEXT.search(words(name)) or NAMES_A_QUERY.fullmatch(words(name)):
         has_words = distinct.str.contains(r"\p{L}{2}\s|\s\p{L}{2}|^\p{L}+$") | (unspaced > 0)
         return has_words.sum() > len(distinct) / 2

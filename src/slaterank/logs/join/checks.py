@@ -25,7 +25,7 @@ def _unmatched_events(database: Database, at: int, label: str) -> Iterator[str]:
     ((events, orphans),) = database.rows(
         f"""SELECT count(*), count(*) - count(row)
             FROM joined_{at}, (SELECT min(time) AS low, max(time) AS high FROM pages)
-            WHERE row IS NOT NULL OR coalesce(time BETWEEN low AND high, true)"""
+            WHERE row IS NOT NULL OR (shown_at IS NULL AND coalesce(time BETWEEN low AND high, true))"""
     )
     has_no_match = orphans == events and database.value(f"SELECT count(*) FROM joined_{at}")
     if 2 * orphans > events or has_no_match:
@@ -36,12 +36,12 @@ def _unmatched_events(database: Database, at: int, label: str) -> Iterator[str]:
 def _nameless_events(database: Database, at: int, label: str) -> Iterator[str]:
     count = database.value(
         f"""SELECT count(*) FROM joined_{at}, (SELECT min(time) AS low, max(time) AS high FROM pages)
-            WHERE page IS NULL AND user IS NULL AND coalesce(time BETWEEN low AND high, true)"""
+            WHERE coalesce(page, user, visitor) IS NULL AND coalesce(time BETWEEN low AND high, true)"""
     )
     if count:
         yield (
             f"{label}: {count:,} events have neither a page nor a user, as guests' may, so their rows get no {label}."
-            " Give such events their page, or use a visitor's id as the user in every table."
+            " Give such events their page, or a visitor's id that columns.visitor names."
         )
 
 

@@ -10,13 +10,14 @@ from slaterank.logs.join.plan import JoinPlan
 from slaterank.logs.join.versions import as_of
 
 AMOUNT = "@amount"
+IS_GUEST = "@guest"
 UNPRICED_ORDERS = "@unpriced"
 _ROWS_AT_ONCE = 500_000  # whose pages' histories are in memory together
 _HALF_A_DAY = 0.5
 
 
 def labelled_rows(
-    database: Database, plan: JoinPlan, slacks: list[float], item_columns: dict[str, str]
+    database: Database, plan: JoinPlan, slacks: list[float], item_columns: dict[str, str], has_amounts: bool
 ) -> Iterator[pl.DataFrame]:
     """In the order of their row numbers. The first frame is empty, and has the columns."""
     columns = {KEY: "s.row"}
@@ -24,9 +25,10 @@ def labelled_rows(
     columns |= {key: f"item_versions.{alias}" for key, alias in item_columns.items()}
     for at, label in enumerate(plan.labels):
         columns[f"label:{label}"] = f"(s.row IN (SELECT row FROM joined_{at} WHERE in_time))::TINYINT"
-    if plan.amount:
+    if has_amounts:
         columns |= {AMOUNT: "coalesce(money.amount, 0)", UNPRICED_ORDERS: "coalesce(money.unpriced, 0)"}
         joins.append("LEFT JOIN money ON s.row = money.row")
+    columns[IS_GUEST] = "s.user IS NULL"
     for number, (name, label) in enumerate(plan.histories.items()):
         at = plan.labels.index(label)
         _number_events(database, number, at, slacks[at])

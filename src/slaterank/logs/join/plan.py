@@ -1,73 +1,87 @@
 """What a `join` is asked to do."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from slaterank.config import Config, Csv
+from slaterank.config import Config
+from slaterank.config.events import AmountPer, Event, window_days
 from slaterank.errors import ConfigError, nearest
 from slaterank.io.reading import Source
+from slaterank.logs.tables.roles import Naming
 
-PAGES = "pages"  # these two name their tables in `--column`, as each label does its events
-ITEMS = "items"
-ROLES = ("page", "item", "user", "time", "position", "price")
-_UNIT_DAYS = {"s": 1 / 86_400, "m": 1 / 1_440, "h": 1 / 24, "d": 1, "w": 7}
 _HISTORY_LENGTH = 50
 
 
 @dataclass
 class JoinPlan:
-    events: dict[str, Source]  # by label, in funnel order
-    windows: dict[str, str] = field(default_factory=dict)  # by label, such as 24h
-    histories: dict[str, str] = field(default_factory=dict)  # column: label
-    config: Config | None = None
-    amount: str | None = None  # a column of the last label's events
+    sources: dict[str, Source]  # of each label's events, in funnel order
+    events: dict[str, Event]  # their windows, amounts and so on
+    histories: dict[str, str]  # column: label
+    naming: Naming
     items: Source = None
-    columns: Mapping[str, str | Sequence[str]] = field(default_factory=dict)  # by ROLE or TABLE.ROLE
+    earlier_pages: list[Source] = field(default_factory=list)  # other days' pages compete for the events,
+    later_pages: list[Source] = field(default_factory=list)  # but are not written
+    is_closed: bool = False  # the clock says that no window is open, so no page is held back
 
-    def __post_init__(self) -> None:
-        if not self.events:
+    @classmethod
+    def of(
+        cls,
+        sources: Mapping[str, Source],
+        naming: Naming,
+        windows: Mapping[str, str],
+        histories: Mapping[str, str],
+        amount: str | None,
+        amount_per: AmountPer | None,
+    ) -> "JoinPlan":
+        """From the config's `events`, which the flags override."""
+        config = naming.config
+        configured = config.events if config else {}
+        sources = {label: event.source for label, event in configured.items() if event.source} | dict(sources)
+        if not sources:
             raise ConfigError("There is nothing to join. Give at least one --event LABEL=FILE.")
-        for flag, labels in (("window", self.windows), ("history", self.histories.values())):
+        for flag, labels in (("window", windows), ("history", histories.values())):
             for label in labels:
-                if label not in self.events:
-                    raise ConfigError(f"--{flag}: '{label}' is not an --event. {nearest(label, self.events)}")
-        keys = [*ROLES, *(f"{table}.{role}" for table in (PAGES, ITEMS, *self.events) for role in ROLES)]
-        for key in self.columns:
-            if key not in keys:
-                raise ConfigError(f"--column {key}=...: that is no ROLE or TABLE.ROLE. {nearest(key, keys)}")
-        if self.amount and "gmv" in self.events:
+                if label not in sources:
+                    raise ConfigError(f"--{flag}: '{label}' is not an --event. {nearest(label, sources)}")
+        if amount and "gmv" in sources:
             raise ConfigError("--amount writes the column gmv, which is also the name of an --event. Rename that.")
-        if self.config and set(self.events) <= set(self.config.labels):
-            self.events = {label: self.events[label] for label in self.config.labels if label in self.events}
-        self.window_days = {label: _days(label, text) for label, text in self.windows.items()}
+        if config and set(sources) <= {*config.labels, *configured}:
+            sources = {label: sources[label] for label in funnel_order(config) if label in sources}
+        events = {label: configured.get(label, Event()).model_copy() for label in sources}
+        for label, text in windows.items():
+            try:
+                window_days(str(text))
+            except ValueError as error:
+                raise ConfigError(f"--window {label}: {error}.") from None
+            events[label].window = str(text)
+        last = events[list(sources)[-1]]
+        last.amount = amount or last.amount
+        last.amount_per = amount_per or last.amount_per
+        of_config = {name: label for name, label in config.histories.items() if label in sources} if config else {}
+        return cls(sources, events, of_config | dict(histories), naming)
+
+    @property
+    def config(self) -> Config | None:
+        return self.naming.config
 
     @property
     def labels(self) -> list[str]:
-        return list(self.events)
-
-    @property
-    def csv(self) -> Csv:
-        return self.config.data.csv if self.config else Csv()
+        return list(self.sources)
 
     @property
     def amounts(self) -> dict[str, str]:
         return self.config.amounts if self.config else {}
 
     @property
-    def longest_window(self) -> float | None:
-        return max(self.window_days.values(), default=None)
-
-    def given(self, key: str) -> list[str]:
-        names = self.columns.get(key, [])
-        return [names] if isinstance(names, str) else list(names)
+    def windows(self) -> dict[str, float]:
+        """In days."""
+        return {label: window_days(event.window) for label, event in self.events.items() if event.window}
 
     def history_length(self, column: str) -> int:
         feature = self.config.features.get(column) if self.config else None
         return feature.max_length if feature else _HISTORY_LENGTH
 
 
-def _days(label: str, text: str) -> float:
-    if not (parts := re.fullmatch(r"(\d+\.?\d*)\s*([smhdw])", str(text).strip())):
-        raise ConfigError(f"--window {label}={text}: write a number and a unit, such as 30m, 24h or 7d.")
-    return float(parts[1]) * _UNIT_DAYS[parts[2]]
+def funnel_order(config: Config) -> list[str]:
+    """Events that only fill a history come before the labels."""
+    return [*(name for name in config.events if name not in config.labels), *config.labels]

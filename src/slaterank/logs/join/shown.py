@@ -9,20 +9,28 @@ import polars as pl
 from slaterank.errors import DataError
 from slaterank.io.cast import id_column, id_lists, number_column, raw_column, time_column
 from slaterank.io.columns import Column
+from slaterank.io.database import Database
 from slaterank.io.external_sort import KEY, ExternalSort
 from slaterank.io.formats.raw import find_name
+from slaterank.io.reading import Source, fetched
 from slaterank.io.typed import TypedReader
 from slaterank.logs.guess.roles import NAMES_A_PAGE_NUMBER
 from slaterank.logs.guess.sample import words
-from slaterank.logs.join.attribution import KEY_SCHEMA
-from slaterank.logs.join.columns import Table
-from slaterank.logs.join.labelled import AMOUNT, UNPRICED_ORDERS
+from slaterank.logs.join import attribution, retries
+from slaterank.logs.join.labelled import AMOUNT, IS_GUEST, UNPRICED_ORDERS
 from slaterank.logs.join.plan import JoinPlan
 from slaterank.logs.pages import key_column
+from slaterank.logs.tables.guests import shared_guest_id
+from slaterank.logs.tables.roles import PAGES, Table
 
 log = logging.getLogger(__name__)
 
-_SCHEMA = pl.Schema({**KEY_SCHEMA, "position": pl.Float64, "page_number": pl.String})
+_SCHEMA = pl.Schema(
+    dict.fromkeys(("page", "item", "user", "visitor", "product", "page_number"), pl.String)
+    | dict.fromkeys(("time", "position", "price"), pl.Float64)
+)
+_FIRST_EARLIER_ROW = -(2**50)  # rows are numbered in the order of their days, and the written ones from 0
+_REUSED_SHARE = 0.05  # of the page ids, beyond which they cannot name page views
 
 
 class ShownRows:
@@ -31,6 +39,7 @@ class ShownRows:
         self._plan = plan
         self._waiting = ExternalSort()
         self.counts: Counter[str] = Counter()
+        self.guest: str | None = None  # the id that this shop gives all its guests
         if not table.names:
             raise DataError(f"{table.origin} has no rows. Give a table with a header and at least one row.")
         needed = {"page": True, "item": True, "time": plan.windows or plan.histories, "user": plan.histories}
@@ -40,19 +49,32 @@ class ShownRows:
                 f"{table.origin} has no {role} column under a usual name{purpose}. Name it with --column {role}=NAME."
             )
 
-    def key_frames(self) -> Iterator[pl.DataFrame]:
+    def load(self, database: Database) -> dict[str, int]:
+        """Make `shown` and `pages`, with the neighbouring days' rows. Gives what was counted."""
         table = self._table
-        keys = self._key_columns()
-        kept = [raw_column(name, optional=True) for name in table.names]
-        kept += [number_column(name, optional=True) for name in self._money_names()]
-        for typed in TypedReader(table.source, [*keys.values(), *kept], self._plan.csv):
-            first = self.counts["rows"]
-            rows = pl.int_range(first, first + len(typed), eager=True)
-            self._waiting.add(typed.select(*(typed[column.key] for column in dict.fromkeys(kept)), rows.alias(KEY)))
-            self.counts["rows"] += len(typed)
-            absent = pl.repeat(None, len(typed), eager=True)
-            frame = pl.DataFrame({role: typed[keys[role].key] if role in keys else absent for role in _SCHEMA})
-            yield frame.cast(_SCHEMA).with_columns(row=rows)
+        table.report()
+        database.load("shown", self._own_keys())
+        self._load_other_days(database, self._plan.earlier_pages, _FIRST_EARLIER_ROW)
+        self._load_other_days(database, self._plan.later_pages, self.counts["rows"])
+        retries.find_shared_positions(database)
+        reused = retries.count_reused_ids(database)
+        retried = retries.replace_earlier_answers(database)
+        repeated = retries.drop_repeated_rows(database)
+        attribution.list_pages(database)
+        if reused > max(1, _REUSED_SHARE * database.value("SELECT count(*) FROM pages")):
+            raise DataError(
+                f"{table.origin}, column '{table.roles['page']}': {reused:,} ids come again on other days, for other"
+                " page views. Make them unique, such as by adding the date, or name another with --column page=NAME."
+            )
+        self.guest = shared_guest_id(database, "FROM pages", table.origin)
+        for name in ("shown", "pages") if self.guest else ():
+            database.run(f"UPDATE {name} SET user = NULL WHERE user = $guest", guest=self.guest)
+        unshown = database.value(
+            "SELECT if(count(position) > 0, count(*) - count(position), 0) FROM shown WHERE row BETWEEN 0 AND $last",
+            last=self.counts["rows"] - 1,
+        )
+        _warn(table, retried, repeated, unshown)
+        return {"repeated_rows": repeated, "retried_pages": retried, "unshown_rows": unshown}
 
     def with_labels(self, labelled: Iterator[pl.DataFrame], price: str | None) -> Iterator[pl.DataFrame]:
         """`labelled` has the rows that are kept, in order."""
@@ -67,16 +89,39 @@ class ShownRows:
             self.counts["written_rows"] += taken
             yield self._finished(rows[added[KEY] - rows[KEY][0]], added, price)
 
-    def _key_columns(self) -> dict[str, Column]:
-        roles = self._table.roles
-        keys = {"page": key_column(roles["page"], filled=True), "item": id_column(roles["item"], filled=True)}
-        if "user" in roles:
-            keys["user"] = key_column(roles["user"])
+    def _own_keys(self) -> Iterator[pl.DataFrame]:
+        table = self._table
+        keys = self._key_columns(table)
+        kept = [raw_column(name, optional=True) for name in table.names]
+        kept += [number_column(name, optional=True) for name in self._money_names()]
+        for typed in TypedReader(table.source, [*keys.values(), *kept], table.naming.csv):
+            frame = _numbered_keys(typed, keys, self.counts["rows"])
+            self._waiting.add(typed.select(*(typed[own.key] for own in dict.fromkeys(kept)), frame["row"].alias(KEY)))
+            self.counts["rows"] += len(typed)
+            yield frame
+
+    def _load_other_days(self, database: Database, sources: list[Source], row: int) -> None:
+        """One that cannot be read is left out, since it must not stop this day."""
+        for source in sources:
+            try:
+                with fetched(source) as files:
+                    table = Table(PAGES, files, self._plan.naming)
+                    keys = self._key_columns(table)
+                    for typed in TypedReader(files, keys.values(), table.naming.csv):
+                        database.load("shown", [_numbered_keys(typed, keys, row)])
+                        row += len(typed)
+            except DataError as error:
+                log.warning(f"A neighbouring day is left out, so an event near midnight may miss its page: {error}")
+
+    def _key_columns(self, table: Table) -> dict[str, Column]:
+        roles = table.roles
+        keys = {"page": key_column(table.require("page"), filled=True)}
+        keys["item"] = id_column(table.require("item"), filled=True)
+        keys |= {role: key_column(roles[role], True) for role in ("user", "visitor", "product") if role in roles}
+        keys |= {role: number_column(roles[role], True) for role in ("position", "price") if role in roles}
         if "time" in roles:
             keys["time"] = time_column(roles["time"], filled=bool(self._plan.windows))
-        if "position" in roles:
-            keys["position"] = number_column(roles["position"], optional=True)
-        for name in self._table.names:
+        for name in table.names:
             if NAMES_A_PAGE_NUMBER.fullmatch(words(name)) and name != roles["page"]:
                 keys["page_number"] = id_column(name, optional=True)
         return keys
@@ -104,14 +149,45 @@ class ShownRows:
         ordered = added[f"label:{plan.labels[-1]}"]
         prices = typed.get(f"number:{price}", pl.repeat(None, len(rows), dtype=pl.Float64, eager=True))
         prices = prices.fill_null(0).clip(0)
-        if plan.amount:
+        if AMOUNT in added:
             columns["gmv"] = added[AMOUNT] + prices * added[UNPRICED_ORDERS]
-        elif price and "gmv" not in plan.events:
+        elif price and "gmv" not in plan.sources:
             columns["gmv"] = prices * ordered
         for name, column in plan.amounts.items():
             if f"number:{column}" in typed and f"earned_{name}" not in columns:
                 columns[f"earned_{name}"] = typed[f"number:{column}"].fill_null(0) * ordered + 0.0
-        return pl.DataFrame(columns)
+        if self.guest:
+            user = self._table.roles["user"]
+            columns[user] = pl.select(pl.when(~added[IS_GUEST]).then(columns[user])).to_series()
+        return pl.DataFrame(columns | self._under_the_configs_names(columns))
+
+    def _under_the_configs_names(self, columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
+        """So that the log trains with that config."""
+        config = self._plan.config
+        found = self._table.roles | ({"revenue": "gmv"} if "gmv" in columns else {})
+        wanted = {getattr(config.columns, role): name for role, name in found.items()} if config else {}
+        return {own: columns[name] for own, name in wanted.items() if own and not find_name(own, list(columns))}
+
+
+def _numbered_keys(typed: pl.DataFrame, keys: dict[str, Column], first_row: int) -> pl.DataFrame:
+    absent = pl.repeat(None, len(typed), eager=True)
+    frame = pl.DataFrame({role: typed[keys[role].key] if role in keys else absent for role in _SCHEMA})
+    return frame.cast(_SCHEMA).with_columns(row=pl.int_range(first_row, first_row + len(typed), eager=True))
+
+
+def _warn(table: Table, retried: int, repeated: int, unshown: int) -> None:
+    if retried:
+        log.warning(
+            f"{retried:,} pages were answered more than once under one '{table.roles['page']}', and the later answer"
+            " replaces the positions that it repeats. If that column names no page view, give --column page=NAME."
+        )
+    if repeated:
+        log.warning(f"{repeated:,} shown rows were there twice, and are kept once.")
+    if unshown:
+        log.warning(
+            f"{unshown:,} rows have no position, so they seem to have been retrieved and not shown. They are kept,"
+            " and data.skip_unshown, which `init` sets, leaves them out of training."
+        )
 
 
 def _own_or(own: pl.Series | None, other: pl.Series) -> pl.Series:

@@ -26,7 +26,7 @@ def hold_back_open_pages(database: Database, labels: int, window: float) -> int:
 
 def _latest_time(database: Database, labels: int, window: float) -> float:
     """Leaving out a few that lie far beyond the rest, since one wrong clock would close every window."""
-    tables = ["pages", *(f"events_{at}" for at in range(labels))]
+    tables = ["pages", "other_pages", *(f"events_{at}" for at in range(labels))]
     times = " UNION ALL ".join(f"SELECT time FROM {table} WHERE time IS NOT NULL" for table in tables)
     count = database.value(f"SELECT count(*) FROM ({times})")
     allowed = int(np.clip(count * _STRAY_SHARE, 3 if count >= _FEW_TIMES else 1, _MOST_STRAYS))

@@ -26,6 +26,8 @@ def upgrade_checkpoint(progress: dict[str, Any], tensors: dict[str, T]) -> tuple
         tensors = v1.renamed(tensors)
     if progress["format"] == 2:
         progress, tensors = v2.upgrade_checkpoint(progress, tensors)
+    if progress["format"] == 3:  # its checkpoints hold the same
+        progress = progress | {"format": 4}
     return progress, tensors
 
 

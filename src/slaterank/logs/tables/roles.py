@@ -1,4 +1,4 @@
-"""Which column of each of a join's tables has which role.
+"""Which column of a table of pages, events, items or users has which role.
 
 `--column` wins. After it come the config's name, the pages' own name, and the usual names. Where several columns are
 left, the values decide: a time must have a time of day, and an event's ids must be found among the pages'.
@@ -6,43 +6,75 @@ left, the values decide: a time must have a time of day, and an event's ids must
 
 import logging
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import polars as pl
 
+from slaterank.config import Config, Csv
 from slaterank.errors import ConfigError, DataError, nearest
 from slaterank.io.cast import id_column, raw_column, time_column
 from slaterank.io.columns import Column
+from slaterank.io.formats.in_memory import PostedRows
 from slaterank.io.formats.raw import find_name, fold
 from slaterank.io.reading import Source, column_names, describe
 from slaterank.io.typed import TypedReader
 from slaterank.logs.guess.roles import has_time_of_day, named, page_fault
 from slaterank.logs.guess.sample import words
-from slaterank.logs.join.plan import ITEMS, PAGES, ROLES, JoinPlan
 
 log = logging.getLogger(__name__)
 
+PAGES = "pages"  # these name their tables in `--column`, as each label does its events
+ITEMS = "items"
+USERS = "users"
+ROLES = ("page", "item", "user", "time", "position", "price", "visitor", "product")
+_ROLES_OF = {  # in the order in which they claim their columns
+    PAGES: ("product", "visitor", "item", "position", "page", "user", "time", "price"),
+    ITEMS: ("product", "item", "time", "price"),
+    USERS: ("user", "time"),
+}
+_ROLES_OF_EVENTS = ("product", "visitor", "item", "page", "user", "time", "price")
+_NEVER_GUESSED = ("product", "visitor")
+_WIDER_THAN_A_PAGE = re.compile(r"session|visit|query|q_?id|group|list|view")
 _NO_COLUMN = "none"  # as a name in `--column`
 _CANDIDATES = 4  # per role
 _TIME_ENDING = r"\w+_(time|timestamp|ts|datetime|date|at)"
+_NAMES_A_LOAD = re.compile(r"_?(load|ingest|import|export|insert|sync|extract|etl|process|fivetran|airbyte)\w*")
 _NAMES_A_VERSION = re.compile(
     r"(valid|effective)_(from|since|at|date|time)|as_of(_date|_time)?"
     r"|(last_)?(snapshot|updated?|changed?|modified|exported?)(_(at|on|date|day|dt|time|timestamp|ts))?"
 )
 
 
+@dataclass
+class Naming:
+    """What the user has said of the columns."""
+
+    config: Config | None = None
+    columns: Mapping[str, str | Sequence[str]] = field(default_factory=dict)  # by ROLE or TABLE.ROLE
+
+    @property
+    def csv(self) -> Csv:
+        return self.config.data.csv if self.config else Csv()
+
+    def given(self, key: str) -> list[str]:
+        names = self.columns.get(key, [])
+        return [names] if isinstance(names, str) else list(names)
+
+
 class Table:
     """`choices` has each role's possible columns, the likeliest first."""
 
-    def __init__(self, name: str, source: Source, plan: JoinPlan, pages: "Table | None" = None) -> None:
+    def __init__(self, name: str, source: Source, naming: Naming, pages: "Table | None" = None) -> None:
         self.name = name
         self.source = source
         self.origin = describe(source)
-        self._plan = plan
+        self.naming = naming
         self._pages = pages
         self.choices: dict[str, list[str]] = {}
-        for role in self._roles_to_find():
+        for role in _ROLES_OF.get(name, _ROLES_OF_EVENTS):
             given = self._given(role)
             if found := self._guessed(role) if given is None else given:
                 self.choices[role] = found
@@ -64,26 +96,28 @@ class Table:
 
     def is_certain(self, role: str) -> bool:
         """Whether the user named the column, or the pages call theirs the same."""
-        expected = [*self._plan.given(role), *self._plan.given(f"{self.name}.{role}"), *self._expected(role)]
+        expected = [*self.naming.given(role), *self.naming.given(f"{self.name}.{role}"), *self._expected(role)]
         return fold(self.roles[role]) in map(fold, expected)
 
     def report(self, **more: str | None) -> None:
         taken = ", ".join(f"{role} = {name}" for role, name in (self.roles | more).items() if name)
         log.info(f"{self.name} ({self.origin}): {taken}.")
 
-    def _roles_to_find(self) -> tuple[str, ...]:
-        if self._pages is None:
-            return "item", "position", "page", "user", "time", "price"
-        return ("item", "time", "price") if self.name == ITEMS else ("item", "page", "user", "time")
+    def require(self, role: str) -> str:
+        if role not in self.roles:
+            problem = f"{self.origin} has no {role} column under a usual name. {nearest(f'{role}_id', self.names)}"
+            raise DataError(f"{problem} Name it in the config, or with --column {self.name}.{role}=NAME.")
+        return self.roles[role]
 
     def _is_header(self, cells: set[str]) -> bool:
-        known = [*self._plan.given("item"), *self._plan.given(f"{self.name}.item"), *self._expected("item")]
-        return bool(named("item", cells)) or not cells.isdisjoint(map(fold, known))
+        key = "user" if self.name == USERS else "item"
+        known = [*self.naming.given(key), *self.naming.given(f"{self.name}.{key}"), *self._expected(key)]
+        return bool(named(key, cells)) or not cells.isdisjoint(map(fold, known))
 
     def _given(self, role: str) -> list[str] | None:
         """None if `--column` says nothing of this table. A role alone holds for each table that has the column."""
-        own = self._plan.given(f"{self.name}.{role}")
-        found = self._spelled(own or self._plan.given(role))
+        own = self.naming.given(f"{self.name}.{role}")
+        found = self._spelled(own or self.naming.given(role))
         if found or own == [_NO_COLUMN]:
             return found[:1]
         if own and self.names:
@@ -92,37 +126,40 @@ class Table:
         return None
 
     def _expected(self, role: str) -> list[str]:
-        config = self._plan.config
+        config = self.naming.config
         names = [config and getattr(config.columns, role), self._pages and self._pages.roles.get(role)]
         return [name for name in names if name]
 
     def _guessed(self, role: str) -> list[str]:
-        configured = self._spelled([getattr(self._plan.config.columns, role) or ""]) if self._plan.config else []
-        usual = self._usual_times() if role == "time" else named(role, self.names)
+        configured = self._spelled([getattr(self.naming.config.columns, role) or ""]) if self.naming.config else []
+        usual = self._usual_times() if role == "time" else [] if role in _NEVER_GUESSED else named(role, self.names)
+        if role == "page" and self.name != PAGES and not self._pages:  # no values can speak for a session's id
+            usual = [name for name in usual if not _WIDER_THAN_A_PAGE.match(words(name))]
         likely = [name for name in dict.fromkeys([*self._spelled(self._expected(role)), *usual]) if self._is_free(name)]
-        if self._pages and self.name != ITEMS and role != "time":  # `events.py` tries them against the pages
+        if self._pages and self.name != ITEMS and role in ("item", "page", "user"):  # `join` tries them on the pages
             others = [name for name in self._pages.names if name != self._pages.roles.get(role)]
             return [name for name in likely if name in configured or not find_name(name, others)][:_CANDIDATES]
         if configured or len(likely) < 2:
             return configured or likely
         if role == "time":
             return [next((name for name in likely if self._has_time_of_day(name)), likely[0])]
-        return [min(likely, key=self._page_fault)] if role == "page" else likely[:1]
+        return [min(likely, key=self._page_fault)] if role == "page" and self.name == PAGES else likely[:1]
 
     def _is_free(self, name: str) -> bool:
         return name not in self.roles.values()
 
     def _usual_times(self) -> list[str]:
-        """An event's may be named after its label, or be its table's only one, such as `created_at`."""
+        """An event's may be named after its label, or be a file's only one. A posted event needs none."""
         usual = named("time", self.names)
-        if self.name == ITEMS:
+        if self.name in (ITEMS, USERS):
             return [*(name for name in self.names if _NAMES_A_VERSION.fullmatch(words(name))), *usual]
         times = [name for name in self.names if re.fullmatch(_TIME_ENDING, words(name))]
+        times = [name for name in times if not _NAMES_A_LOAD.fullmatch(words(name))]
         own = [name for name in times if words(name).startswith((words(self.name), "created_"))]
         own.sort(key=lambda name: words(name).startswith("created_"))
         if self.name == PAGES:
             return usual
-        return [*usual, *own] or (times if len(times) == 1 else [])
+        return [*usual, *own] or (times if len(times) == 1 and not isinstance(self.source, PostedRows) else [])
 
     def _has_time_of_day(self, name: str) -> bool:
         with suppress(DataError):
@@ -134,16 +171,21 @@ class Table:
         return page_fault(*(self._first_values(id_column(own, optional=True)) for own in (name, within)))
 
     def _first_values(self, column: Column) -> pl.Series:
-        item = id_column(self.roles.get("item", column.name))
-        return next(iter(TypedReader(self.source, [item, column], self._plan.csv)))[column.key]
+        key = raw_column(self.roles.get("user" if self.name == USERS else "item", column.name))  # marks the header
+        return next(iter(TypedReader(self.source, [key, column], self.naming.csv)))[column.key]
 
     def _spelled(self, names: list[str]) -> list[str]:
-        return [found for name in names if (found := find_name(name, self.names))]
+        by_words = {words(name): name for name in self.names}
+        return [found for name in names if (found := find_name(name, self.names) or by_words.get(words(name)))]
 
 
-def check_given_columns(plan: JoinPlan, tables: list[Table]) -> None:
+def check_given_columns(naming: Naming, tables: list[Table]) -> None:
+    keys = [*ROLES, *(f"{table.name}.{role}" for table in tables for role in ROLES)]
+    for key in naming.columns:
+        if key not in keys:
+            raise ConfigError(f"--column {key}=...: that is no ROLE or TABLE.ROLE. {nearest(key, keys)}")
     names = list(dict.fromkeys(name for table in tables for name in table.names))
     for role in ROLES:
-        for name in plan.given(role):
+        for name in naming.given(role):
             if not any(find_name(name, table.names) for table in tables):
                 raise ConfigError(f"--column {role}={name}: no table has such a column. {nearest(name, names)}")

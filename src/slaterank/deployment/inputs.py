@@ -1,0 +1,197 @@
+"""Which event files a day is joined with, and a digest of the events in them that can change its log.
+
+Each file is read once, and its summary is kept. So a night's work follows the new rows, and merging files changes no
+digest. The digests only tell when to join again, so they may use Polars' own hash.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import polars as pl
+from pydantic import BaseModel, ValidationError
+
+from slaterank.clock import day_number
+from slaterank.config import Config
+from slaterank.config.events import window_days
+from slaterank.deployment.layout import Deployment, days_in
+from slaterank.deployment.state import OPEN_DAYS
+from slaterank.errors import DataError, NoFiles
+from slaterank.io.atomic import write_bytes
+from slaterank.io.reading import Fetched, Split, fetched, whole_files
+from slaterank.io.storage import Place, locate, size_and_time
+from slaterank.logs.tables.events import EventReader
+from slaterank.logs.tables.roles import Naming, Table
+from slaterank.logs.tables.statuses import SALE
+
+_DATE = re.compile(r"20\d\d-[01]\d-[0-3]\d")
+_DIGESTED = ("page", "item", "user", "visitor", "time", "amount", "quantity", "order_id", "event_id", "status")
+_LINKS = (("order_id",), ("item", "user"), ("item", "page"))  # by which a refund finds its order
+
+
+class _Summary(BaseModel):
+    size_and_time: tuple[int, int]
+    days: dict[int, int] = {}  # the digest of its events, by their own day and by the day on which they arrived
+    has_refunds: bool = False  # or cancellations, which may come long after their order
+    problem: str | None = None
+
+
+class _Summaries(BaseModel):
+    settings: str = ""
+    files: dict[str, _Summary] = {}
+
+
+@dataclass(eq=False)
+class _File:
+    label: str
+    split: Split
+    arrival: int | None
+    summary: _Summary
+
+
+@dataclass
+class DayEvents:
+    sources: dict[str, Fetched]
+    digest: str
+    problems: list[str] = field(default_factory=list)  # of files that cannot be read
+    undated_problems: list[str] = field(default_factory=list)  # of such files, where nothing tells their day
+
+
+class EventFiles:
+    def __init__(self, deployment: Deployment, config: Config, first_day: str, builds_histories: bool) -> None:
+        self._config = config
+        self._deployment = deployment
+        self.reach = math.ceil(max(window_days(event.window or "0s") for event in config.events.values()))
+        self._first = day_number(first_day) - self.reach - OPEN_DAYS * builds_histories
+        self._cache = deployment.logs / "_events.json"
+        settings = config.model_dump_json(include={"columns": True, "events": True, "data": {"csv"}}) + pl.__version__
+        self._known = _Summaries()
+        with suppress(FileNotFoundError, ValidationError):
+            self._known = _Summaries.model_validate_json(self._cache.read_bytes())
+        known = self._known.files if self._known.settings == settings else {}
+        self._files = [self._file(label, *own, known) for label in config.events for own in self._list(label)]
+        summaries = _Summaries(
+            settings=settings, files={_key(own.label, own.split): own.summary for own in self._files}
+        )
+        if summaries != self._known:
+            write_bytes(self._cache, summaries.model_dump_json().encode())
+        self._late_digests, self._late_files = self._link_refunds()
+
+    def of_day(self, name: str, history_labels: set[str]) -> DayEvents:
+        """A history that is built for the day needs the earlier events too."""
+        day = day_number(name)
+        sources = {}
+        digests = [self._late_digests[day]]
+        for label, event in self._config.events.items():
+            span = range(day - self.reach - OPEN_DAYS * (label in history_labels), day + self.reach + 1)
+            files = [own for own in self._files if own.label == label]
+            digests.append(sum(digest for own in files for at, digest in own.summary.days.items() if at in span))
+            needed = [
+                own for own in files if own in self._late_files[day] or any(at in span for at in own.summary.days)
+            ]
+            origin = event.source or self._deployment.events / label
+            sources[label] = Fetched(str(origin), [own.split for own in needed])
+        broken = [(own.arrival, own.summary.problem) for own in self._files if own.summary.problem]
+        return DayEvents(
+            sources,
+            str(digests),
+            problems=[problem for arrival, problem in broken if arrival == day],
+            undated_problems=[problem for arrival, problem in broken if arrival is None],
+        )
+
+    def _list(self, label: str) -> Iterator[tuple[Split, int | None]]:
+        """Each file, with the day on which it arrived, if its path tells."""
+        if source := self._config.events[label].source:
+            for split in files_in(locate(source)):
+                dates = _DATE.findall("/".join(split.source.parts[-3:]))
+                arrival = None
+                with suppress(IndexError, ValueError):
+                    arrival = day_number(dates[-1])
+                if arrival is None or arrival >= self._first:
+                    yield split, arrival
+            return
+        folder = self._deployment.events / label
+        for day in (day for day in days_in(folder) if day_number(day) >= self._first):
+            yield from ((split, day_number(day)) for split in files_in(folder / day))
+
+    def _file(self, label: str, split: Split, arrival: int | None, known: dict[str, _Summary]) -> _File:
+        summary = known.get(_key(label, split))
+        state = size_and_time(split.source)
+        if summary and summary.size_and_time == state and not summary.problem:
+            return _File(label, split, arrival, summary)
+        file = _File(label, split, arrival, _Summary(size_and_time=state))
+        days: dict[int, int] = defaultdict(int)
+        try:
+            for rows in self._rows(file):
+                file.summary.has_refunds |= (rows["status"] != SALE).any()
+                other_days = rows.filter(pl.col("day") != arrival).with_columns(day=arrival)
+                for day, digest in (
+                    pl.concat([rows, other_days], how="vertical_relaxed")
+                    .group_by("day")
+                    .agg(pl.sum("digest"))
+                    .drop_nulls()
+                    .rows()
+                ):
+                    days[day] += digest
+            file.summary.days = dict(days)
+        except DataError as error:
+            file.summary.problem = str(error)
+        return file
+
+    def _rows(self, file: _File) -> Iterator[pl.DataFrame]:
+        with fetched(Fetched(str(file.split.source), [file.split])) as source:
+            table = Table(file.label, source, Naming(self._config))
+            for role in ("item", *(["time"] if file.arrival is None else [])) if table.names else ():
+                table.require(role)
+            for frame in EventReader(table, self._config.events[file.label]):
+                day = pl.coalesce(pl.col("time").floor().cast(pl.Int64), pl.lit(file.arrival, pl.Int64))
+                digest = (frame.select(_DIGESTED).hash_rows() % 2**32).cast(pl.Int64)
+                yield frame.select(*_DIGESTED, day=day, digest=digest)
+
+    def _link_refunds(self) -> tuple[dict[int, int], dict[int, set[_File]]]:
+        """A day also depends on its orders' refunds, and on the other orders that such a refund could be of."""
+        digests: dict[int, int] = defaultdict(int)
+        files_of_day: dict[int, set[_File]] = defaultdict(set)
+        label = self._config.labels[-1]
+        files = [own for own in self._files if own.label == label and max(own.summary.days, default=0) >= self._first]
+
+        def linked(chosen: list[_File]) -> Iterator[pl.DataFrame]:
+            for file in chosen:
+                for rows in self._rows(file):
+                    for names in _LINKS:
+                        is_sale = pl.col("status") == SALE
+                        link = pl.struct(names).hash()
+                        yield rows.drop_nulls(names).select(
+                            "day", "digest", link=link, is_sale=is_sale, file=files.index(file)
+                        )
+
+        refunds = [
+            frame.filter(~pl.col("is_sale"))["link"]
+            for frame in linked([own for own in files if own.summary.has_refunds])
+        ]
+        if not refunds:
+            return digests, files_of_day
+        is_wanted = pl.col("link").is_in(pl.concat(refunds).unique().implode())
+        rows = pl.concat(frame.filter(is_wanted) for frame in linked(files))
+        pairs = rows.filter("is_sale").select("link", sold="day").unique().join(rows, "link")
+        for sold, file, digest in pairs.group_by("sold", "file").agg(pl.sum("digest")).drop_nulls().rows():
+            for day in range(sold - self.reach, sold + 1):  # on which its page may have been shown
+                digests[day] += digest
+                files_of_day[day].add(files[file])
+        return digests, files_of_day
+
+
+def files_in(source: Place) -> list[Split]:
+    """None, where a folder has no data yet."""
+    try:
+        return whole_files(source)
+    except NoFiles:
+        return []
+
+
+def _key(label: str, split: Split) -> str:
+    """It stays the same when the deployment is moved."""
+    return "/".join((label, *split.source.parts[-4:]))

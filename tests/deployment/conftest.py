@@ -1,0 +1,40 @@
+import shutil
+
+import polars as pl
+import pytest
+
+import slaterank as sr
+from tests import tiny
+from tests.deployment import shop
+
+
+@pytest.fixture(scope="session")
+def first_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    log = tiny.log(300).with_columns(paid=pl.col("order") * pl.col("price"))
+    roles = {role: role for role in ("page", "item", "position", "user", "time", "price")} | {"revenue": "paid"}
+    config = tiny.project(folder, log, columns=roles, model={"width": 16, "heads": 2, "layers": 1}, train={"epochs": 4})
+    sr.train(config).save(folder / "model")
+    return folder / "model"
+
+
+@pytest.fixture(scope="session")
+def saved_night(first_model, tmp_path_factory):
+    """A deployment that has learned the days 5 and 6."""
+    folder = tmp_path_factory.mktemp("night")
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setenv("SLATERANK_CLOCK", str(clock := folder / "clock"))
+        clock.write_text(str(tiny.START + 5 * 86_400))
+        sr.deploy(first_model, folder / "shop")
+        for day in (5, 6):
+            shop.write_day(folder / "shop", day)
+            clock.write_text(str(tiny.START + (day + 2.1) * 86_400))
+            assert sr.daily(folder / "shop")["outcome"] == "promoted"
+    return folder / "shop"
+
+
+@pytest.fixture
+def deployment(saved_night, tmp_path, set_clock):
+    """A copy of it, on the night that takes day 7."""
+    set_clock(9.1)
+    return shutil.copytree(saved_night, tmp_path / "shop")
