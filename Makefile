@@ -6,7 +6,7 @@ PYTEST := pytest -q -rfEs -n 2 --dist loadfile --no-loadscope-reorder
 
 VENV ?= .venv-serve
 
-.PHONY: demo install-serve test test-quick test-sanitized test-lowest lint bench-setup
+.PHONY: demo install-serve test test-slow test-quick test-sanitized test-lowest lint bench-setup
 
 demo: .venv/.base
 	$(BIN)/slaterank demo
@@ -19,7 +19,11 @@ install-serve:
 	$(VENV)/bin/pip install --quiet --no-deps .
 
 test: lint .tools
-	$(ONE_THREAD) $(BIN)/$(PYTEST)
+	$(ONE_THREAD) $(BIN)/$(PYTEST) -m "not slow"
+
+# The wheel's demo, real server processes, clusters and their like.
+test-slow: .venv/.dev .tools
+	$(ONE_THREAD) $(BIN)/$(PYTEST) -m slow
 
 # The formulas, the encoder, the search and the routes, in under a minute.
 test-quick: .venv/.dev
@@ -52,12 +56,12 @@ lint: .venv/.dev
 bench-setup: .venv/.base
 	$(INSTALL) -e ".[bench]"
 
-# The tests use these two programs if they are on the PATH or here. Otherwise they skip what needs them, and say so.
+# The tests use Redis and Prometheus if they are on the PATH or here. Otherwise they skip what needs them, and say so.
 .tools:
 	-command -v redis-server || micromamba create --yes --quiet --prefix ./.tools --channel conda-forge redis-server
 	mkdir -p .tools/bin
-	-command -v promtool || (cd .tools && apt-get download prometheus && dpkg -x prometheus_*.deb debian \
-		&& mv debian/usr/bin/promtool bin && rm -r debian prometheus_*.deb)
+	-command -v prometheus || (cd .tools && apt-get download prometheus && dpkg -x prometheus_*.deb debian \
+		&& mv debian/usr/bin/prometheus debian/usr/bin/promtool bin && rm -r debian prometheus_*.deb)
 
 .venv/.base: pyproject.toml constraints.txt $(wildcard src/slaterank/*/*/*.[ch])
 	$(PYTHON) -m venv .venv

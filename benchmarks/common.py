@@ -194,3 +194,11 @@ def as_request(offers: pl.DataFrame, page_size: int, item_fields: Sequence[str] 
     shared = [name for name in offers.columns if offers[name].n_unique() == 1 and name not in ("page_id", "time")]
     own = ["item_id", *(name for name in item_fields if name not in (*shared, "item_id", "page_id", "time"))]
     return {"context": offers[shared].row(0, named=True), "items": offers[own].to_dicts(), "page_size": page_size}
+
+
+def post_json(connection: http.client.HTTPConnection, path: str, body: dict) -> dict:
+    connection.request("POST", path, json.dumps(body))
+    response = connection.getresponse()
+    answer = json.load(response)
+    assert response.status == 200, answer
+    return answer

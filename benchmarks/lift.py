@@ -22,6 +22,7 @@ from slaterank.simulation.truth import Truth, world_of
 _TRAINING_PAGES = 8_000
 _DAYS = 8
 _LOG_PAGES = 12_000
+_LOGS = 30
 _SHUFFLED = 0.5
 _MEASURES = {"order": "orders", "gmv": "gmv", "margin": "margin"}  # and their names in the shop's truth
 
@@ -60,25 +61,25 @@ def true_lifts(folder: Path, ranker: Ranker, log: pl.DataFrame) -> dict[str, flo
     return {name: after[own].sum() / before[own].sum() - 1 for name, own in _MEASURES.items() if own in before}
 
 
-def _errors(preset: str, logs: int, competition: float = 0.0, seed: int = HELD_OUT_SEEDS[0]) -> Iterator[list[str]]:
+def errors(preset: str, competition: float | str, seed: int = HELD_OUT_SEEDS[0]) -> Iterator[list[str]]:
     folder, model = _model(preset, seed)
     ranker = with_config(model.internal, changed(model.config, rank={"competition": competition}))
     shuffled, pages = (1, _LOG_PAGES // 2) if preset == "forced-choice" else (_SHUFFLED, _LOG_PAGES)
     log = tables.traffic(world_of(folder), np.random.default_rng(9), _DAYS, pages, "l", True, shuffled)
-    found = list(islice(redrawn(ranker, log, Truth(folder, log), evaluate.Question(shuffled="shuffled")), logs))
+    found = list(islice(redrawn(ranker, log, Truth(folder, log), evaluate.Question(shuffled="shuffled")), _LOGS))
     for name, true in true_lifts(folder, ranker, log).items():
         value, low, high = np.array([interval(own.model[name, "lift", "all"]) for own in found]).T
         miss = np.maximum(low - true, true - high)
         figures = [f"{true:+.1%}", f"{100 * (value.mean() - true):+.1f}", f"{100 * (high - low).mean():.1f}"]
-        case = f"{preset}, charged" if competition else preset
+        case = preset if competition else f"{preset}, with no charge"
         yield [case, name, *figures, f"{(miss <= 1e-9).mean():.0%}", f"{(miss <= 0.02).mean():.0%}"]
 
 
 def coverage() -> None:
-    presets = ("no-context", "cascade", "choosing", "forced-choice", "returns", "strong-bias", "complements")
-    cases = [*((preset, 100) for preset in presets), ("choosing", 100, 0.5)]
+    presets = ("no-context", "rare-no-context", "cascade", "choosing", "forced-choice", "returns", "strong-bias")
+    cases = [*((preset, "auto") for preset in (*presets, "complements")), ("choosing", 0), ("forced-choice", 0)]
     header = ["shop", "measure", "true lift", "bias, points", "width, points", "covered", "to within 2 points"]
-    table("100 logs each, with 6,000 shuffled pages", header, (row for case in cases for row in _errors(*case)))
+    table(f"{_LOGS} logs each, with 6,000 shuffled pages", header, (row for case in cases for row in errors(*case)))
 
 
 if __name__ == "__main__":

@@ -154,8 +154,8 @@ def logging_cost() -> None:
         replies = [service.reply(body) for body in bodies]
         middle = time.process_time()
         for reply in replies:
-            service.page_log.add(reply.page)
-        service.page_log.flush()
+            service.logs.add_page(reply.page, reply.answer, reply.listed, reply.request_bytes)
+        service.logs.journals["pages"].flush()
         answering = answering + middle - start
         logging = logging + time.process_time() - middle
     print(f"\nLogging adds {logging / answering:.1%} to the reference request.")

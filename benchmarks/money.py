@@ -75,6 +75,26 @@ def charge(seeds: Sequence[int] = _CHARGE_SEEDS) -> None:
 
 
 @kept
+def one_order_gains(preset: str, seed: int) -> dict[str, float]:
+    folder = shop(PAGES, DAYS, preset, 0, seed)
+    judge = Judge(folder)
+    model = sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}"]))
+    by_setting = [judge.gain_of(_with_rank(model, competition=setting)) for setting in _SETTINGS]
+    found = {"none": by_setting[0], "auto": judge.gain_of(model), "best": max(by_setting)}
+    return found | {"exclusivity": model.internal.exclusivity}
+
+
+def one_order(seeds: Sequence[int] = HELD_OUT_SEEDS) -> None:
+    def row(preset: str) -> list[str]:
+        results = [one_order_gains(preset, seed) for seed in seeds]
+        figures = [over_seeds([own[name] for own in results]) for name in ("none", "auto", "best")]
+        return [preset, over_seeds([own["exclusivity"] for own in results], "{:.2f}"), *figures]
+
+    header = ["shop", "exclusivity", "no charge", "auto", "best setting"]
+    table("True GMV over the live order, without shuffles", header, map(row, ("pick-one", "no-context")))
+
+
+@kept
 def money_gains(seed: int) -> dict[str, dict[str, float]]:
     folder = shop(PAGES, DAYS, "returns", 0.05, seed)
     judge = Judge(folder)
@@ -97,4 +117,4 @@ def revenue(seeds: Sequence[int] = HELD_OUT_SEEDS) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, charge, revenue)
+    run_parts(__doc__, charge, one_order, revenue)

@@ -13,7 +13,7 @@ from slaterank.simulation.scenarios import SCENARIOS
 
 DAYS = 20
 PAGES = 16_000
-_OWN_BENCHMARK = ("choosing", "forced-choice", "returns")
+_OWN_BENCHMARK = ("choosing", "forced-choice", "returns", "pick-one", "wide-prices", "rare-no-context")
 _PRESETS = ["shop", "fatigue", *(name for name in SCENARIOS if name not in _OWN_BENCHMARK)]
 
 

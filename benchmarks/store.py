@@ -13,8 +13,7 @@ import polars as pl
 import redis
 
 from benchmarks import speed
-from benchmarks.common import RUNS, free_port, run_parts, seconds, server, table
-from benchmarks.live_shop import post_json
+from benchmarks.common import RUNS, free_port, post_json, run_parts, seconds, server, table
 from benchmarks.scale import measured
 from slaterank.serving.settings import Settings
 

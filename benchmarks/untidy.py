@@ -1,11 +1,9 @@
-"""Untidy traffic, by true GMV: ten days on the model's own log, one odd page, and what each of our additions earns."""
+"""Untidy traffic, by true GMV: one odd page, and what each of our additions earns."""
 
-import shutil
 import subprocess
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
-from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,17 +11,14 @@ import numpy as np
 import polars as pl
 
 import slaterank as sr
-from benchmarks.common import COMMAND, HELD_OUT_SEEDS, RUNS, Judge, kept, over_seeds, run_parts, server, shop, table
-from benchmarks.live_shop import visit
+from benchmarks.common import COMMAND, HELD_OUT_SEEDS, Judge, kept, over_seeds, run_parts, shop, table
 from benchmarks.quality_shops import DAYS, PAGES
 from slaterank.decoding.pair_effects import PairEffects
-from slaterank.model.export import export
 from slaterank.nn.attention import SelfGatedAttention
 from slaterank.simulation import tables
 from slaterank.simulation.truth import world_of
 
 _SHUFFLED = 0.05
-_LOOP_DAYS = 10
 
 
 def first_model(folder: Path, seed: int) -> tuple[sr.Config, sr.Model]:
@@ -34,44 +29,6 @@ def first_model(folder: Path, seed: int) -> tuple[sr.Config, sr.Model]:
         subprocess.run([*COMMAND, "init", *sources, "--out", path], check=True, capture_output=True)
         sr.train(sr.Config.load(path, [f"train.seed={seed}"])).save(trained)
     return sr.Config.load(path, [f"train.seed={seed}"]), sr.load(trained)
-
-
-@kept
-def daily_gains(preset: str, pages_a_day: int, seed: int) -> list[float]:
-    """Of the first model, and of each day's after it. All are swapped in, whatever the gate would say."""
-    folder = shop(PAGES, DAYS, preset, _SHUFFLED, seed)
-    judge = Judge(folder)
-    config, model = first_model(folder, seed)
-    shutil.rmtree(work := RUNS / f"loop-{folder.name}-{pages_a_day}", ignore_errors=True)
-    gains = []
-    for day in range(DAYS + 2, DAYS + 3 + _LOOP_DAYS):
-        served = sr.Model(export(model.internal, int8=True))
-        gains.append(judge.gain_of(served, shortlist=12))
-        if len(gains) > _LOOP_DAYS:
-            break
-        served.save(work / "live")
-        flags = ("--shortlist", "12", "--explore", str(_SHUFFLED), "--log", str(work / f"served-{day}"))
-        with server(work / "live", *flags) as (port, _):
-            visit(folder, port, day, pages_a_day, work / f"events-{day}")
-        events = {"click": work / f"events-{day}/clicks", "order": work / f"events-{day}/orders"}
-        sr.join(work / f"served-{day}", events, work / f"log-{day}", config=config)
-        model = sr.train(config, work / f"log-{day}", start=model)
-    shutil.rmtree(work)
-    return gains
-
-
-def loop() -> None:
-    def row(preset: str, pages: int) -> list[str]:
-        gains = np.array([daily_gains(preset, pages, seed) for seed in HELD_OUT_SEEDS])
-        by_day = " ".join(f"{100 * gain:.1f}" for gain in gains.mean(axis=0))
-        return [preset, f"{pages:,}", by_day, f"{100 * (gains - gains[:, :1]).min():+.1f}"]
-
-    header = ["shop", "pages a day", "the first model, and each day's", "the worst day of any seed, against its first"]
-    table(
-        "Percent of true GMV over the live order",
-        header,
-        (row(*case) for case in product(("ragged", "top-of-100"), (3_000, 700))),
-    )
 
 
 def _odd_pages(folder: Path, day: int) -> dict[str, pl.DataFrame]:
@@ -147,4 +104,4 @@ def parts() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, loop, odd_page, parts)
+    run_parts(__doc__, odd_page, parts)

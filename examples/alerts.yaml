@@ -2,6 +2,10 @@
 groups:
   - name: slaterank
     rules:
+      - alert: ServerIsDown
+        expr: up{job="slaterank"} == 0 or absent(up{job="slaterank"})
+        for: 1m
+        annotations: {summary: "A server does not answer, or refuses Prometheus's key."}
       - alert: RequestsFail
         expr: sum(rate(slaterank_requests_total{status!="200"}[5m])) / sum(rate(slaterank_requests_total[5m])) > 0.01
         for: 5m
@@ -16,15 +20,24 @@ groups:
           or increase(slaterank_policy_reloads_total{result="failed"}[15m]) > 0
         annotations: {summary: "A new model or policy is broken, and the old one is still served."}
       - alert: RuleIsOff
-        expr: rate(slaterank_missing_rule_columns_total[10m]) > 0 or slaterank_policy_skipped > 0
+        expr: >-
+          rate(slaterank_missing_rule_columns_total[10m]) > 0
+          or slaterank_policy_skipped > 0 or slaterank_unmatched_rule_values > 0
         for: 10m
-        annotations: {summary: "Requests lack a rule's column, or the model cannot serve part of the policy."}
+        annotations: {summary: "Nothing has a rule's column or value, or the model cannot serve it. See /model."}
       - alert: ModelIsOld
         expr: slaterank_model_age_seconds{arm="main"} > 7 * 86400
         annotations: {summary: The daily job has swapped no model in for a week.}
       - alert: LogIsDropped
         expr: rate(slaterank_log_rows_total{result="dropped"}[5m]) > 0
-        annotations: {summary: Served pages cannot be written.}
+        annotations: {summary: "Served pages are lost, since their journal is full or cannot be written."}
+      - alert: LogIsBehind
+        expr: min_over_time(slaterank_log_backlog_bytes[10m]) > 10e6
+        annotations: {summary: "The {{ $labels.log }} wait in the journal, and do not reach their folder."}
+      - alert: PricesAreUnheardOf
+        expr: sum(rate(slaterank_beyond_evidence_total[15m])) / sum(rate(slaterank_candidates_total[15m])) > 0.1
+        for: 15m
+        annotations: {summary: "Many prices are far above any that has sold. Is a feed in cents?"}
       - alert: StoreIsDown
         expr: rate(slaterank_store_failures_total[5m]) > 0
         for: 2m

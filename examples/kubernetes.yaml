@@ -1,43 +1,55 @@
-# Every pod follows s3://shop/models/live, so a new model needs no new pods. Keep each day's export beside it:
-#   to swap or to roll back:  slaterank export s3://shop/models/2026-03-01 --out s3://shop/models/live --int8
-# The policy is a ConfigMap, whose changes the pods take up too:
-#   kubectl create configmap slaterank-policy --from-file policy.yaml --dry-run=client -o yaml | kubectl apply -f -
-# The Secret `slaterank` holds SLATERANK_API_KEY, SLATERANK_STORE (a redis:// URL) and any AWS_ variables.
+# The whole loop, on a deployment in object storage. Make that once:
+#   slaterank deploy model s3://shop/ranking --store redis://HOST
+# The pods take up each new version, each rollback and each edit of policy.yaml by themselves.
+# The Secret `slaterank` holds SLATERANK_API_KEY, SLATERANK_STORE (the redis:// URL with its password) and any AWS_ variables.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet # so that a pod finds its journal again, with the pages and events that it had not yet written
 metadata: {name: slaterank}
 spec:
   replicas: 2
+  serviceName: slaterank-pods
   selector: {matchLabels: {app: slaterank}}
-  strategy: {rollingUpdate: {maxUnavailable: 0}}
   template:
     metadata: {labels: {app: slaterank}}
     spec:
       terminationGracePeriodSeconds: 45 # the drain, and up to 30 s for the requests in flight
+      securityContext: {fsGroup: 10001}
       containers:
         - name: slaterank
-          image: slaterank:0.3.0 # from examples/Dockerfile
-          args:
-            - s3://shop/models/live
-            - --workers=2
-            - --shortlist=12
-            - --policy=/policy/policy.yaml
-            - --explore=0.05
-            - --log=s3://shop/served
-            - --event-log=s3://shop/events
-            - --drain=10
+          image: slaterank # from examples/Dockerfile
+          args: [s3://shop/ranking, --workers=2, --drain=10]
           envFrom: [{secretRef: {name: slaterank}}]
           ports: [{name: http, containerPort: 8000}]
           startupProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 2, failureThreshold: 90}
           readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 2, failureThreshold: 2}
           livenessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, timeoutSeconds: 5}
           resources: {requests: {cpu: "2", memory: 1Gi}, limits: {memory: 2Gi}}
-          volumeMounts:
-            - {name: policy, mountPath: /policy}
-            - {name: scratch, mountPath: /tmp} # posted events wait here, and outlive a restart of the container
-      volumes:
-        - {name: policy, configMap: {name: slaterank-policy}}
-        - {name: scratch, emptyDir: {}}
+          volumeMounts: [{name: journal, mountPath: /journal}]
+  volumeClaimTemplates:
+    - metadata: {name: journal}
+      spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 20Gi}}}
+---
+apiVersion: batch/v1
+kind: CronJob
+metadata: {name: slaterank-daily}
+spec:
+  schedule: 0 2 * * *
+  timeZone: Etc/UTC # days end at midnight UTC
+  concurrencyPolicy: Forbid
+  jobTemplate:
+    spec:
+      backoffLimit: 2 # a run may be repeated after a kill
+      podFailurePolicy: # a version that is held back, or a day that is set aside, needs a look and no retry
+        rules: [{action: FailJob, onExitCodes: {operator: In, values: [3, 5]}}]
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: daily
+              image: slaterank-daily # from examples/Dockerfile
+              args: [daily, s3://shop/ranking]
+              envFrom: [{secretRef: {name: slaterank}}]
+              resources: {requests: {cpu: "2", memory: 4Gi}}
 ---
 apiVersion: v1
 kind: Service
@@ -45,3 +57,10 @@ metadata: {name: slaterank}
 spec:
   selector: {app: slaterank}
   ports: [{port: 80, targetPort: http}]
+---
+apiVersion: v1
+kind: Service # it gives each pod a name, for Prometheus
+metadata: {name: slaterank-pods}
+spec:
+  clusterIP: None
+  selector: {app: slaterank}

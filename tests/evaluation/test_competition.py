@@ -6,7 +6,12 @@ import pytest
 from fastapi.testclient import TestClient
 
 import slaterank as sr
+from slaterank.config import changed
+from slaterank.decoding.competition import one_order_competition
+from slaterank.evaluation.competition import Competition, draws_for_lift
+from slaterank.evaluation.order_pairs import OrderPairs
 from slaterank.model.ranker import cautious_competition
+from slaterank.model.storing import with_config
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from slaterank.simulation.truth import Truth
@@ -15,7 +20,9 @@ from tests import tiny
 
 def test_a_forced_choice_is_measured_and_no_order_gains_orders(tmp_path):
     sr.simulate(tmp_path, pages=4_000, days=2, preset="forced-choice")
-    config = sr.Config.load(tmp_path / "config.yaml", ["model={width: 16, layers: 0}", "train.epochs=2"])
+    config = sr.Config.load(
+        tmp_path / "config.yaml", ["model={width: 16, layers: 0}", "train.epochs=2", "rank.competition=0"]
+    )
     first = sr.train(config, tmp_path / "train/day-000.parquet")
     model = sr.train(config, tmp_path / "train/day-001.parquet", start=first)
     (_, first_error), (estimate, error) = (own.internal.record.competition["order"] for own in (first, model))
@@ -52,3 +59,28 @@ def test_the_charge_is_the_same_everywhere_and_explanations_add_up(request, tmp_
     assert "why_@competition" in ranked and "why_@competition" not in plain.rank(page, explain=True)
     answer = TestClient(create_app(Settings(charged, **search))).post("/rank", json=tiny.request(page, page_size=6))
     assert [entry["value"] for entry in answer.json()["items"]] == pytest.approx(ranked["value"].to_list(), abs=1e-4)
+
+
+def test_pages_with_one_order_at_most_are_charged_by_default_and_independent_ones_are_not(model):
+    log = tiny.log(400)
+    one_order = log.with_columns(order=pl.col("order") * (pl.col("order").cum_sum().over("page") == 1))
+    charged = sr.train(tiny.config(), one_order, items=tiny.catalogue())
+    assert (model.internal.exclusivity, charged.internal.exclusivity) == (0, 1)
+    pages = charged.rank(log, explain=True)
+    assert (pages["why_@competition"] < 0).all()
+    off = sr.Model(with_config(charged.internal, changed(charged.config, rank={"competition": 0})))
+    assert "why_@competition" not in off.rank(log, explain=True)
+
+
+def test_the_charge_of_a_pages_total_is_that_of_a_shopper_who_takes_the_first_acceptable_item():
+    """With a total appeal s she buys with probability 1 − exp(−s), which grows as s^(1 − λ)."""
+    appeals = np.array([0.1, 0.7, 3.0])
+    totals, grown = 1 - np.exp(-appeals), 1 - np.exp(-appeals * 1.0001)
+    assert one_order_competition(totals) == pytest.approx(1 - np.log(grown / totals) / np.log(1.0001), abs=1e-3)
+
+
+@pytest.mark.parametrize(("pairs", "expected"), [(100, 0.1), (0, 0.8), (50, 0.45)])
+def test_the_lift_shrinks_the_orders_competition_towards_the_clicks_as_far_as_pairs_are_common(pairs, expected):
+    measured = {label: Competition(own * 99, 99, np.array([own])) for label, own in (("click", 0.1), ("order", 0.8))}
+    independence = OrderPairs(np.array([[1_000, pairs], [500, 25]])).independence
+    assert draws_for_lift(measured, independence)["order"] == pytest.approx([expected])

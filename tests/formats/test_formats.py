@@ -121,3 +121,14 @@ def test_a_role_that_changes_the_inputs_is_refused_in_every_format(tmp_path, fol
     config.write_text(re.sub(r"upstream_rank: (null|upstream_rank)", "upstream_rank: quality", config.read_text()))
     with pytest.raises(sr.SlaterankError, match=r"do not fit its config|has been changed in its columns"):
         sr.load(config.parent)
+
+
+@pytest.mark.parametrize("kind", ["trained", "exported"])
+@pytest.mark.parametrize("folder", VERSIONS)
+def test_a_stored_model_holds_a_wrong_price_also_once_it_is_saved_again(tmp_path, folder, kind):
+    sr.load(folder / kind).save(tmp_path / "again")
+    assert_stored_pages(sr.load(tmp_path / "again"), folder)
+    page = pl.read_parquet(folder / "log.parquet").partition_by("page")[0]
+    wrong = page.with_columns(price=pl.when(pl.col("position") == 1).then(9_999).otherwise("price"))
+    for model in (folder / kind, tmp_path / "again"):
+        assert sr.predict(model, wrong)["p_order"][0] < 1e-6

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 
 import boto3
@@ -12,7 +11,6 @@ import obstore.store
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
-import yaml
 from fastapi.testclient import TestClient
 from moto.server import DomainDispatcherApplication, ThreadedMotoServer
 
@@ -26,7 +24,6 @@ from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from tests import tiny
 from tests.logs.shop_events import event_tables
-from tests.serving.test_process import serving
 from tests.serving.test_routes import BODY, until
 
 
@@ -170,21 +167,3 @@ def test_each_bucket_has_its_own_region(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("pyarrow.fs.resolve_s3_region", {"west": "eu-west-1", "south": "ap-south-1"}.get)
     assert [locate(f"s3://{name}/x").options()["region"] for name in ("west", "south")] == ["eu-west-1", "ap-south-1"]
-
-
-def test_the_kubernetes_manifests_arguments_and_rollback(cli, bucket, int8, exported, tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / "examples/kubernetes.yaml").read_text()
-    text = text.replace("s3://shop", bucket).replace("/policy/", f"{tmp_path}/")
-    container = next(yaml.safe_load_all(text))["spec"]["template"]["spec"]["containers"][0]
-    (tmp_path / "policy.yaml").write_text("rules: []")
-    sr.load(exported).save(f"{bucket}/models/live")
-    sr.load(int8).save(f"{bucket}/models/2026-03-01")
-    monkeypatch.setenv("SLATERANK_STORE", str(tmp_path / "store.db"))
-    with serving(*container["args"], "--workers=1", "--drain=1") as (process, client):
-        first = client.post("/rank", json=BODY).json()["model"]
-        assert cli(*re.search("slaterank (export .*)", text)[1].split())[0] == 0
-        until(lambda: client.get("/health").json()["model"] != first)
-        process.terminate()
-        until(lambda: client.get(container["readinessProbe"]["httpGet"]["path"]).status_code == 503)
-        assert client.post("/rank", json=BODY).is_success
-    assert locate(f"{bucket}/served").is_dir()

@@ -22,9 +22,9 @@ class RedisServer:
         if not self._program:
             pytest.skip("There is no redis-server here, so the Redis store is not tested.")
         with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+            self.port = free.getsockname()[1]
         self._folder = folder
-        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self._port}"
+        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
         self.start()
 
     def start(self):
@@ -32,7 +32,7 @@ class RedisServer:
             with suppress(redis.RedisError), redis.Redis.from_url(self.url) as client:
                 return client.ping()
 
-        flags = f"--bind 127.0.0.1 --port {self._port} --appendonly yes --requirepass {PASSWORD}".split()
+        flags = f"--bind 127.0.0.1 --port {self.port} --appendonly yes --requirepass {PASSWORD}".split()
         self.process = subprocess.Popen([self._program, *flags], cwd=self._folder, stdout=subprocess.DEVNULL)
         until(answers)
 

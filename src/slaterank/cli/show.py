@@ -89,7 +89,7 @@ def evaluation(
     rule_costs = Rebuilder(ranker, found.sample[0]).rule_costs() if ranker.rule_book.rules else []
     sentences = [*verdicts.notes(found), *verdicts.lift_notes(found)]
     if (competition := found.competition.get(found.config.labels[-1])) and competition.is_measured:
-        sentences += filter(None, [verdicts.charge_sentence(ranker, found.sample[0], *competition.estimate)])
+        sentences += filter(None, [verdicts.charge_sentence(ranker, found.sample[0], competition.estimate[0])])
     notes = "\n".join(map(printable, sentences))
     if as_json:
         measured = [(label, *own.estimate) for label, own in found.competition.items() if own.is_measured]

@@ -116,6 +116,8 @@ class Train(Section):
 
 
 def _share_or_auto(given: Any) -> Any:
+    if given is None:
+        return 0
     with suppress(ValueError, TypeError):
         if given == "auto" or 0 <= float(given) <= 1:
             return given
@@ -126,7 +128,7 @@ class Rank(Section):
     value: dict[str, float] = {}
     rules: list[Rule] = []
     depth: Count = 100
-    competition: Annotated[Literal["auto"] | float | None, BeforeValidator(_share_or_auto)] = None
+    competition: Annotated[Literal["auto"] | float, BeforeValidator(_share_or_auto)] = "auto"
 
 
 class Check(Section):

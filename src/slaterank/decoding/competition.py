@@ -1,6 +1,8 @@
 """Ours: charging an item for the sales that it takes from the others on its page.
 
 With `a` what its order brings, and R the page's expected `a` per order, the item's term is P(order) × (a − λR).
+Where pages hold one order at most, a page's total Y cannot pass 1, so λ is at least 1 + (1 − Y)·ln(1 − Y) / Y.
+That is the shopper who takes the first acceptable item.
 """
 
 from typing import NamedTuple
@@ -12,25 +14,42 @@ from slaterank.decoding.scorer import Scorer
 
 FLOOR = 0.1  # of `a`. It keeps a likelier item above a less likely one of the same price
 ROUNDS = 3  # the page that R is taken from depends on R
+_LARGEST_TOTAL = 0.99  # of a page's orders, in the formula above
+
+
+class ChargeRule(NamedTuple):
+    """A page is charged by the larger of `competition` and `exclusivity` times the λ of its own total."""
+
+    competition: float  # λ of the last label
+    exclusivity: float = 0
 
 
 class Charge(NamedTuple):
-    competition: float  # λ of the last label
+    rule: ChargeRule
     amounts: np.ndarray  # [rows]: `a`, the sum of all the weights on the last label
     boosts: np.ndarray  # [rows]: what that sum is multiplied by
 
     def take(self, rows: np.ndarray) -> "Charge":
-        return Charge(self.competition, self.amounts[rows], self.boosts[rows])
+        return Charge(self.rule, self.amounts[rows], self.boosts[rows])
+
+
+def one_order_competition(totals: np.ndarray) -> np.ndarray:
+    totals = totals.clip(1e-6, _LARGEST_TOTAL)
+    return 1 + (1 - totals) * np.log1p(-totals) / totals
 
 
 def charged_weights(
-    scorer: Scorer, charge: Charge, stack: Stack, value_weights: np.ndarray, logits: np.ndarray, sizes: np.ndarray
+    scorer: Scorer,
+    charge: Charge,
+    stack: Stack,
+    value_weights: np.ndarray,
+    probabilities: np.ndarray,
+    sizes: np.ndarray,
 ) -> np.ndarray:
-    """`value_weights` [pages, candidates, targets] less the charge. `logits` are those of each candidate alone."""
+    """`value_weights` [pages, candidates, targets] less the charge. `probabilities` are for the first slot."""
     last = scorer.layout.targets.last
     amounts = charge.amounts[stack.rows]
     boosts = charge.boosts[stack.rows]
-    probabilities = scorer.probabilities(logits, 0)
     order_rates = probabilities[..., last] * stack.real
     values = np.where(stack.real, (probabilities * value_weights).sum(axis=2), -np.inf)
 
@@ -43,7 +62,9 @@ def charged_weights(
         page = np.argsort(order_rates * cuts * boosts - values, axis=1, kind="stable")[:, : len(slots)]
         orders = order_rates[pages, page] * attention
         per_order = (orders * amounts[pages, page]).sum(axis=1) / (orders.sum(axis=1) + 1e-30)
-        cuts = np.minimum(charge.competition * np.maximum(per_order, 0)[:, None], largest_cut)
+        of_total = charge.rule.exclusivity * one_order_competition(orders.sum(axis=1))
+        competition = np.maximum(charge.rule.competition, of_total)
+        cuts = np.minimum((competition * np.maximum(per_order, 0))[:, None], largest_cut)
     charged = value_weights.copy()
     charged[..., last] -= cuts * boosts
     return charged

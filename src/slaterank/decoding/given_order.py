@@ -38,4 +38,6 @@ def build_in_order(layout: Layout, candidates: Candidates, places: np.ndarray, p
     scorer = Scorer(_Indifferent(targets), layout, PositionBias(np.zeros((1, targets)), np.ones(1)), PairEffects())
     weights = np.zeros((len(places), targets))
     weights[:, 0] = candidates.constraints.boosts / (places + 1)
-    return build_pages(scorer, replace(candidates, value_weights=weights, charge=None), Search(page_size, depth=1))
+    return build_pages(
+        scorer, replace(candidates, value_weights=weights, charge=None, demand=None), Search(page_size, depth=1)
+    )

@@ -30,12 +30,16 @@ class Candidates:
     value_weights: np.ndarray  # [rows, targets]: a slot's value is these, dotted with the targets' probabilities
     constraints: Constraints
     charge: Charge | None = None
+    demand: np.ndarray | None = None  # [rows, targets]: it lowers the probabilities of prices beyond the evidence
 
     def take(self, rows: np.ndarray, lengths: np.ndarray) -> "Candidates":
         charge = self.charge and self.charge.take(rows)
-        return Candidates(
-            self.inputs.take(rows), lengths, self.value_weights[rows], self.constraints.take(rows), charge
-        )
+        demand = None if self.demand is None else self.demand[rows]
+        constraints = self.constraints.take(rows)
+        return Candidates(self.inputs.take(rows), lengths, self.value_weights[rows], constraints, charge, demand)
+
+    def demand_of(self, rows: np.ndarray | slice) -> np.ndarray | float:
+        return 1.0 if self.demand is None else self.demand[rows]
 
 
 class Placed(NamedTuple):
@@ -86,6 +90,7 @@ class _StackBuilder:
     def __init__(self, scorer: Scorer, candidates: Candidates, stack: Stack, search: Search) -> None:
         self._scorer = scorer
         self._constraints = candidates.constraints
+        self._demand_of = candidates.demand_of
         self._stack = stack
         self._search = search
         self._sizes = np.minimum(stack.real.sum(axis=1), search.page_size or stack.real.shape[1])
@@ -95,12 +100,13 @@ class _StackBuilder:
         inputs = candidates.inputs if is_everything else candidates.inputs.take(real_rows)
         self._states: ItemStates = scorer.backend.encode(inputs)
         state_rows = stack.packed_rows
-        weights = candidates.value_weights[stack.rows]
+        self._weights = candidates.value_weights[stack.rows]
+        demand = candidates.demand_of(stack.rows)
         if candidates.charge:
-            logits = scorer.pointwise_logits(self._states)[state_rows]
-            weights = charged_weights(scorer, candidates.charge, stack, weights, logits, self._sizes)
+            alone = scorer.probabilities(scorer.pointwise_logits(self._states)[state_rows], 0) * demand
+            self._weights = charged_weights(scorer, candidates.charge, stack, self._weights, alone, self._sizes)
         categories = scorer.pair_effects.categories(inputs, scorer.layout)[state_rows]
-        self._candidates = StackCandidates(state_rows, stack.real, weights, categories)
+        self._candidates = StackCandidates(state_rows, stack.real, self._weights * demand, categories)
 
     def run(self) -> Placed:
         rules = StackRules(self._constraints, self._stack.rows, self._stack.real, self._sizes)
@@ -121,8 +127,8 @@ class _StackBuilder:
             row=self._stack.rows[cells],
             slot=slots,
             logits=logits,
-            probabilities=self._scorer.probabilities(logits, slots),
-            value_weights=self._candidates.value_weights[cells],
+            probabilities=self._scorer.probabilities(logits, slots) * self._demand_of(self._stack.rows[cells]),
+            value_weights=self._weights[cells],
             rule=names[is_filled],
             breaks_rule=breaks[is_filled],
             gave_up=gave_up[pages],

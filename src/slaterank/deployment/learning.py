@@ -17,7 +17,7 @@ from slaterank.model.batch import ranking_columns
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import read_newer_catalogue, use_catalogue, with_config
 from slaterank.preparation.prepare import Sources
-from slaterank.training.revenue import KEPT_ORDERS, fit_orders, orders_of
+from slaterank.training.revenue import fit_orders, has_enough_orders, orders_of
 from slaterank.training.run import Options, run
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ def _with_revenue_refitted(
         ordered = pl.concat(frame.filter(pl.col(config.labels[-1]) > 0) for frame, _ in frames)
         for pages in Log(ordered, config, columns, shown_order(config)) if len(ordered) else ():
             parts.append(orders_of(ranker.encoder, pages))
-        if sum(len(next(iter(own.values()))) for own in parts) > KEPT_ORDERS:
+        if has_enough_orders(parts):
             break
     root = state.root(syllabus.base)
     first = (

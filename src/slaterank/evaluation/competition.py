@@ -25,6 +25,7 @@ from slaterank.logs.positions import add_padded, answer_lengths, shuffled_rows
 from slaterank.logs.roles import ARM, SHUFFLE_CHANCE, SHUFFLE_SET
 
 LARGEST_ERROR = 0.5  # with a larger standard error, λ counts as not measured
+UNMEASURED = np.arange(1 + DRAWS) % 2.0  # such a λ is taken as 0, with draws that span all that it could be
 _FEWEST_POSITIVES = 30  # on shuffled pages; with fewer, resampling cannot judge the noise
 _CONTRASTS = 2
 _SUMS = 5
@@ -47,11 +48,20 @@ class Competition(NamedTuple):
         """With its standard error."""
         return self.score / self.information, self.information**-0.5
 
-    def draws_for_lift(self) -> np.ndarray:
-        """If it is not measured: 0, and draws that span all that it could be."""
-        if self.draws is None or not self.is_measured:
-            return np.arange(1 + DRAWS) % 2.0
-        return self.draws.clip(0, 1)
+
+def draws_for_lift(competition: dict[str, Competition], independence: float) -> dict[str, np.ndarray]:
+    """Each label's λ. The same shuffles measure the first label's far better than the last one's.
+
+    So the last is shrunk towards the first, as far as pairs of orders are as common as `independence` predicts.
+    """
+    draws = {
+        label: own.draws.clip(0, 1) for label, own in competition.items() if own.draws is not None and own.is_measured
+    }
+    labels = list(competition)
+    if labels and labels[0] in draws:
+        own_draws = draws.get(labels[-1], UNMEASURED)
+        draws[labels[-1]] = independence * draws[labels[0]] + (1 - independence) * own_draws
+    return draws
 
 
 @dataclass

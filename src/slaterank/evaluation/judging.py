@@ -84,8 +84,10 @@ class _Judge:
         encoded = self._encoded
         encoded.issues.update(ranker.encoder.count_outliers(self._offers.block, encoded))
         result = Judgement(money=encoded.money, issues=encoded.issues)
-        as_shown = ranker.label_columns(ranker.scorer.probabilities(self._logits, shown_slots(ranker, self._pages)))
-        pointwise = ranker.scorer.probabilities(self._pointwise, 0)
+        demand = self._candidates.demand_of(np.s_[:])
+        slots = shown_slots(ranker, self._pages)
+        as_shown = ranker.label_columns(ranker.scorer.probabilities(self._logits, slots) * demand)
+        pointwise = ranker.scorer.probabilities(self._pointwise, 0) * demand
         for label in self._labels:
             result.probabilities[label] = as_shown[f"p_{label}"]
             result.scores[label] = ranker.label_columns(pointwise)[f"p_{label}"]
@@ -147,6 +149,7 @@ class _Judge:
         new_logits[rows] = logits
         is_unchanged = np.logical_and.reduceat(new_slots == self._pages.slots, self._pages.starts)
         change = self._in_context.of(new_logits, new_slots) - self._in_context.as_shown
+        change *= self._candidates.demand_of(np.s_[:])
         change[self._pages.spread(is_unchanged)] = 0  # there, any difference is rounding
         return Reordering(new_slots, {name: (change * weights).sum(axis=1) for name, weights in self._measures.items()})
 

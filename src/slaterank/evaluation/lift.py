@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.evaluation.competition import Competition
+from slaterank.evaluation.competition import UNMEASURED
 from slaterank.evaluation.examination import Examination
 from slaterank.evaluation.scorecard import Outcomes
 from slaterank.evaluation.sums import BUCKETS, DRAWS, resampling
@@ -82,12 +82,12 @@ class LiftSums:
         for name, own in self._context.items():
             self._gained[name] += own * slopes[:, labels.index(name) if name in labels else -1]
 
-    def lifts(self, competition: Mapping[str, Competition], pages: "LiftSums | None" = None) -> dict[str, np.ndarray]:
+    def lifts(self, competition: Mapping[str, np.ndarray], pages: "LiftSums | None" = None) -> dict[str, np.ndarray]:
         """Draws per label and kind of money. Competition acts on whole `pages`, if this slice holds only parts."""
         found = {}
         for name in self._logged:
             label = name if name in self._config.labels else self._config.labels[-1]
-            competed = competition.get(label, Competition(0, 0)).draws_for_lift()
+            competed = competition.get(label, UNMEASURED)
             totals = self.totals(name)
             corrected = (totals + self._gained[name]) / (pages or self).growth(label) ** competed
             found[name] = (corrected - totals) / np.abs(totals)  # a smaller loss is a gain

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.evaluation.competition import Competition, ShuffleSums
+from slaterank.evaluation.competition import ShuffleSums, draws_for_lift
 from slaterank.evaluation.context import ContextSums, Predicted
 from slaterank.evaluation.drift import drift_findings
 from slaterank.evaluation.examination import Examination
 from slaterank.evaluation.judging import Judgement
 from slaterank.evaluation.lift import LiftSums
+from slaterank.evaluation.order_pairs import OrderPairs
 from slaterank.evaluation.results import Evaluation, Figures
 from slaterank.evaluation.scorecard import LIFT, Outcomes, Scorecard
 from slaterank.evaluation.slices import Slices
@@ -62,7 +63,7 @@ class SlicedSums:
                     self.lifts[role, at] = sums
 
     def fill(
-        self, figures: Figures, competition: dict[str, Competition], slopes: dict[str, np.ndarray], has_baseline: bool
+        self, figures: Figures, competition: dict[str, np.ndarray], slopes: dict[str, np.ndarray], has_baseline: bool
     ) -> Figures:
         """`slopes` says of each ranker how far its context effects hold."""
         for (role, _), sums in self.lifts.items():
@@ -95,6 +96,7 @@ class Tally:
         self._baseline_score = baseline_score
         self._sliced = {by: SlicedSums(config, own, result.examination, by is not None) for by, own in slicings.items()}
         self._shuffles = ShuffleSums.empty(len(config.labels))
+        self._order_pairs = OrderPairs()
         self._baseline_context: ContextSums | None = None  # a column of scores has the model's
         self._has_baseline = False
         self.audit = Audit(config)
@@ -115,6 +117,8 @@ class Tally:
         for sums in self._sliced.values():
             sums.add(pages, outcomes, judgements)
         if own.predicted:
+            last = self._config.labels[-1]
+            self._order_pairs += OrderPairs.of(outcomes.gains[last] > 0, own.probabilities[last], pages.starts)
             self._add_shuffles(pages, outcomes, own.predicted, other.predicted if other else None)
 
     def finish(self) -> Evaluation:
@@ -122,11 +126,12 @@ class Tally:
         if result.examination:
             estimates = self._shuffles.estimates(result.examination.log_deviations)
             result.competition = dict(zip(self._config.labels, estimates, strict=True))
+        competition = draws_for_lift(result.competition, self._order_pairs.independence)
         context = self._shuffles.context
         slopes = {"model": context.slopes(), "baseline": (self._baseline_context or context).slopes()}
         for by, sums in self._sliced.items():
             figures = result if by is None else result.gate_slices.setdefault(by, Figures())
-            sums.fill(figures, result.competition, slopes, self._has_baseline)
+            sums.fill(figures, competition, slopes, self._has_baseline)
         if lifts := self._sliced[None].lifts.get(("model", ALL)):
             result.counts.update(lift_rows=lifts.rows, fixed_rows=lifts.fixed_rows)
             if (draws := result.model.get((result.goal, LIFT, "all"))) is not None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slaterank.config import Config
+from slaterank.decoding.competition import ChargeRule
 from slaterank.decoding.search import Candidates, Placed, build_pages
 from slaterank.evaluation.results import Reach
 from slaterank.logs.pages import FIRST, Pages, page_of_rows
@@ -87,14 +88,15 @@ class Rebuilder:
     ) -> list[ChargeEffect]:
         """What each setting trades, if the last label's competition is as `measured`."""
         offers = self._offers.offers
+        own_rule = offers.charge_rule
         totals = {}
         for setting in dict.fromkeys((0, *settings)):
-            offers.competition = setting
+            offers.charge_rule = ChargeRule(setting)
             placed = self._build(self._offers.candidates())
             totals[setting] = np.array(
                 [self._measure(placed, name) for name in (self._ranker.config.labels[-1], money)]
             )
-        offers.competition = self._ranker.competition
+        offers.charge_rule = own_rule
 
         effects = []
         for setting in settings:

@@ -142,21 +142,16 @@ def competition_sentence(label: str, estimate: float, error: float) -> str:
     )
 
 
-def charge_sentence(ranker: Ranker, sample: Pages, estimate: float, error: float) -> str | None:
-    """What `rank.competition` trades, or would trade, if the last label's competition is as estimated."""
+def charge_sentence(ranker: Ranker, sample: Pages, estimate: float) -> str | None:
+    """What the charge trades, if the last label's competition is as estimated."""
     config = ranker.config
     money = next((name for name in config.money if config.value.get(name)), None)
-    is_off = config.rank.competition is None
-    setting = float(np.clip(estimate - error, 0, 1)) if is_off else ranker.competition
-    if money is None or not setting:
+    if money is None or not ranker.competition:
         return None
-    (effect,) = Rebuilder(ranker, sample).charge_effects(float(np.clip(estimate, 0, 1)), money, [setting])
-    subject = (
-        f"`rank.competition: auto` would charge items {setting:.2f}. That" if is_off else f"The charge of {setting:.2f}"
-    )
+    (effect,) = Rebuilder(ranker, sample).charge_effects(float(np.clip(estimate, 0, 1)), money, [ranker.competition])
     return (
-        f"{subject} changes {money} by {effect.money:+.1%} and {config.labels[-1]} by {effect.orders:+.1%}, by the"
-        " model's own predictions for the logged items."
+        f"The charge of {ranker.competition:.2f} changes {money} by {effect.money:+.1%} and {config.labels[-1]} by"
+        f" {effect.orders:+.1%}, by the model's own predictions for the logged items."
     )
 
 

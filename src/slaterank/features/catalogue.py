@@ -57,6 +57,11 @@ class Catalogue:
         coded = {view.name: self.coded(view) for view in views if view.parser.column.key in self.keys}
         return coded | dict(zip((_HASHES, _ROWS), self._index, strict=True))
 
+    @property
+    def hashes(self) -> np.ndarray:
+        """Of its items' ids, sorted."""
+        return self._index[0]
+
     def rows_of(self, hashes: np.ndarray) -> np.ndarray:
         sorted_hashes, rows = self._index
         return rows[find(sorted_hashes, hashes)]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,11 @@ _LARGEST_FACTOR = 1e30  # of a price or a boost, so that a page's value stays fi
 _FLOAT32_INTEGERS = 2**24 - 1  # that a float32 holds exactly
 
 
+class Money(NamedTuple):
+    amounts: dict[str, np.ndarray]  # as in `Encoded.money`
+    item_hashes: np.ndarray
+
+
 @dataclass
 class Encoded:
     """Whole pages, ready to be scored or ranked."""
@@ -36,6 +42,7 @@ class Encoded:
     lengths: np.ndarray
     money: dict[str, np.ndarray]  # as in `Config.money`. It is 0 where it is missing, and for a negative price
     boosts: np.ndarray
+    item_hashes: np.ndarray
     catalogue_rows: np.ndarray
     issues: DataIssues
 
@@ -86,14 +93,15 @@ class Encoder:
         derived = [column.reshape(rows.count, -1) for family in self.families for column in family.compute(context)]
         if derived:
             np.concatenate(derived, axis=1, out=inputs.dense[:, self.layout.first_derived :])
-        return Encoded(
-            inputs, block.lengths, self._money(rows, issues), self._boosts(rows), rows.catalogue_rows, issues
-        )
+        money = self._money(rows, issues)
+        boosts = self._boosts(rows)
+        return Encoded(inputs, block.lengths, money, boosts, rows.item_hashes[:, 0], rows.catalogue_rows, issues)
 
-    def prices(self, pages: Pages) -> np.ndarray:
+    def money(self, pages: Pages) -> Money:
         parsers = [self.features.item, *(view.parser for view in self.value_views.values())]
         block = block_of_frame(pages.frame, pages.lengths, parsers)
-        return self._money(CodedRows(block, self.features.item, self.catalogue), DataIssues())["gmv"]
+        rows = CodedRows(block, self.features.item, self.catalogue)
+        return Money(self._money(rows, DataIssues()), rows.item_hashes[:, 0])
 
     def count_outliers(self, block: Block, encoded: Encoded) -> DataIssues:
         """Per number, the rows outside its training range. Of the catalogue's, only prices are kept uncoded."""

@@ -73,6 +73,10 @@ class Vocabulary:
         owners[:RESERVED] = 0
         return owners
 
+    def pages_of_rows(self) -> np.ndarray:
+        """[table_size]: on how many pages each embedding row's ids were."""
+        return np.bincount(self.table["row"].to_numpy(), self.table["pages"].to_numpy(), self.table_size)
+
     def without(self, ids: list[str]) -> "Vocabulary":
         """The embedding table keeps its size, so the row of such an id stays, under a name that nothing has."""
         table = pl.DataFrame(self.table)

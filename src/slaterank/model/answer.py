@@ -212,7 +212,8 @@ def _scored_again(ranker: Ranker, candidates: Candidates, placed: Placed) -> Pla
     decoded = min(len(placed.row), ranker.config.rank.depth)
     logits = placed.logits.copy()
     logits[:decoded] = ranker.scorer.shown_logits(candidates.inputs.take(placed.row[:decoded]), np.array([decoded]))
-    return placed._replace(logits=logits, probabilities=ranker.scorer.probabilities(logits, placed.slot))
+    probabilities = ranker.scorer.probabilities(logits, placed.slot) * candidates.demand_of(placed.row)
+    return placed._replace(logits=logits, probabilities=probabilities)
 
 
 def _role_names(config: Config) -> set[str | None]:

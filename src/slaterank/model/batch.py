@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _ISSUE_NOTES = {
     "unlisted": "have an unknown item, with no row in the catalogue",
     "unpriced": "have a missing or negative price, so their gmv is 0",
+    "beyond_evidence": "have a price or an amount far above those that the log has seen sell, and are valued lower",
     "repeated": "repeat an item of their page, which is placed once",
     "no amount": "lack an amount that the value uses, which counts as 0",
     "broken": "break a rule that could not be met; see breaks_rule",
@@ -52,7 +53,9 @@ class _RankJob:
 def predict_frames(ranker: Ranker, source: Source, workers: Workers) -> Iterator[pl.DataFrame]:
     config = ranker.config
     encoder = ranker.encoder
+    prices = [replace(view.parser.column, optional=True) for view in encoder.value_views.values()]
     columns = [*echo_columns(config), *optional_where_listed(feature_columns(encoder.features), encoder.catalogue)]
+    columns += prices
     pages = Log(source, config, columns, shown_order(config, encoder.statistics.order_leaks))
     return _in_input_order(workers.map(_predict_pages, PortableRanker(ranker), pages), pages)
 
@@ -145,6 +148,8 @@ def _predict_pages(model: PortableRanker, pages: Pages) -> Result:
     encoded = ranker.encoder.encode_pages(pages)
     logits = ranker.scorer.shown_logits(encoded.inputs, pages.lengths)
     probabilities = ranker.scorer.probabilities(logits, shown_slots(ranker, pages))
+    if (demand := ranker.demand(encoded)) is not None:
+        probabilities = probabilities * demand
     issues = DataIssues({key: rows for key, rows in encoded.issues.items() if key[0] not in ("unpriced", "no amount")})
     return _result(ranker, pages.frame, pages.frame[ROW].to_numpy(), ranker.label_columns(probabilities)), issues
 

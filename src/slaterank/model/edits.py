@@ -45,4 +45,5 @@ def _edits(served: Config, written: dict[str, Any] | None, new: dict[str, Any]) 
     """A folder with no record of what was `written` may have had any of its values edited."""
     now = editable_keys(served, exclude_unset=written is None)
     before: dict[str, Any] = {"rules": [], "gate": []} | (written or {})
+    before["competition"] = before.get("competition") or 0  # null means 0
     return {key: value for key, value in now.items() if value != before.get(key) and value != new[key]}

@@ -1,4 +1,4 @@
-"""An item's value in parts that add up to it: a base, each group, the items above, the slot and any charge."""
+"""An item's value in parts: a base, each group, the items above, the slot, the price and any charge."""
 
 import numpy as np
 
@@ -42,7 +42,10 @@ def explain(ranker: Ranker, candidates: Candidates, placed: Placed) -> dict[str,
             parts[group] += (after - before) / _PATHS
             before = after
     in_context = (scorer.probabilities(placed.logits, 0) * value_weights).sum(axis=1)
-    parts |= {"@above": in_context - own_value, "@slot": values - in_context}
+    in_slot = (scorer.probabilities(placed.logits, placed.slot) * value_weights).sum(axis=1)
+    parts |= {"@above": in_context - own_value, "@slot": in_slot - in_context}
+    if ranker.config.columns.price:
+        parts["@price"] = values - in_slot
     return parts | {"@competition": placed.value - values} if candidates.charge else parts
 
 

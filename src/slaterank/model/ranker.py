@@ -12,18 +12,19 @@ from pydantic import BaseModel
 
 from slaterank.config import Config
 from slaterank.config.policy import Policy
+from slaterank.decoding.competition import ChargeRule
 from slaterank.decoding.decode import Search
 from slaterank.decoding.pair_effects import PairEffects
+from slaterank.decoding.price_evidence import PriceEvidence
 from slaterank.decoding.revenue import RevenueFactors
 from slaterank.decoding.rules.matching import BoundRule
 from slaterank.decoding.scorer import PositionBias, Scorer
 from slaterank.features.block import Block
 from slaterank.features.columns import RuleColumn
-from slaterank.features.encoder import Encoder
+from slaterank.features.encoder import Encoded, Encoder
 from slaterank.features.layout import Inputs
 from slaterank.io.arrays import Arrays, Buffer
 from slaterank.io.notation import Notation
-from slaterank.model.migrations.v1 import made_up_rows
 from slaterank.model.rule_watch import RuleWatch
 from slaterank.model.seen import SeenPages
 from slaterank.model.terms import Offers, RuleBook
@@ -48,6 +49,7 @@ class Record(BaseModel):
     int8: bool = False
     shortlist: int = 0  # that a deployment's export was checked with, and that its server uses
     competition: dict[str, tuple[float, float]] = {}  # per label: λ as the shuffles measured it, and its standard error
+    exclusivity: float = 0  # how far the log's pages hold one order at most; see `OrderPairs`
     graph_format: int | None = None  # set where the graphs were exported by an earlier release
 
 
@@ -85,6 +87,7 @@ class Ranker:
     training: TrainingState | None = None
     export: Export | None = None
     revenue: RevenueFactors = field(default_factory=RevenueFactors)
+    price_evidence: dict[str, PriceEvidence] = field(default_factory=dict)  # per kind of money
     policy: Policy | None = None  # it is the shop's, and is never saved with the model
     version: str = "unsaved"
     threads: int | None = None
@@ -118,8 +121,14 @@ class Ranker:
         """The λ that items are charged by. Too high a one costs more than too low a one, so `auto` is cautious."""
         setting = self.config.rank.competition
         if setting != "auto":
-            return setting or 0.0
-        return cautious_competition(*self.record.competition.get(self.config.labels[-1], (0, 0)))
+            return setting
+        measured = self.record.competition.get(self.config.labels[-1])
+        return cautious_competition(*measured) if measured and self.config.money else 0.0
+
+    @property
+    def exclusivity(self) -> float:
+        """Under `auto`, pages that hold one order at most are also evidence of competition."""
+        return self.record.exclusivity if self.config.rank.competition == "auto" else 0.0
 
     def under(self, policy: Policy | None) -> "Ranker":
         """The same model, with its backend shared, under a policy. What cannot hold is warned of."""
@@ -141,10 +150,23 @@ class Ranker:
 
     def offers(self, block: Block) -> Offers:
         encoded = self.encoder.encode(block)
-        money = encoded.money
-        if self.revenue.tables:
-            money = money | {"gmv": money["gmv"] * self.revenue.of(encoded.inputs, self.encoder.layout)}
-        return Offers(self.config, block, encoded, self.encoder.catalogue, money, self.competition)
+        money = {
+            name: amounts * self._within_evidence(name, encoded)
+            for name, amounts in encoded.money.items()
+            if name != "gmv"
+        }
+        if "gmv" in encoded.money:
+            money = {"gmv": encoded.money["gmv"] * self.revenue.of(encoded.inputs, self.encoder.layout)} | money
+        charge = ChargeRule(self.competition, self.exclusivity)
+        return Offers(self.config, block, encoded, self.encoder.catalogue, money, self.demand(encoded), charge)
+
+    def demand(self, encoded: Encoded) -> np.ndarray | None:
+        """[rows, targets]: the factor on the probabilities, if some price lies beyond the evidence."""
+        factors = self._within_evidence("gmv", encoded)
+        if np.all(factors == 1):
+            return None
+        targets = self.encoder.layout.targets
+        return np.where(np.arange(len(targets)) >= targets.first[-1], np.reshape(factors, (-1, 1)), 1)
 
     def label_columns(self, probabilities: np.ndarray) -> dict[str, np.ndarray]:
         targets = self.encoder.layout.targets
@@ -152,7 +174,15 @@ class Ranker:
 
     def sample_rows(self) -> Inputs:
         """Encoded rows that are typical of its training."""
-        return self.sample or made_up_rows(self.encoder.layout)
+        assert self.sample
+        return self.sample
+
+    def _within_evidence(self, name: str, encoded: Encoded) -> np.ndarray | float:
+        if name not in self.price_evidence or name not in encoded.money:
+            return 1.0
+        factors = self.price_evidence[name].demand(encoded.money[name], encoded.item_hashes, encoded.lengths)
+        encoded.issues["beyond_evidence", self.config.money[name]] = int((factors < 1).sum())
+        return factors
 
     def _open_scorer(self, threads: int | None) -> Scorer:
         """Each backend is imported only when it is used, since PyTorch may be absent."""

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from slaterank.config import Config, parse_config
 from slaterank.config.policy import Policy
 from slaterank.decoding.pair_effects import PairEffects
+from slaterank.decoding.price_evidence import evidence_of_arrays, evidence_to_arrays
 from slaterank.decoding.revenue import RevenueFactors
 from slaterank.decoding.scorer import PositionBias
 from slaterank.errors import ModelError
@@ -25,7 +26,7 @@ from slaterank.io.reading import Source
 from slaterank.io.storage import Place
 from slaterank.model.edits import editable_keys, with_edits_of
 from slaterank.model.folder import CONFIG, Files, ReadFile, read_folder, version_of, write_folder
-from slaterank.model.migrations import upgrade_files
+from slaterank.model.migrations import upgrade_files, upgrade_ranker
 from slaterank.model.ranker import Export, Ranker, Record, TrainingState
 from slaterank.model.seen import SeenPages
 
@@ -55,6 +56,7 @@ def open_ranker(
     manifest, files = read_folder(place, read_file)
     try:
         ranker = of_files(upgrade_files(manifest.format, files))
+        upgrade_ranker(manifest.format, ranker)
         ranker.version = version_of(files, manifest.files)
         ranker.threads = threads
         _ = ranker.scorer
@@ -90,6 +92,7 @@ def to_files(ranker: Ranker) -> dict[str, Buffer]:
         "pair-effects": ranker.pair_effects.tables,
         "repeat-effects": ranker.pair_effects.repeats,
         "revenue": ranker.revenue.tables,
+        "price-evidence": evidence_to_arrays(ranker.price_evidence),
         "sample": ranker.sample._asdict() if ranker.sample else {},
     }
     graphs = {}
@@ -136,6 +139,7 @@ def of_files(files: Files) -> Ranker:
         training,
         Export(graphs, arrays("tables"), arrays("native")) if graphs else None,
         RevenueFactors(dict(sorted(arrays("revenue").items()))),
+        evidence_of_arrays(arrays("price-evidence")),
     )
 
 

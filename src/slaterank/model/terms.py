@@ -13,7 +13,7 @@ import numpy as np
 from slaterank.config import Config, check_comparable, check_rules, check_value
 from slaterank.config.policy import Policy
 from slaterank.config.rules import Rule
-from slaterank.decoding.competition import Charge
+from slaterank.decoding.competition import Charge, ChargeRule
 from slaterank.decoding.rules.constraints import Constraints
 from slaterank.decoding.rules.matching import BoundRule, Condition, Context, as_number
 from slaterank.decoding.search import Candidates
@@ -111,7 +111,8 @@ class Offers:
     encoded: Encoded
     catalogue: Catalogue | None
     money: dict[str, np.ndarray]  # that an order is expected to bring, with the learned revenue factor
-    competition: float
+    demand: np.ndarray | None  # as in `Candidates`
+    charge_rule: ChargeRule
 
     _known_cells: dict[str, Cells] = field(default_factory=dict)
 
@@ -143,10 +144,9 @@ class Offers:
 
         rule_boosts = constraints.boosts[:, None]
         boosts = self.encoded.boosts[:, None] * np.where(weights < 0, 1 / rule_boosts, rule_boosts)
-        charge = (
-            Charge(self.competition, weights[:, targets.last], boosts[:, targets.last]) if self.competition else None
-        )
-        return Candidates(self.encoded.inputs, self.block.lengths, weights * boosts, constraints, charge)
+        is_charged = any(self.charge_rule)
+        charge = Charge(self.charge_rule, weights[:, targets.last], boosts[:, targets.last]) if is_charged else None
+        return Candidates(self.encoded.inputs, self.block.lengths, weights * boosts, constraints, charge, self.demand)
 
     def empty_columns(self, rules: Sequence[BoundRule]) -> list[str]:
         """The rules' columns in which no row has a value."""

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 GATES = ("x", "q", "k", "out")
 FARTHEST = 8  # slots further apart than this share one bias
-_SELF_BIAS = 5.0  # e^5 is about 150, so at first an item gives nearly all its attention to itself
+_BIAS_PER_SLOT = -0.3  # of distance, at the start
+_QUERY_KEY_SCALE = 3  # times the usual, at the start
 
 
 class Projections(NamedTuple):
@@ -38,6 +39,8 @@ class SelfGatedAttention(nn.Module):
     The `out` gate multiplies the attention's output. Ours: distance between slots is a learned bias per head.
     """
 
+    own_share: Tensor  # of an item's own value, that its attention to itself passes on
+
     def __init__(self, width: int, heads: int = 4, gates: Sequence[str] = ("x", "q", "k")) -> None:
         super().__init__()
         if width % heads or set(gates) - set(GATES):
@@ -51,15 +54,22 @@ class SelfGatedAttention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
         self.distance_bias = nn.Parameter(torch.zeros(FARTHEST + 1, heads))
+        self.register_buffer("own_share", torch.ones(1), persistent=False)
 
     @torch.no_grad()
-    def init_as_identity(self) -> None:
-        """Start with no output, and with each slot looking mostly at itself.
+    def init_with_sink(self) -> None:
+        """Ours: an item's attention to itself adds nothing, as with an attention sink, so the output can count repeats.
 
-        The first slot can look nowhere else. If the others did, it would be unlike them, and learned from few rows.
+        Otherwise an item that attends to one like itself gets back the value that it would have had anyway.
+        Queries and keys start equal, so that like items attend to each other. The output starts at zero.
         """
+        self.register_buffer("own_share", torch.zeros(1))
+        query, key, _ = self.qkv.weight.split(self.width)
+        query *= _QUERY_KEY_SCALE
+        key.copy_(query)
+        self.qkv.bias[2 * self.width :] = 1
+        self.distance_bias.copy_(_BIAS_PER_SLOT * torch.arange(FARTHEST + 1)[:, None])
         self.out.weight.zero_()
-        self.distance_bias[0] = _SELF_BIAS
 
     def forward(self, x: Tensor) -> Tensor:
         """[P, S, D] -> [P, S, D]. Each slot attends to itself and to those above it."""
@@ -82,15 +92,17 @@ class SelfGatedAttention(nn.Module):
     def attend(self, projected: Projections) -> Tensor:
         """`project` of [P, S, D] -> [P, S, D]"""
         q, k, v = map(self._split, (projected.query, projected.key, projected.value))
-        scores = q @ k.transpose(2, 3) / math.sqrt(q.shape[3]) + self._bias(page_distances(q.shape[2], q.device))
-        return self._join(scores.softmax(-1) @ v, projected)
+        distances = page_distances(q.shape[2], q.device)
+        scores = q @ k.transpose(2, 3) / math.sqrt(q.shape[3]) + self._bias(distances)
+        weights = scores.softmax(-1) * torch.where(distances == 0, self.own_share, 1)
+        return self._join(weights.to(v.dtype) @ v, projected)
 
     def attend_step(self, projected: Projections, keys: Tensor, values: Tensor) -> Tensor:
         """`project` of [P, C, D] -> [P, C, D]. Each sees the placed `keys` and `values` [P, T, D], and itself."""
         q, k, v, keys, values = map(self._split, (projected.query, projected.key, projected.value, keys, values))
         scores = torch.cat([q @ keys.transpose(2, 3), (q * k).sum(-1, keepdim=True)], -1) / math.sqrt(q.shape[3])
         weights = (scores + self._bias(step_distances(keys.shape[2] + 1, q.device) - 1)).softmax(-1)
-        return self._join(weights[..., :-1] @ values + weights[..., -1:] * v, projected)
+        return self._join(weights[..., :-1] @ values + self.own_share * weights[..., -1:] * v, projected)
 
     def _bias(self, distances: Tensor) -> Tensor:
         """[i, j] -> [H, i, j]"""

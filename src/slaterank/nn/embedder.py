@@ -1,7 +1,7 @@
 """From encoded arrays to one wide row, group after group. Each `Field.form` has its embedding here."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from slaterank.features.layout import SCOPES, Field, Layout, Scope
 from slaterank.features.vocabulary import MISSING, UNKNOWN
 from slaterank.nn.tables import IdTable
 
+# These two rates are those of rare ids. Common ones are dropped less, by `IdTable.rarity`.
 ID_DROPOUT = 0.2  # of single ids, which teaches the network what to make of unknown ones
 EMBEDDING_DROPOUT = 0.5  # of all a row's embeddings at once, since any one of them is enough to memorise an item
 RATES_DROPOUT = 0.25  # of a search log's pages, which then learn to rank by the text alone
@@ -34,7 +35,7 @@ class Gathered(NamedTuple):
     first_rows: Tensor  # [P]
     page_of_row: Tensor  # [R]
     embeddings: dict[str, Tensor]  # per `Layout.lookups`: [R or P, ids, dim]
-    kept: Tensor | None = None  # [R, 1]: in training, the dropout of all of a row's embeddings
+    draws: Tensor | None = None  # [R, 1]: in training, uniform numbers for the dropout of all of a row's embeddings
 
 
 class HistoryAttention(nn.Module):
@@ -96,6 +97,7 @@ class Embedder(nn.Module):
         super().__init__()
         self.layout = layout
         self.tables = nn.ModuleList(IdTable(name, *shape) for name, shape in layout.tables.items())
+        self._table_at = {name: at for at, name in enumerate(layout.tables)}
         own = [field for field in layout.fields if field.form in ("bucket", "history")]
         self.own_at = {field.name: at for at, field in enumerate(own)}
         self.bins = {field.name: layout.config.features[field.name].bins for field in own}
@@ -134,19 +136,14 @@ class Embedder(nn.Module):
         first_rows = opens_page.nonzero()[:, 0]
 
         is_used = ids.any(0).tolist()  # lists are padded at the end, and most of that need not be looked up
-        kept = None
-        if self.training:
-            is_hidden = (torch.rand(ids.shape, device=ids.device) < ID_DROPOUT) & (ids != MISSING)
-            ids = torch.where(is_hidden, self.hidden_ids, ids)
-            kept = nn.functional.dropout(torch.ones_like(dense[:, :1]), EMBEDDING_DROPOUT)
-
-        tables = dict(zip(self.layout.tables, self.tables, strict=True))
+        draws = torch.rand_like(dense[:, :1]) if self.training else None
+        ids = self._with_some_hidden(ids) if self.training else ids
         page_ids = ids[first_rows]
         embeddings = {}
         for name, (table, columns, per_page) in self.layout.lookups.items():
             length = max(1, sum(is_used[columns]))
-            embeddings[name] = tables[table]((page_ids if per_page else ids)[:, columns][:, :length])
-        return Gathered(numbers, ids, dense, keys, first_rows, opens_page.cumsum(0) - 1, embeddings, kept)
+            embeddings[name] = self._table(table)((page_ids if per_page else ids)[:, columns][:, :length])
+        return Gathered(numbers, ids, dense, keys, first_rows, opens_page.cumsum(0) - 1, embeddings, draws)
 
     def forward(self, gathered: Gathered, scope: Scope) -> Tensor:
         """-> [R or P, sum of the widths of that scope's groups]"""
@@ -158,11 +155,22 @@ class Embedder(nn.Module):
             if isinstance(piece, _Span):
                 columns = slice(piece.start, piece.stop)
                 parts.append(ramps[:, columns] if piece.of_ramps else self._standardised(gathered.dense, columns))
-            elif piece.table and gathered.kept is not None:
-                parts.append(self._embed(piece, gathered) * gathered.kept)
+            elif piece.table and gathered.draws is not None:
+                rate = EMBEDDING_DROPOUT * self._table(piece.table).mean_rarity
+                parts.append(self._embed(piece, gathered) * ((gathered.draws >= rate) / (1 - rate)))
             else:
                 parts.append(self._embed(piece, gathered))
         return torch.cat(parts, 1)
+
+    def _table(self, feature: str) -> IdTable:
+        return cast(IdTable, self.tables[self._table_at[feature]])
+
+    def _with_some_hidden(self, ids: Tensor) -> Tensor:
+        rarity = torch.ones(ids.shape, device=ids.device)
+        for table, columns, _ in self.layout.lookups.values():
+            rarity[:, columns] = self._table(table).rarity[ids[:, columns]]
+        is_hidden = (torch.rand_like(rarity) < ID_DROPOUT * rarity) & (ids != MISSING)
+        return torch.where(is_hidden, self.hidden_ids, ids)
 
     def _embed(self, field: Field, gathered: Gathered) -> Tensor:
         match field.form:
@@ -199,9 +207,9 @@ class Embedder(nn.Module):
 
 def _first_rows_only(gathered: Gathered) -> Gathered:
     rows = gathered.first_rows
-    kept = None if gathered.kept is None else gathered.kept[rows]
+    draws = None if gathered.draws is None else gathered.draws[rows]
     numbers, ids, dense = (array.index_select(0, rows) for array in (gathered.numbers, gathered.ids, gathered.dense))
-    return gathered._replace(numbers=numbers, ids=ids, dense=dense, kept=kept)
+    return gathered._replace(numbers=numbers, ids=ids, dense=dense, draws=draws)
 
 
 def _component_mask(rows: int, keep_rates: Tensor) -> Tensor:

@@ -118,7 +118,7 @@ class Network(nn.Module):
         self.relations = Relations(layout) if layout.has_relations else None
         self.decoder = PageDecoder(model.width, model.layers, model.heads, model.hidden, model.gates)
         for layer in self.decoder.blocks:
-            layer.attention.init_as_identity()
+            layer.attention.init_with_sink()
         self.head = nn.Linear(model.width, targets)  # with `residual`, of the correction
 
     @torch.no_grad()

@@ -3,23 +3,37 @@
 import torch
 from torch import Tensor, nn
 
-from slaterank.features.vocabulary import MISSING
+from slaterank.features.vocabulary import MISSING, RESERVED
 
-_SPREAD = 0.05  # of a new embedding; small, so that a rarely seen id adds little noise
+_RARE_SPREAD = 0.05  # of a new embedding; small, so that a rarely seen id adds little noise
+_COMMON_SPREAD = 1.0  # as large as the other inputs, so that attention can tell common ids apart from the start
+_COMMON_PAGES = 5_000  # an id that was on so many is half way to common. Chosen on RankLens's validation pages
 
 
 class IdTable(nn.Embedding):
     """The embeddings of one feature's ids, with sparse gradients. The row of a missing id stays zero."""
 
+    rarity: Tensor  # [rows]: from 1 for an id that was never seen, towards 0. Only training uses it
+
     def __init__(self, feature: str, rows: int, dim: int) -> None:
-        weight = torch.empty(rows, dim).normal_(std=_SPREAD)
+        weight = torch.empty(rows, dim).normal_(std=_RARE_SPREAD)
         weight[MISSING] = 0
         super().__init__(rows, dim, padding_idx=MISSING, sparse=True, _weight=weight)
         self.feature = feature
+        self.register_buffer("rarity", torch.ones(1).expand(rows), persistent=False)
+        self.mean_rarity = 1.0  # over the log's rows
+
+    @torch.no_grad()
+    def init_by_counts(self, pages: Tensor) -> None:
+        """`pages` [rows]: on how many each row's ids were. Only rare ids are easily memorised."""
+        self.rarity = _COMMON_PAGES / (_COMMON_PAGES + pages)
+        self.rarity[:RESERVED] = 1
+        self.mean_rarity = float((pages @ self.rarity + 1) / (pages.sum() + 1))
+        self.weight *= 1 + (_COMMON_SPREAD / _RARE_SPREAD - 1) * (1 - self.rarity[:, None]) ** 2
 
     @torch.no_grad()
     def reset_rows(self, rows: Tensor) -> None:
-        self.weight[rows] = _SPREAD * torch.randn_like(self.weight[rows])
+        self.weight[rows] = _RARE_SPREAD * torch.randn_like(self.weight[rows])
 
 
 def id_tables(network: nn.Module) -> dict[str, IdTable]:

@@ -26,6 +26,7 @@ _ISSUES = {
     "unknown": "Candidates with an id that training never saw.",
     "unlisted": "Candidates with no row in the catalogue.",
     "unpriced": "Candidates with a missing or negative price.",
+    "beyond_evidence": "Candidates with a price or an amount far above those that the log has seen sell.",
     "outside": "Candidates with a number outside its training range.",
 }
 _ARM_COUNTS = {
@@ -96,6 +97,8 @@ class Monitor:
                 self._issues["outside"].labels(name)
         for what, name in (("unknown", roles.item), ("unlisted", roles.item), ("unpriced", roles.price or "")):
             self._issues[what].labels(name or roles.item)
+        for name in ranker.config.money.values() or [roles.item]:
+            self._issues["beyond_evidence"].labels(name)
         for own in ranker.rule_book.rules:
             self._rule_columns.labels(own.rule.column)
         for label in ranker.config.labels:

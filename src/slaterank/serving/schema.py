@@ -52,6 +52,7 @@ def describe(service: Service) -> Json:
         },
         "rank": config.rank.model_dump(),
         "competition": ranker.competition,
+        "exclusivity": ranker.exclusivity,
         "policy": {"version": book.version, "skipped": book.skipped} if book.policy else None,
         "mismatched_rules": lineup.rule_watch.sentences(),
         "arms": {

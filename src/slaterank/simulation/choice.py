@@ -1,6 +1,6 @@
 """Shoppers who choose among a page's items, so that one that sells takes sales from the others.
 
-Neither truth has the form of the correction in evaluation/competition.py.
+No truth here has the form of the correction in evaluation/competition.py.
 """
 
 import numpy as np
@@ -10,6 +10,7 @@ from slaterank.simulation.shoppers import Actions, sigmoid
 
 _MEAN_TO_BUY = 0.35  # the share of the shoppers
 _NOTHING = 0.12  # the appeal of leaving without an order
+_PICKING_NOTHING = 0.25  # the same, in the shop where most shoppers buy
 _LOG_TIMES = np.linspace(-9, 6, 46)  # at which an integral is summed
 _PATIENCE = 0.8  # the share of the readers that go on to the next slot
 _PRICE_SENSITIVITIES = (0.0, 1.5)  # of two kinds of reader, equally common
@@ -55,6 +56,21 @@ class ForcedChoice(ScenarioShoppers):
 
     def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> Actions:
         return {"order": _one_of(self.shown(page)[1], rng)}
+
+
+class PickingShoppers(ScenarioShoppers):
+    """Most take one item, by a multinomial logit in which lower slots count less. They also open items to compare."""
+
+    def shown(self, page: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        opens, _ = super().shown(page)
+        appeal = opens * np.exp(np.take_along_axis(self.intent - 0.7 * (self._log_price - 3.2), page, 1))
+        order = appeal / (appeal.sum(axis=1, keepdims=True) + _PICKING_NOTHING)
+        return order + (1 - order) * opens, order
+
+    def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> Actions:
+        order_rates = self.shown(page)[1]
+        order = _one_of(np.column_stack([order_rates, 1 - order_rates.sum(axis=1)]), rng)[:, :-1]
+        return {"click": order | (rng.random(page.shape) < super().shown(page)[0]), "order": order}
 
 
 def _one_of(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:

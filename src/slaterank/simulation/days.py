@@ -14,6 +14,7 @@ from slaterank.simulation.truth import Truth
 from slaterank.simulation.world import VARIANTS, World
 
 _FIRST_DAY = clock.day_number(f"{tables.FIRST_DAY:%Y-%m-%d}")
+SHORTLIST = 12  # as a deployment's server has it
 _ORDER_HOURS = 3  # on average, from the click
 _LATEST_ORDER_HOURS = 20
 
@@ -55,7 +56,8 @@ def visit(
     offers = offers.with_columns(arm=pl.when(is_treated).then(pl.lit("main")).otherwise(pl.lit("old")))
     ranked = offers.filter(arm="old").select("page_id", "item_id", rank="upstream_rank")
     if model and len(treated := offers.filter(arm="main")):
-        ranked = pl.concat([ranked, model.rank(treated, world.size.page)[ranked.columns]], how="vertical_relaxed")
+        own = model.rank(treated, world.size.page, shortlist=SHORTLIST)
+        ranked = pl.concat([ranked, own[ranked.columns]], how="vertical_relaxed")
     truth = Truth(world, offers)
     ranked = truth.on_page(ranked).sort("page_id", "rank")
     shuffled_pages = offers["page_id"].unique(maintain_order=True).filter(rng.random(pages) < explore)

@@ -39,6 +39,7 @@ class Scenario:
 SCENARIOS = {
     "hidden": Scenario(hidden=1.1, click_logit=-3.0),
     "rare-orders": Scenario(click_logit=-3.2, order_logit=-3.2),
+    "rare-no-context": Scenario(context="none", click_logit=-3.2, order_logit=-3.2),
     "weak-bias": Scenario(bias=0.1),
     "strong-bias": Scenario(bias=1.0),
     "cascade": Scenario(bias=0, context="cascade"),
@@ -50,6 +51,8 @@ SCENARIOS = {
     "unequal-lists": Scenario(context="none", varies_by_seed=True),
     "choosing": Scenario(context="none", click_logit=-1.3, varies_by_seed=True),
     "forced-choice": Scenario(context="none", varies_by_seed=True),
+    "pick-one": Scenario(context="none", varies_by_seed=True),
+    "wide-prices": Scenario(context="none", varies_by_seed=True),
     "returns": Scenario(context="none", click_logit=-2.2, varies_by_seed=True),
 }
 

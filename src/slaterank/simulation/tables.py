@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from slaterank.simulation import marketplace
-from slaterank.simulation.choice import ChoosingShoppers, ForcedChoice
+from slaterank.simulation.choice import ChoosingShoppers, ForcedChoice, PickingShoppers
 from slaterank.simulation.scenarios import SCENARIOS, ReturningShoppers, ScenarioShoppers, TiringShoppers
 from slaterank.simulation.shoppers import Shoppers, Visits
 from slaterank.simulation.world import (
@@ -30,6 +30,7 @@ _SHOPPERS: dict[str, type[Shoppers]] = dict.fromkeys(SCENARIOS, ScenarioShoppers
     "fatigue": TiringShoppers,
     "choosing": ChoosingShoppers,
     "forced-choice": ForcedChoice,
+    "pick-one": PickingShoppers,
     "returns": ReturningShoppers,
     "marketplace": marketplace.MarketShoppers,
 }

@@ -10,6 +10,7 @@ Preset = Literal[
     "reference",
     "hidden",
     "rare-orders",
+    "rare-no-context",
     "weak-bias",
     "strong-bias",
     "cascade",
@@ -22,6 +23,8 @@ Preset = Literal[
     "fatigue",
     "choosing",
     "forced-choice",
+    "pick-one",
+    "wide-prices",
     "returns",
     "marketplace",
 ]
@@ -78,6 +81,8 @@ class World:
 
         self.category_price = rng.normal(3.2, 0.25, categories)
         self.category_phase = rng.uniform(0, 2 * np.pi, categories)
+        if preset == "wide-prices":  # each department has a scale of its own, from about 8 to about 1,200
+            self.category_price += np.repeat(np.linspace(-1.1, 3.9, len(DEPARTMENTS)), CATEGORIES_PER_DEPARTMENT)
         self.shop_service = rng.normal(size=SHOPS)
         self.shop_size = rng.lognormal(8, 1.5, SHOPS)
         self.country_clicks, self.country_orders = rng.normal(0, 0.15, (2, len(COUNTRIES)))

@@ -1,15 +1,16 @@
-"""Measuring each label's competition on the training log's shuffles. The estimates add up over warm starts."""
+"""Measuring competition on the training log's shuffles and pairs of orders. The estimates add up over warm starts."""
 
 import logging
-from itertools import islice
 
 import numpy as np
 
 from slaterank.decoding.scorer import Scorer
 from slaterank.evaluation.competition import Competition, ShuffleSums
 from slaterank.evaluation.context import InContext
+from slaterank.evaluation.order_pairs import OrderPairs
 from slaterank.evaluation.sums import DRAWS
 from slaterank.evaluation.verdicts import charge_sentence, competition_sentence
+from slaterank.features.statistics import Statistics
 from slaterank.io.arrays import Arrays
 from slaterank.logs.pages import HASH, Pages
 from slaterank.logs.positions import ShuffleCounts, shuffled_rows
@@ -17,46 +18,60 @@ from slaterank.model.ranker import Ranker
 from slaterank.preparation.prepared import Prepared
 from slaterank.preparation.shards import Examples
 from slaterank.training.processes import ProcessGroup
+from slaterank.training.residuals import ScoredRows
 
 log = logging.getLogger(__name__)
 
-_LATEST_SHARDS = 200  # that are read: up to 26 million rows
+_ORDER_PAIRS = "competition/@pairs"
 _OTHERS_PER_SHUFFLED = 4  # pages. Scoring more of those that were not shuffled would add little
 
 
-def measure_competition(
-    data: Prepared, scorer: Scorer, processes: ProcessGroup, earlier: Arrays, knows_theta: bool
-) -> tuple[dict[str, tuple[float, float]], Arrays]:
-    """Per label that could be measured, λ and its standard error; and the sums behind them."""
-    labels = data.encoder.config.labels
-    statistics = data.encoder.statistics
-    shuffles = ShuffleCounts(np.array(statistics.shuffle_clicks, ndmin=2), np.array(statistics.shuffle_pages, ndmin=2))
-    total = ShuffleSums.empty(len(labels))
-    if knows_theta and shuffles.clicks.any() and not statistics.order_leaks:
-        for pages, examples in islice(data.latest_shards(processes.share), _LATEST_SHARDS // processes.size):
-            total += _sums(scorer, pages, examples, shuffles.covered_slots())
-    total = sum(processes.all_gather(total), ShuffleSums.empty(len(labels)))
+class ShuffleCollector:
+    def __init__(self, scorer: Scorer, statistics: Statistics, knows_theta: bool) -> None:
+        self._scorer = scorer
+        self._labels = scorer.layout.config.labels
+        clicks = np.array(statistics.shuffle_clicks, ndmin=2)
+        self._counts = ShuffleCounts(clicks, np.array(statistics.shuffle_pages, ndmin=2))
+        self._total = ShuffleSums.empty(len(self._labels))
+        self.can_measure = bool(knows_theta and clicks.any() and not statistics.order_leaks)
 
-    found = {}
-    sums = {}
-    for label, own in zip(labels, total.estimates(_theta_noise(shuffles)), strict=True):
-        name = f"competition/{label}"
-        sums[name] = np.array([own.score, own.information]) + earlier.get(name, 0)
-        if (so_far := Competition(*sums[name].tolist())).is_measured:
-            found[label] = so_far.estimate
-    return found, sums
+    def add(self, pages: Pages, examples: Examples) -> None:
+        if self.can_measure:
+            self._total += _sums(self._scorer, pages, examples, self._counts.covered_slots())
+
+    def fit(self, processes: ProcessGroup, earlier: Arrays) -> tuple[dict[str, tuple[float, float]], Arrays]:
+        """Per label that could be measured, λ and its standard error; and the sums behind them."""
+        total = sum(processes.all_gather(self._total), ShuffleSums.empty(len(self._labels)))
+        found = {}
+        sums = {}
+        for label, own in zip(self._labels, total.estimates(_theta_noise(self._counts)), strict=True):
+            name = f"competition/{label}"
+            sums[name] = np.array([own.score, own.information]) + earlier.get(name, 0)
+            if (so_far := Competition(*sums[name].tolist())).is_measured:
+                found[label] = so_far.estimate
+        return found, sums
 
 
-def report_competition(ranker: Ranker, data: Prepared, processes: ProcessGroup) -> None:
+def measure_exclusivity(scorer: Scorer, rows: ScoredRows, earlier: Arrays) -> tuple[float, Arrays]:
+    last = scorer.layout.targets.first[-1]
+    probabilities = scorer.probabilities(rows.logits, rows.slots)[:, last]
+    pairs = OrderPairs.of(rows.positives[:, last], probabilities, np.flatnonzero(rows.places == 0))
+    pairs.sums += earlier.get(_ORDER_PAIRS, 0)
+    return pairs.exclusivity, {_ORDER_PAIRS: pairs.sums}
+
+
+def report_competition(ranker: Ranker, data: Prepared) -> None:
     last = ranker.config.labels[-1]
-    if last in ranker.record.competition and not processes.rank:
-        estimate = ranker.record.competition[last]
+    if last in ranker.record.competition:
+        estimate, error = ranker.record.competition[last]
         sample, _ = next(data.latest_shards(lambda shards: shards))
+        sentences = [competition_sentence(last, estimate, error), charge_sentence(ranker, sample, estimate)]
+        log.info(" ".join(filter(None, sentences)))
+    if ranker.exclusivity:
         log.info(
-            " ".join(filter(None, [competition_sentence(last, *estimate), charge_sentence(ranker, sample, *estimate)]))
+            f"A page has two of '{last}' only {1 - ranker.exclusivity:.0%} as often as independent items would give."
+            " So items are charged for the sales that they take from each other. `rank.competition: 0` turns that off."
         )
-    elif ranker.config.rank.competition == "auto" and ranker.config.money:
-        log.info("No shuffles show yet how far items compete, so `rank.competition: auto` charges nothing.")
 
 
 def _theta_noise(shuffles: ShuffleCounts) -> np.ndarray | None:

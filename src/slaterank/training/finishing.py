@@ -2,30 +2,32 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 import torch
 
 from slaterank.decoding.pair_effects import PairEffects
-from slaterank.decoding.revenue import RevenueFactors
 from slaterank.decoding.scorer import Scorer
 from slaterank.features.encoder import Encoder
 from slaterank.io.arrays import Arrays
 from slaterank.model.ranker import Ranker, TrainingState
 from slaterank.preparation.shards import Chunk, Examples
-from slaterank.training.competition import measure_competition, report_competition
+from slaterank.training.competition import ShuffleCollector, measure_exclusivity, report_competition
 from slaterank.training.loop import Trainer
 from slaterank.training.pair_effects import fit_pair_effects
+from slaterank.training.price_evidence import PriceCollector
 from slaterank.training.rank_prior import estimate_prior, fit_tail_slope, slope_of_top_ranks
 from slaterank.training.record import complete_record
 from slaterank.training.residuals import ScoredRows
-from slaterank.training.revenue import fit_revenue
+from slaterank.training.revenue import fit_orders, has_enough_orders, orders_of
 from slaterank.training.scaling import does_without_rates
 from slaterank.training.validation import in_batches, logits_of, measure
 
 log = logging.getLogger(__name__)
 
 _SCORED_CHUNKS = 1_000  # about a million rows, that the tail's slope and the pair effects are estimated on
+_LATEST_SHARDS = 200  # that are read as they were logged: up to 26 million rows
 _SAMPLE_CHUNKS = 12
 _KEPT_ROWS = 240  # encoded, for the export's check and for explanations
 _CLEAR_EVIDENCE = 3  # standard errors
@@ -47,7 +49,7 @@ def finish(trainer: Trainer, start: Ranker | None, running_sums: Arrays) -> Rank
     fits_tail = network.extrapolation and encoder.statistics.rank_prior
     fits_pairs = network.layout.above_keys and not encoder.statistics.order_leaks
     pair_effects = PairEffects()
-    if fits_tail or fits_pairs:
+    if fits_tail or fits_pairs or encoder.config.money:
         rows = _scored_rows(trainer, scorer, chunks)
     if network.extrapolation and fits_tail:
         learned = network.extrapolation.slope.detach()
@@ -60,24 +62,47 @@ def finish(trainer: Trainer, start: Ranker | None, running_sums: Arrays) -> Rank
         running_sums = running_sums | sums
 
     scorer.pair_effects = pair_effects
-    knows_theta = len(bias.examination) > 1 and not trainer.position_plan.is_assumed
-    competition, sums = measure_competition(data, scorer, trainer.processes, earlier, knows_theta)
-    running_sums = running_sums | sums
-    revenue = RevenueFactors()
-    if encoder.config.columns.revenue:
-        revenue, sums = fit_revenue(data, trainer.processes, earlier)
-        running_sums = running_sums | sums
-
     kept_rows = np.random.default_rng(0).permutation(len(sample.weights))[:_KEPT_ROWS]
     training = TrainingState(
         _arrays(network.state_dict()), _arrays(trainer.optimiser.state), running_sums, data.seen_after_training()
     )
     record = complete_record(trainer, scorer, sample)
-    record.competition = competition
-    ranker = Ranker(encoder, record, bias, pair_effects, sample.inputs.take(kept_rows), training, revenue=revenue)
-    if log.isEnabledFor(logging.INFO):
-        report_competition(ranker, data, trainer.processes)
+    if encoder.config.money:
+        record.exclusivity, sums = measure_exclusivity(scorer, rows, earlier)
+        training.running_sums |= sums
+    ranker = Ranker(encoder, record, bias, pair_effects, sample.inputs.take(kept_rows), training)
+    training.running_sums |= _fit_on_logged_pages(ranker, trainer, scorer, start, earlier)
+    if log.isEnabledFor(logging.INFO) and not trainer.processes.rank:
+        report_competition(ranker, data)
     return ranker
+
+
+def _fit_on_logged_pages(
+    ranker: Ranker, trainer: Trainer, scorer: Scorer, start: Ranker | None, earlier: Arrays
+) -> Arrays:
+    """Give `ranker` its competition, price evidence and revenue factors, in one pass. Returns their running sums."""
+    encoder = trainer.data.encoder
+    config = encoder.config
+    processes = trainer.processes
+    knows_theta = len(scorer.position_bias.examination) > 1 and not trainer.position_plan.is_assumed
+    shuffles = ShuffleCollector(scorer, encoder.statistics, knows_theta)
+    prices = PriceCollector()
+    orders: list[Arrays] = []
+    shard_count = _LATEST_SHARDS // processes.size if config.money or shuffles.can_measure else 0
+    for pages, examples in islice(trainer.data.latest_shards(processes.share), shard_count):
+        shuffles.add(pages, examples)
+        is_order = examples.positives[:, encoder.layout.targets.last] & (examples.weights > 0)
+        prices.add(encoder.money(pages), pages.lengths, is_order)
+        if config.columns.revenue and not has_enough_orders(orders):
+            orders.append(orders_of(encoder, pages, examples.inputs))
+
+    ranker.record.competition, sums = shuffles.fit(processes, earlier)
+    ranker.price_evidence, price_sums = prices.fit(processes, start.price_evidence if start else {}, earlier)
+    if config.columns.revenue:
+        everyones = [part for own in processes.all_gather(orders) for part in own]
+        ranker.revenue, revenue_sums = fit_orders(encoder.layout, everyones, earlier)
+        sums |= revenue_sums
+    return sums | price_sums
 
 
 def _with_priors(trainer: Trainer, sample: Examples, start: Ranker | None) -> Encoder:

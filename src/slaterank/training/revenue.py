@@ -11,12 +11,10 @@ from slaterank.features.vocabulary import RESERVED
 from slaterank.io.arrays import Arrays
 from slaterank.logs.labels import row_weights
 from slaterank.logs.pages import Pages
-from slaterank.preparation.prepared import Prepared
-from slaterank.training.processes import ProcessGroup
 
 log = logging.getLogger(__name__)
 
-KEPT_ORDERS = 200_000  # the latest, over all warm starts
+_KEPT_ORDERS = 200_000  # the latest, over all warm starts
 _CAP_QUANTILE = 0.99  # of revenue over price. An order counts for at most twice that
 _SIGNIFICANT = 3.0  # standard errors
 _LEAST_NOISE = 1e-3  # of the orders' variance, that is taken to lie within a class
@@ -24,18 +22,12 @@ _SMALLEST_FACTOR = 0.02
 _RATIOS = "revenue/@ratio"
 
 
-def fit_revenue(data: Prepared, processes: ProcessGroup, earlier: Arrays) -> tuple[RevenueFactors, Arrays]:
-    """Gives the factors, and the orders that they were fitted on, to which a warm start adds its own."""
-    parts = [part for own in processes.all_gather(_latest_orders(data, processes)) for part in own]
-    return fit_orders(data.encoder.layout, parts, earlier)
-
-
 def fit_orders(layout: Layout, parts: list[Arrays], earlier: Arrays) -> tuple[RevenueFactors, Arrays]:
     """`parts` are from `orders_of`, the newest first."""
     fields = _telling_fields(layout)
     if _RATIOS in earlier:
         parts.append({name: earlier.get(name, np.zeros(len(earlier[_RATIOS]), np.int32)) for name in parts[0]})
-    orders = {name: np.concatenate([part[name] for part in parts])[:KEPT_ORDERS] for name in parts[0]}
+    orders = {name: np.concatenate([part[name] for part in parts])[:_KEPT_ORDERS] for name in parts[0]}
     ratios = orders[_RATIOS].astype(np.float64)
     if not (ratios > 0).any():
         log.warning(f"No ordered row has a revenue in '{layout.config.columns.revenue}', so gmv goes by the price.")
@@ -53,7 +45,7 @@ def orders_of(encoder: Encoder, pages: Pages, inputs: Inputs | None = None) -> A
     """Each order's revenue over its price, and its class in each field."""
     config = encoder.config
     targets = encoder.layout.targets
-    prices = encoder.prices(pages)
+    prices = encoder.money(pages).amounts["gmv"]
     revenue = pages.numbers(config.columns.revenue)
     is_order = targets.positives(pages)[:, targets.last] & (row_weights(pages, config) > 0)
     rows = np.flatnonzero(is_order & (prices > 0) & ~np.isnan(revenue))
@@ -62,17 +54,12 @@ def orders_of(encoder: Encoder, pages: Pages, inputs: Inputs | None = None) -> A
     return part | {_RATIOS: (revenue[rows] / prices[rows]).clip(-1e6, 1e6).astype(np.float32)}
 
 
+def has_enough_orders(parts: list[Arrays]) -> bool:
+    return sum(len(own[_RATIOS]) for own in parts) >= _KEPT_ORDERS
+
+
 def _telling_fields(layout: Layout) -> list[Field]:
     return [own for own in layout.declared.values() if own.form == "category" or own.array == "numbers"]
-
-
-def _latest_orders(data: Prepared, processes: ProcessGroup) -> list[Arrays]:
-    parts: list[Arrays] = []
-    for pages, examples in data.latest_shards(processes.share):
-        parts.append(orders_of(data.encoder, pages, examples.inputs))
-        if sum(len(own[_RATIOS]) for own in parts) * processes.size >= KEPT_ORDERS:
-            break
-    return parts
 
 
 def _factors(ratios: np.ndarray, classes_of: Arrays, layout: Layout) -> RevenueFactors:

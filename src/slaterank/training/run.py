@@ -12,6 +12,7 @@ import torch
 
 from slaterank.config import Config
 from slaterank.errors import ConfigError, ModelError, TrainingError
+from slaterank.features.kinds.category import Category
 from slaterank.features.text.terms import FOLDING
 from slaterank.io.arrays import Arrays
 from slaterank.io.atomic import locked_folder
@@ -23,6 +24,7 @@ from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker, with_config
 from slaterank.model.terms import check_servable
 from slaterank.nn.network import Network
+from slaterank.nn.tables import id_tables
 from slaterank.preparation.prepare import Sources, following, prepare
 from slaterank.preparation.prepared import Prepared, has_same_model, open_prepared
 from slaterank.training.checkpoint import Checkpoint, beside, load_checkpoint
@@ -142,6 +144,10 @@ def new_trainer(
     priors = np.array(data.encoder.statistics.priors)
     torch.manual_seed(layout.config.train.seed)
     network = Network(layout)
+    for table in id_tables(network).values():
+        feature = data.encoder.features.all[table.feature]
+        assert isinstance(feature, Category)
+        table.init_by_counts(torch.from_numpy(feature.vocabulary.pages_of_rows()).float())
     conditional = (priors / np.where(layout.targets.is_root, 1, priors[layout.targets.parents])).clip(max=0.99)
     network.start_at(torch.from_numpy(conditional).logit())
     if network.pointwise and not network.decoder.layers:  # there is nothing to correct

@@ -21,6 +21,7 @@ typedef struct {
     Norm attention_norm, feed_norm;
     Linear gate, qkv, out, feed_in, feed_out; /* without gates, `gate` has no outputs */
     int64_t farthest;
+    float own_share;            /* of a candidate's own value, that its attention to itself passes on */
     const float *distance_bias; /* [farthest + 1][heads] */
 } Layer;
 

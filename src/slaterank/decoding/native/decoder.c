@@ -99,6 +99,7 @@ FAST static void attend(const Decoder *d, const Layer *layer, const float *query
         }
         for (int64_t j = 0; j <= placed; j++) total += scores[j] = exponential(scores[j] - highest);
         for (int64_t j = 0; j <= placed; j++) scores[j] /= total;
+        scores[placed] *= layer->own_share;
         weighted_sum(scores, values + start, stride, placed, value + start, size, out + start);
     }
 }

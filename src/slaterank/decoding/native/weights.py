@@ -83,6 +83,7 @@ class DecoderWeights:
             feed_in=self._linear(f"{name}.feed.1", width, model.hidden),
             feed_out=self._linear(f"{name}.feed.3", model.hidden, width),
             farthest=len(distance_bias) - 1,
+            own_share=self._take(f"{name}.attention.own_share", 1).item(),
             distance_bias=distance_bias,
         )
 

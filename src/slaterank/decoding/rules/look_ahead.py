@@ -16,6 +16,8 @@ from slaterank.decoding.rules.forms import UNPINNED, AtMost, Form, Partial
 _ALL_RULES_BUDGET = 12_000
 _SUBSETS_BUDGET = 4_000
 _REPLANNING_BUDGET = 8_000
+_RESTART_PAGES = 3  # an attempt gets so many times the checks of one whole page
+_NOISE = 0.3  # of the urgencies, after a restart
 _KEYS_PER_CHECK = 1_500  # a check of so many values costs as much as the call itself
 
 
@@ -36,9 +38,11 @@ class LookAhead:
         self._start = self._kind_of[pins[: [*pins, UNPINNED].index(UNPINNED)]].tolist()
         self.kept: list[Form] = list(rules.forms)
         self.gave_up = False  # the budget ran out, so a rule that was dropped might have been met after all
-        self._budget = _ALL_RULES_BUDGET
+        self._budget = 0
+        self._rng: np.random.Generator | None = None
+        self._rule_weights: dict[Form, float] = {}
         self._dead_ends = set[tuple[bytes, tuple[int, ...]]]()
-        self._plan = self._finish(self._start) or []
+        self._plan = self._plan_for_all()
         if not self._plan:
             self.gave_up = self._budget <= 0
             self._plan = self._plan_for_subset()
@@ -61,6 +65,22 @@ class LookAhead:
                     return at
                 refused.add(kind)
         raise AssertionError("The plan's own next kind is always among the candidates.")
+
+    def _plan_for_all(self) -> list[int]:
+        """Backtracking seldom undoes a bad early choice. So it restarts, each time with other weights on the rules."""
+        attempt_budget = _RESTART_PAGES * self._size * sum(map(_check_cost, self.kept))
+        rng = np.random.default_rng(0)
+        attempts = max(1, _ALL_RULES_BUDGET // max(attempt_budget, 1))
+        for _ in range(attempts):
+            self._budget = _ALL_RULES_BUDGET // attempts
+            plan = self._finish(self._start)
+            if plan or self._budget > 0:
+                break
+            self._rng = rng
+            self._rule_weights = dict(zip(self.kept, rng.exponential(size=len(self.kept)) ** 2, strict=True))
+        self._rng = None
+        self._rule_weights = {}
+        return plan or []
 
     def _plan_for_subset(self) -> list[int]:
         """Each rule in turn is kept if it can be met together with those kept before it."""
@@ -106,13 +126,19 @@ class LookAhead:
         allowed = self.rules.open_to(partial)[0].copy()
         urgency = np.zeros(len(self._kind_of))
         for form in self.kept:
-            self._budget -= 1 + form.keys.size // _KEYS_PER_CHECK
+            self._budget -= _check_cost(form)
             if (own := form.urgency(partial)) is None:
                 return []
             allowed &= ~form.violations(partial)[0]
-            urgency += own
+            urgency += own * self._rule_weights.get(form, 1)
+        if self._rng:
+            urgency *= self._rng.lognormal(0, _NOISE, len(urgency))
         candidates = np.flatnonzero(allowed)
         return list(dict.fromkeys(self._kind_of[candidates[urgency[candidates].argsort(kind="stable")]].tolist()))
+
+
+def _check_cost(form: Form) -> int:
+    return 1 + form.keys.size // _KEYS_PER_CHECK
 
 
 class _PartialPage:

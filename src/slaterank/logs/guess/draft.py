@@ -90,7 +90,7 @@ class Draft:
             self._labels(),
             self._network(),
             self._events(),
-            self._rank_and_gate(),
+            self._gate(),
         ]
         lines = ["# Written by `slaterank init`. It trains as it is; do check the roles and the groups."]
         lines += [line for section in sections for line in section]
@@ -147,10 +147,8 @@ class Draft:
             keys = event.model_dump(exclude_none=True, exclude=set() if "price" in self.roles else {"amount"})
             yield f"  {_quoted(label)}: {{{', '.join(f'{key}: {_quoted(value)}' for key, value in keys.items())}}}"
 
-    def _rank_and_gate(self) -> Iterator[str]:
+    def _gate(self) -> Iterator[str]:
         columns = Columns(**self.roles)
-        yield "rank:"
-        yield "  competition: auto  # charge items for the sales that they take, once shuffles measure that"
         yield "gate:  # for `daily` and `evaluate --fail-if-worse`. A tolerance is the loss that is allowed"
         for check in Config.model_construct(columns=columns, labels=self.labels, groups={}).checks:
             yield f"  - {{label: {_quoted(check.label)}, metric: {check.metric}, tolerance: {check.tolerance}}}"

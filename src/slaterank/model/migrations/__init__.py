@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 from slaterank.features.encoder import Encoder
 from slaterank.features.text.terms import FOLDING
 from slaterank.io.arrays import Buffer
-from slaterank.model.migrations import v1, v2
+from slaterank.model.migrations import v1, v2, v3
+from slaterank.model.ranker import Ranker
 
 T = TypeVar("T")
 
@@ -17,7 +18,16 @@ def upgrade_files(version: int, files: Mapping[str, Buffer]) -> Mapping[str, Buf
         files = v1.upgrade_files(files)
     if version <= 2:
         files = v2.upgrade_files(files)
+    if version <= 3:
+        files = v3.upgrade_files(files)
     return files
+
+
+def upgrade_ranker(version: int, ranker: Ranker) -> None:
+    """What can only be made from the opened model."""
+    if version <= 3:
+        ranker.price_evidence = v3.price_evidence(ranker.encoder)
+    ranker.sample = ranker.sample or v1.made_up_rows(ranker.encoder.layout)
 
 
 def upgrade_checkpoint(progress: dict[str, Any], tensors: dict[str, T]) -> tuple[dict[str, Any], dict[str, T]]:
@@ -26,8 +36,8 @@ def upgrade_checkpoint(progress: dict[str, Any], tensors: dict[str, T]) -> tuple
         tensors = v1.renamed(tensors)
     if progress["format"] == 2:
         progress, tensors = v2.upgrade_checkpoint(progress, tensors)
-    if progress["format"] == 3:  # its checkpoints hold the same
-        progress = progress | {"format": 4}
+    if progress["format"] == 3:
+        progress, tensors = v3.upgrade_checkpoint(progress, tensors)
     return progress, tensors
 
 
