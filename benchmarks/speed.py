@@ -22,6 +22,7 @@ from slaterank.io.notation import Notation
 from slaterank.model.export import export
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import with_config
+from slaterank.nn.inputs import DeviceInputs
 from slaterank.nn.network import ItemStates
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
@@ -74,7 +75,7 @@ def uncached(ranker: Ranker, encoded: Encoded) -> list[int]:
     """Tokenized once, then at each slot one full sequence per remaining candidate, in one batch."""
     network = ranker.scorer.backend.network
     weights = encoded.money["gmv"][:, None] * [0, 1]
-    states = network.encode(*map(torch.from_numpy, encoded.inputs))
+    states = network.encode(DeviceInputs.of(network.layout, encoded.inputs, torch.device("cpu")))
     page = []
     free = list(range(len(weights)))
     for slot in range(PAGE_SIZE):

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import slaterank as sr
 from tests import tiny
+from tests.services import bucket, redis_server, requests, store  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 import polars as pl
 
-from slaterank.config import Config, parse_config
+from slaterank.config import Config, parse_config, resolve
 from slaterank.config.events import AmountPer
 from slaterank.deployment.layout import Deployment, open_model
 from slaterank.errors import ConfigError, nearest
@@ -73,7 +73,7 @@ def prepare(
     from slaterank.preparation import prepare as stages
 
     earlier = _ranker(start)
-    resolved = stages.following(_config(config), earlier.config.model.residual if earlier else True)
+    resolved = resolve(_config(config))
     with open_workers(workers, cluster) as pool:
         stages.prepare(resolved, stages.Sources.of(resolved), locate(out), pool, earlier)
 

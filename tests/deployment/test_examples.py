@@ -18,8 +18,6 @@ from slaterank.deployment.layout import Deployment
 from slaterank.io.storage import locate
 from tests.deployment.shop import joined, log_of
 from tests.deployment.test_serving import visit
-from tests.io.test_object_storage import bucket, requests  # noqa: F401
-from tests.serving.conftest import redis_server  # noqa: F401
 from tests.serving.test_process import serving
 from tests.serving.test_routes import until
 
@@ -66,7 +64,7 @@ def test_the_manifests_loop_runs_on_s3_with_two_servers_and_no_shared_disk(
         until(lambda: client.get(container["readinessProbe"]["httpGet"]["path"]).status_code == 503)
 
 
-def test_on_s3_a_second_run_is_refused_and_a_dead_ones_lease_is_taken_over(bucket, monkeypatch):  # noqa: F811
+def test_on_s3_a_second_run_is_refused_and_a_dead_ones_lease_is_taken_over(bucket, monkeypatch):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 2)
     place = locate(f"{bucket}/ranking")
     with lease.only_run(place), pytest.raises(sr.SlaterankError, match="Another `daily`"), lease.only_run(place):

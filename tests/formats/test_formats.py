@@ -49,6 +49,7 @@ def test_a_stored_config_checkpoint_and_model_can_be_continued(cli, tmp_path, fo
         folder / "trained",
         "--set",
         f"data.train={new}",
+        f"--set=model.residual={folder.name != 'v1'}",
     )
     assert code == 0 and "All the earlier model's weights are kept" in err
 
@@ -62,9 +63,11 @@ def test_a_format_1_model_can_be_exported_again_and_keeps_its_form(cli, tmp_path
     assert not model.config.model.residual
     later_pages = pl.read_parquet(folder / "log.parquet").with_columns(pl.col("position") + 8)
     assert_frame_equal(model.predict(later_pages), predicted, abs_tol=1e-5)
-    for source in (tmp_path / "float", folder / "exported"):
-        assert cli("export", source, "--out", tmp_path / "int8", "--int8")[0] == 0
-        assert_frame_equal(sr.load(tmp_path / "int8").predict(folder / "log.parquet"), predicted, abs_tol=0.02)
+    assert cli("export", tmp_path / "float", "--out", tmp_path / "int8", "--int8")[0] == 0
+    assert_frame_equal(sr.load(tmp_path / "int8").predict(folder / "log.parquet"), predicted, abs_tol=0.02)
+    assert (
+        "export the trained folder again" in cli("export", folder / "exported", "--out", tmp_path / "int8", "--int8")[2]
+    )
 
 
 @pytest.mark.parametrize("folder", VERSIONS[1:])

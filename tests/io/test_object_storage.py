@@ -1,10 +1,8 @@
 """The daily routine on a real S3 server, on loopback."""
 
 import json
-import os
 from pathlib import Path
 
-import boto3
 import deltalake
 import numpy as np
 import obstore.store
@@ -12,7 +10,6 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 from fastapi.testclient import TestClient
-from moto.server import DomainDispatcherApplication, ThreadedMotoServer
 
 import slaterank as sr
 from slaterank.io import objects
@@ -24,43 +21,8 @@ from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from tests import tiny
 from tests.logs.shop_events import event_tables
+from tests.services import s3
 from tests.serving.test_routes import BODY, until
-
-
-@pytest.fixture
-def requests(monkeypatch):
-    """The method and the path of each that the server gets."""
-    seen = []
-    call = DomainDispatcherApplication.__call__
-
-    def noting(app, environ, start):
-        seen.append((environ["REQUEST_METHOD"], f"{environ['PATH_INFO']}?{environ['QUERY_STRING']}"))
-        if "refused" in seen[-1][1] and "partNumber=2" in seen[-1][1]:
-            environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
-            start("403 Forbidden", [])
-            return []
-        return call(app, environ, start)
-
-    monkeypatch.setattr(DomainDispatcherApplication, "__call__", noting)
-    return seen
-
-
-@pytest.fixture
-def bucket(monkeypatch, requests):
-    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    settings = {"ENDPOINT_URL": endpoint, "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "REGION": "us-east-1"}
-    for name, value in (settings | {"EC2_METADATA_DISABLED": "true"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
-    name = f"shop-{server.get_host_and_port()[1]}"
-    s3().create_bucket(Bucket=name)
-    yield f"s3://{name}"
-    server.stop()
-
-
-def s3():
-    return boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"], region_name="us-east-1")
 
 
 def test_the_daily_routine(cli, bucket, tmp_path):

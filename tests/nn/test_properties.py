@@ -13,10 +13,13 @@ from slaterank.features.statistics import Statistics
 from slaterank.nn import GroupEnergyNorm, GroupTokenizer, PageDecoder, SelfGatedAttention
 from slaterank.nn.attention import page_distances
 from slaterank.nn.embedder import VECTOR_COMPONENTS, Embedder
+from slaterank.nn.inputs import DeviceInputs
 from slaterank.nn.network import ItemStates, Network
 from slaterank.nn.relations import DECAYS
 from tests import tiny
 from tests.nn.test_formulas import scrambled
+
+CPU = torch.device("cpu")
 
 
 def test_energy_norm_keeps_the_gradient_along_an_embedding_where_layer_norm_loses_it():
@@ -71,7 +74,7 @@ def test_the_public_modules_train_inside_another_model():
 def test_the_corrected_logit_trains_both_heads_and_the_relations(model):
     network = Network(model.internal.encoder.layout).eval()
     network.start_at(torch.zeros(2))
-    states = network.encode(*map(torch.from_numpy, model.internal.sample.take(np.s_[:6])))
+    states = network.encode(DeviceInputs.of(network.layout, model.internal.sample.take(np.s_[:6]), CPU))
     network.shown(ItemStates(*(part[None] for part in states))).sum().backward()
     assert network.head.weight.grad.any() and network.pointwise.out.weight.grad.any()
     assert any(weight.grad.any() for weight in network.relations.parameters())
@@ -100,9 +103,9 @@ def test_training_hides_part_of_a_wide_vector_and_keeps_its_mean(width, share):
     config.model.derived = []
     (features := FeatureSet(config)).declared["vec"].load(SavedState({"centre": [0] * width, "scale": 1}))
     layout = Layout(config, Statistics(varying=["vec"]), features)
-    numbers, ids, dense, keys = map(torch.from_numpy, layout.blank(500))
+    (inputs := layout.blank(500)).dense[:] = 1
     embedder = Embedder(layout)
-    gathered = embedder.gather(numbers, ids, dense + 1, keys)
+    gathered = embedder.gather(DeviceInputs.of(layout, inputs, CPU))
     seen = embedder(gathered, "row")
     assert (seen[:, :-1] > 0).float().mean().item() == pytest.approx(share, abs=0.01)
     assert seen.mean().item() == pytest.approx(1, abs=0.03) and (seen[:, -1] == 1).all()
@@ -124,6 +127,18 @@ def test_groups_computed_once_for_a_page_give_the_states_and_energy_of_the_plain
     inputs = Inputs.concatenate(tiny.encode(model, page.drop("time").to_dicts()).inputs for page in pages)
     shared, plain = (Network(layout).train(training) for layout in (encoder.layout, plain_layout))
     plain.load_state_dict(shared.state_dict())
-    assert len(shared.embedder.gather(*map(torch.from_numpy, inputs)).first_rows) == 3
-    assert_close(*(network.encode(*map(torch.from_numpy, inputs)) for network in (shared, plain)))
+    assert len(shared.layout.page_bounds(inputs)[0]) == 3
+    assert_close(*(network.encode(DeviceInputs.of(network.layout, inputs, CPU)) for network in (shared, plain)))
     assert_close(shared.tokenizer.norm.rms, plain.tokenizer.norm.rms)
+
+
+@torch.no_grad()
+def test_attention_with_a_sink_counts_repeats_and_the_plain_one_cannot():
+    torch.manual_seed(0)
+    attention = SelfGatedAttention(16, 2)
+    alike = torch.randn(16).expand(1, 4, 16)
+    assert_close(attention(alike)[0, 0], attention(alike)[0, 3])
+    attention.init_with_sink()
+    torch.nn.init.eye_(attention.out.weight)
+    sizes = (attention(alike) - attention.out.bias)[0].norm(dim=1).tolist()
+    assert 0 == sizes[0] < sizes[1] < sizes[2] < sizes[3]

@@ -36,9 +36,9 @@ def test_the_upstream_arm_keeps_the_requests_order_with_no_rules_and_null_scores
     assert {item["value"] for item in answer["items"]} == {None} and answer["page_id"]
 
 
-def test_the_upstream_arm_keeps_a_prefix_and_pins_while_it_explores(exported):
+def test_the_upstream_arm_keeps_pins_while_it_explores(exported):
     client = TestClient(create_app(Settings(exported, arms=parse_arms(["old=upstream:1"]), explore=1)))
-    body = {"items": [{"item": at} for at in range(9)], "prefix": [7, 8], "pins": {"6": 4}, "page_size": 5}
+    body = {"items": [{"item": at} for at in range(9)], "pins": {"7": 1, "8": 2, "6": 4}, "page_size": 5}
     pages = {tuple(item["item"] for item in client.post("/rank", json=body).json()["items"]) for _ in range(40)}
     assert pages == {(7, 8, 0, 6, 1), (7, 8, 1, 6, 0)}
 

@@ -19,7 +19,7 @@ from slaterank.serving.settings import Settings
 from slaterank.store import open_store
 from slaterank.store.protocol import BATCH_BYTES
 from tests import tiny
-from tests.serving.conftest import PASSWORD, RedisServer
+from tests.services import PASSWORD, RedisServer
 from tests.serving.test_routes import BODY, until
 from tests.serving.test_store import click, page, post, server
 
@@ -156,15 +156,15 @@ def test_errors_of_the_logs_destination_lose_no_page_and_no_event(exported, tmp_
     def refuse(*_):
         raise OSError("503 Slow Down")
 
+    monkeypatch.setattr(journal, "write_bytes", refuse)
     with server(exported, str(tmp_path / "store.db"), log=tmp_path / "served", event_log=tmp_path / "events") as client:
-        with monkeypatch.context() as patched:
-            patched.setattr(journal, "write_bytes", refuse)
-            for at in range(5):
-                page(client, BODY)
-                post(client, "events", click(at, at))
-                for own in client.app.state.service.logs.journals.values():
-                    own.flush()
-            assert 'slaterank_log_backlog_bytes{log="pages"} 0' not in client.get("/metrics").text
+        for at in range(5):
+            page(client, BODY)
+            post(client, "events", click(at, at))
+            for own in client.app.state.service.logs.journals.values():
+                own.flush()
+        assert 'slaterank_log_backlog_bytes{log="pages"} 0' not in client.get("/metrics").text
+        monkeypatch.undo()
     assert pl.read_parquet(tmp_path / "served/*/*.parquet")["page"].n_unique() == 5
     assert len(pl.read_parquet(tmp_path / "events/click/*/*.parquet")) == 5
 

@@ -55,19 +55,21 @@ def test_file_python_and_http_give_the_same_page(cli, exported, tmp_path, search
     assert_frame_equal(pl.DataFrame(answer["items"]), expected.drop("page").with_columns(shuffled=False))
 
 
-def test_ids_alone_repeats_prefixes_and_unknown_fields(client):
+def test_ids_alone_repeats_pins_and_unknown_fields(client):
     items = [{"item": 3}, {"item": "3"}, {"item": "007", "colour": 1}, {"item": 9007199254740993}]
     answer = client.post(
-        "/rank", json={"items": items, "prefix": ["007", 9007199254740993], "context": {"mood": 1}, "trace": 1}
+        "/rank", json={"items": items, "pins": {"007": 1, "9007199254740993": 2}, "context": {"mood": 1}, "trace": 1}
     ).json()
     assert [item["item"] for item in answer["items"]] == ["007", 9007199254740993, 3]
     assert answer["ignored"] == ["colour", "mood", "trace"]
     assert client.post("/rank", json={"items": []}).json()["items"] == []
 
 
-def test_page_two_continues_page_one(client):
+def test_pinning_a_pages_own_first_items_changes_nothing(client):
     whole = client.post("/rank", json=BODY).json()["items"]
-    again = client.post("/rank", json={**BODY, "prefix": [item["item"] for item in whole[:2]]}).json()["items"]
+    again = client.post("/rank", json={**BODY, "pins": {item["item"]: item["rank"] for item in whole[:2]}}).json()[
+        "items"
+    ]
     assert_frame_equal(pl.DataFrame(again), pl.DataFrame(whole))
 
 
@@ -82,13 +84,13 @@ def test_page_two_continues_page_one(client):
         ({"items": [{"item": 1, "price": "abc"}]}, "items[0].price"),
         ({"items": [{"item": 1, "vec": [1.0]}]}, "items[0].vec"),
         ({"items": [{"item": 1}], "context": {"before": [{}]}}, "context.before"),
-        ({"items": [{"item": 1}], "prefix": [2]}, "prefix"),
+        ({"items": [{"item": 1}], "pins": {"2": 1}}, "pins"),
         ({"items": [{"item": 1}], "pins": {"2": 1}}, "pins"),
         ({"items": [{"item": 1}, {"item": 2}], "pins": {"1": 1, "2": 1}}, "pins"),
         ({"items": [], "value": {"ordr": 1}}, "value"),
         ({"items": [], "rules": [{"column": "brand", "at_most": 1}]}, "rules[0]"),
         ({"items": [], "rules": [{"column": "brand", "exclude": [1]}] * 17}, "rules"),
-        ({"items": [{"item": 1}, {"item": 2}], "prefix": [1, 2], "page_size": 1}, "prefix"),
+        ({"items": [{"item": 1}, {"item": 2}], "pins": {"1": 1, "2": 2}, "page_size": 1}, "pins"),
         ({"items": [{"item": 1}] * (limits.REQUEST_ITEMS + 1)}, "items"),
         *(({"items": [], "page_size": size}, "page_size") for size in (0, 1.5, "3", True, 10**9)),
     ],

@@ -15,7 +15,7 @@ from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from slaterank.store import open_store
 from tests import tiny
-from tests.serving.conftest import PASSWORD
+from tests.services import PASSWORD
 from tests.serving.test_process import serving
 from tests.serving.test_routes import until
 

@@ -6,10 +6,14 @@ from unittest.mock import Mock
 import pytest
 import torch
 from distributed import LocalCluster
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import slaterank as sr
+from slaterank.nn.inputs import DeviceInputs
 from slaterank.nn.network import ItemStates
 from slaterank.training import processes
+from slaterank.training.run import new_trainer
 from slaterank.workers import open_workers
 from tests import tiny
 
@@ -39,10 +43,39 @@ def test_more_processes_than_gpus_are_refused(monkeypatch):
         pass
 
 
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.names.append(function.overloadpacket.__name__)
+        return function(*arguments, **keywords or {})
+
+
+def test_a_step_waits_for_the_device_once_and_its_forward_pass_needs_no_value_and_no_constant(tmp_path):
+    trainer, _ = new_trainer(tiny.prepared(tmp_path, tiny.log()), processes.ProcessGroup(0, 1, torch.device("cpu")))
+    step = next(trainer.batches.load(trainer.batches.plan(0)))
+    with Operations() as seen:
+        trainer.step(step)
+    assert [name for name in seen.names if name in ("_local_scalar_dense", "nonzero", "_coalesce", "_unique2")] == [
+        "_local_scalar_dense"
+    ]
+    embedder = trainer.network.embedder
+    tables = {
+        name: embedder.table(name).rows_to_train(torch.from_numpy(own)) for name, own in step.batch.table_rows.items()
+    }
+    with FakeTensorMode(allow_non_fake_inputs=True), Operations() as seen:  # a fake tensor has no values to wait for
+        loss, _ = trainer._loss(step.batch, tables)
+    assert loss.requires_grad and "lift_fresh" not in seen.names
+
+
 def test_autocast_leaves_the_heads_in_float32(model):
     network = model.internal.scorer.backend.network
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        states = network.encode(*map(torch.from_numpy, model.internal.sample.take(slice(6))))
+        states = network.encode(
+            DeviceInputs.of(network.layout, model.internal.sample.take(slice(6)), torch.device("cpu"))
+        )
         logits = network.shown(ItemStates(*(part[None] for part in states)))
     assert states.vector.dtype == torch.bfloat16 or states.query.dtype == torch.bfloat16
     assert states.pointwise.dtype == logits.dtype == torch.float32

@@ -27,7 +27,7 @@ class ItemGraphs:
             raise ModelError(f"its id tables have the shapes {shapes}, and its config needs {layout.tables}.")
         self._tables = tables
         self._lookups = {port: layout.lookups[name] for name, port in embedding_ports(layout).items()}
-        self._page_columns = _column_arrays(layout.page_columns)
+        self._layout = layout
         self._states = Graph(graphs["states"], threads)
         self._states.check_widths(input_widths(layout))
         self._catalogue_terms = None
@@ -47,14 +47,8 @@ class ItemGraphs:
 
     def _ports(self, graph: Graph, inputs: Inputs) -> Arrays:
         """The fields of `Gathered` in nn/embedder.py, as far as the graph takes them."""
-        opens_page = np.zeros(len(inputs.ids), bool)
-        opens_page[0] = True
-        for name, page_columns in self._page_columns.items():
-            shared = getattr(inputs, name).take(page_columns, axis=1)
-            opens_page[1:] |= (shared[1:] != shared[:-1]).any(axis=1)
-        first_rows = np.flatnonzero(opens_page)
-
-        ports = inputs._asdict() | {"first_rows": first_rows, "page_of_row": opens_page.cumsum() - 1}
+        first_rows, page_of_row = self._layout.page_bounds(inputs)
+        ports = inputs._asdict() | {"first_rows": first_rows, "page_of_row": page_of_row}
         page_ids = inputs.ids[first_rows]
         for port, (table, columns, per_page) in self._lookups.items():
             if port in graph.ports:

@@ -8,6 +8,7 @@ from slaterank.errors import ModelError
 from slaterank.features.layout import Inputs, Layout
 from slaterank.io.arrays import Arrays
 from slaterank.nn import network as nn
+from slaterank.nn.inputs import DeviceInputs
 
 
 class TorchBackend:
@@ -34,7 +35,7 @@ class TorchBackend:
 
     @torch.inference_mode()
     def encode(self, inputs: Inputs) -> ItemStates:
-        return ItemStates(*map(_array, self.network.encode(*map(self._tensor, inputs))))
+        return ItemStates(*map(_array, self.network.encode(DeviceInputs.of(self.network.layout, inputs, self._device))))
 
     @torch.inference_mode()
     def shown(self, states: ItemStates, rows: np.ndarray) -> np.ndarray:

@@ -111,7 +111,8 @@ class Layout:
         if self.item in self.tables:  # histories need the item's embedding, even if it is no feature
             self.lookups[self.item] = Lookup(self.item, slice(0, 1), per_page=False)
         histories = [field for field in self.fields if field.form == "history"]
-        self.page_columns = self.columns_of([*self.fields_of("page"), *histories])
+        page_columns = self.columns_of([*self.fields_of("page"), *histories])
+        self._page_columns = {array: np.array(columns) for array, columns in page_columns.items() if columns}
 
     @property
     def groups(self) -> dict[str, int]:
@@ -127,6 +128,15 @@ class Layout:
 
     def fields_of(self, scope: Scope) -> list[Field]:
         return [field for field in self.fields if self.scopes[field.group] == scope]
+
+    def page_bounds(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        """Each page's first row, and each row's page. A page here is a run of rows with equal page inputs."""
+        opens_page = np.zeros(len(inputs.ids), bool)
+        opens_page[0] = True
+        for array, columns in self._page_columns.items():
+            shared = getattr(inputs, array).take(columns, axis=1)
+            opens_page[1:] |= (shared[1:] != shared[:-1]).any(axis=1)
+        return np.flatnonzero(opens_page), opens_page.cumsum() - 1
 
     def blank(self, rows: int) -> Inputs:
         """Zeros to fill in. No array is narrower than 1, which spares ONNX the empty ones."""

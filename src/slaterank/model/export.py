@@ -11,6 +11,7 @@ import torch
 
 from slaterank.decoding.native.weights import NORM_EPSILON
 from slaterank.decoding.torch_backend import TorchBackend
+from slaterank.errors import ModelError
 from slaterank.io.arrays import Arrays, Buffer
 from slaterank.model.export_check import check_export
 from slaterank.model.ranker import Export, Ranker
@@ -22,8 +23,8 @@ from slaterank.nn.tables import id_tables
 log = logging.getLogger(__name__)
 
 SMALLEST_INT8 = 4_096  # weights; below this, quantising the input costs more than it saves
-# In int8 a row's result depends on the others, and a cached catalogue term must not. `embed` is of format 2.
-_KEPT_FLOAT = ("catalogue", "embed")
+# In int8 a row's result depends on the others, and a cached catalogue term must not.
+_KEPT_FLOAT = "catalogue"
 _STEP_MODULES = ("decoder", "head", "relations")
 
 
@@ -38,10 +39,12 @@ def export(ranker: Ranker, int8: bool = False) -> Ranker:
         check_export(ranker, exported)
     if int8 and not ranker.record.int8:
         assert exported.export
+        if ranker.record.graph_format:
+            raise ModelError("This export is of release 0.2 or earlier. For --int8, export the trained folder again.")
         log.info("Quantising to int8.")
         with quiet_libraries():
             graphs = {
-                name: own if name in _KEPT_FLOAT else _quantise(own) for name, own in exported.export.graphs.items()
+                name: own if name == _KEPT_FLOAT else _quantise(own) for name, own in exported.export.graphs.items()
             }
         record = ranker.record.model_copy(update={"int8": True})
         exported = replace(exported, export=replace(exported.export, graphs=graphs), record=record)

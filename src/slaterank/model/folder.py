@@ -24,7 +24,6 @@ from slaterank.io.arrays import Buffer
 from slaterank.io.atomic import check_writable, locked_folder, write_bytes
 from slaterank.io.objects import ObjectPath
 from slaterank.io.storage import Place, remove_tree, size_and_time
-from slaterank.model.migrations.v1 import stranded_folder
 
 FORMAT = 4
 MANIFEST = "slaterank.json"
@@ -111,7 +110,6 @@ def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None)
             check_target(place)
             _write_objects(place, files, manifest)
             return manifest
-        restore_stranded(place)
         check_target(place)
         with locked_folder(place, wait=True):
             _move_into_place(place)  # what a killed writer left
@@ -122,14 +120,9 @@ def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None)
     return manifest
 
 
-def restore_stranded(place: Place) -> None:
-    if isinstance(place, Path) and (stranded := stranded_folder(place)):
-        stranded.rename(place.resolve())
-
-
 def read_manifest(place: Place) -> Manifest:
     """That of the newest committed model."""
-    folders = [place] if isinstance(place, ObjectPath) else [place / STAGING, stranded_folder(place) or place]
+    folders = [place] if isinstance(place, ObjectPath) else [place / STAGING, place]
     for folder in folders:
         with suppress(FileNotFoundError, NotADirectoryError):
             try:
@@ -147,9 +140,7 @@ def locate_file(place: Place, manifest: Manifest, name: str) -> Place:
 
 
 def _files_folder(place: Place, manifest: Manifest) -> Place:
-    if manifest.prefix:
-        return place / Path(manifest.prefix).name
-    return place if isinstance(place, ObjectPath) else stranded_folder(place) or place
+    return place / Path(manifest.prefix).name if manifest.prefix else place
 
 
 def _read(place: Place, read_file: ReadFile) -> tuple[Manifest, Files]:

@@ -35,7 +35,6 @@ class RankRequest(BaseModel):
     items: Annotated[list[InstanceOf[dict[str, Any]]], Field(max_length=limits.REQUEST_ITEMS)]
     context: InstanceOf[dict[str, Any]] | None = None
     page_size: Slot | None = None
-    prefix: Annotated[list[Any], Field(max_length=limits.REQUEST_ITEMS)] | None = None
     page_id: Any = None
     rules: Annotated[list[Rule], Field(max_length=limits.REQUEST_RULES)] | None = None
     value: dict[str, Weight] | None = None
@@ -102,13 +101,9 @@ class CandidateList:
         return cls(ids, {entry.where: entry.fields for entry in entries}, places, list(earlier))
 
     def pinned_slots(self, request: RankRequest) -> dict[int, int]:
-        """The slot, from 0, of each candidate that an earlier page, the prefix or a pin places."""
-        prefix = [parse_field(value, f"prefix[{at}]", to_id) for at, value in enumerate(request.prefix or [])]
+        """The slot, from 0, of each candidate that an earlier page or a pin places."""
         earlier = dict.fromkeys(self.shown)
-        wanted = [
-            ("shown" if text in earlier else "prefix", text, slot)
-            for slot, text in enumerate(earlier | dict.fromkeys(prefix), 1)
-        ]
+        wanted: list[tuple[str, str | None, int]] = [("shown", text, slot) for slot, text in enumerate(earlier, 1)]
         wanted += [
             ("pins", to_id(key), slot) for key, slot in (request.pins or {}).items() if to_id(key) not in earlier
         ]

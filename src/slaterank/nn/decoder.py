@@ -45,10 +45,6 @@ class PageDecoder(nn.Module):
     def blocks(self) -> Sequence[DecoderLayer]:
         return cast(Sequence[DecoderLayer], self.layers)
 
-    def project(self, x: Tensor) -> Sequence[Tensor]:
-        """The first layer's Q, K and V, which no slot changes. Given back as `first`, they are not computed again."""
-        return [part for part in self.blocks[0].project(x) if part is not None] if self.layers else []
-
     def forward(self, x: Tensor, first: Sequence[Tensor] = ()) -> Tensor:
         """[P, S, D] -> [P, S, D]"""
         for at, layer in enumerate(self.blocks):

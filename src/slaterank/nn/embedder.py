@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from slaterank.features.layout import SCOPES, Field, Layout, Scope
 from slaterank.features.vocabulary import MISSING, UNKNOWN
-from slaterank.nn.tables import IdTable
+from slaterank.nn.inputs import DeviceInputs
+from slaterank.nn.tables import IdTable, TableRows
 
 # These two rates are those of rare ids. Common ones are dropped less, by `IdTable.rarity`.
 ID_DROPOUT = 0.2  # of single ids, which teaches the network what to make of unknown ones
@@ -23,16 +24,13 @@ _DISTINCT_MASKS = 97  # drawing one for every row would take longer than the vec
 
 
 class Gathered(NamedTuple):
-    """A batch's inputs, with its rows of the id tables. All that follows needs no table, and is served as a graph.
-
-    A page here is a run of rows that agree in the page's groups and in their histories.
-    """
+    """A batch's inputs, with its rows of the id tables. All that follows needs no table, and is served as a graph."""
 
     numbers: Tensor  # these four are `Inputs`, [R, ·]
     ids: Tensor
     dense: Tensor
     keys: Tensor
-    first_rows: Tensor  # [P]
+    first_rows: Tensor  # [P], by `Layout.page_bounds`
     page_of_row: Tensor  # [R]
     embeddings: dict[str, Tensor]  # per `Layout.lookups`: [R or P, ids, dim]
     draws: Tensor | None = None  # [R, 1]: in training, uniform numbers for the dropout of all of a row's embeddings
@@ -126,24 +124,20 @@ class Embedder(nn.Module):
         ramped = {scope: [f for f in layout.fields_of(scope) if f.form in _RAMPED_FORMS] for scope in SCOPES}
         self.ramps = nn.ModuleDict({scope: Ramps(fields) for scope, fields in ramped.items() if fields})
 
-    def gather(self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor) -> Gathered:
-        """Look up the ids. An exported model does this in `decoding/item_graphs.py`."""
-        opens_page = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
-        opens_page[0] = True
-        for array, name in ((numbers, "numbers"), (ids, "ids"), (dense, "dense")):
-            if shared := self.layout.page_columns[name]:
-                opens_page[1:] |= array[:, shared].diff(dim=0).any(1)
-        first_rows = opens_page.nonzero()[:, 0]
-
-        is_used = ids.any(0).tolist()  # lists are padded at the end, and most of that need not be looked up
-        draws = torch.rand_like(dense[:, :1]) if self.training else None
-        ids = self._with_some_hidden(ids) if self.training else ids
-        page_ids = ids[first_rows]
+    def gather(self, inputs: DeviceInputs, tables: dict[str, TableRows] | None = None) -> Gathered:
+        """Look up the ids, in the whole tables by default. An exported model does this in `decoding/item_graphs.py`."""
+        tables = tables or {
+            name: TableRows(self.table(name).weight, self.table(name).rarity) for name in self._table_at
+        }
+        draws = torch.rand_like(inputs.dense[:, :1]) if self.training else None
+        ids = self._with_some_hidden(inputs.ids, tables) if self.training else inputs.ids
+        page_ids = ids.index_select(0, inputs.first_rows)
         embeddings = {}
         for name, (table, columns, per_page) in self.layout.lookups.items():
-            length = max(1, sum(is_used[columns]))
-            embeddings[name] = self._table(table)((page_ids if per_page else ids)[:, columns][:, :length])
-        return Gathered(numbers, ids, dense, keys, first_rows, opens_page.cumsum(0) - 1, embeddings, draws)
+            looked_up = (page_ids if per_page else ids)[:, columns][:, : inputs.list_lengths[name]]
+            embeddings[name] = nn.functional.embedding(looked_up, tables[table].weight, padding_idx=MISSING)
+        pages = inputs.first_rows, inputs.page_of_row
+        return Gathered(inputs.numbers, ids, inputs.dense, inputs.keys, *pages, embeddings, draws)
 
     def forward(self, gathered: Gathered, scope: Scope) -> Tensor:
         """-> [R or P, sum of the widths of that scope's groups]"""
@@ -156,19 +150,19 @@ class Embedder(nn.Module):
                 columns = slice(piece.start, piece.stop)
                 parts.append(ramps[:, columns] if piece.of_ramps else self._standardised(gathered.dense, columns))
             elif piece.table and gathered.draws is not None:
-                rate = EMBEDDING_DROPOUT * self._table(piece.table).mean_rarity
+                rate = EMBEDDING_DROPOUT * self.table(piece.table).mean_rarity
                 parts.append(self._embed(piece, gathered) * ((gathered.draws >= rate) / (1 - rate)))
             else:
                 parts.append(self._embed(piece, gathered))
         return torch.cat(parts, 1)
 
-    def _table(self, feature: str) -> IdTable:
+    def table(self, feature: str) -> IdTable:
         return cast(IdTable, self.tables[self._table_at[feature]])
 
-    def _with_some_hidden(self, ids: Tensor) -> Tensor:
+    def _with_some_hidden(self, ids: Tensor, tables: dict[str, TableRows]) -> Tensor:
         rarity = torch.ones(ids.shape, device=ids.device)
         for table, columns, _ in self.layout.lookups.values():
-            rarity[:, columns] = self._table(table).rarity[ids[:, columns]]
+            rarity[:, columns] = tables[table].rarity[ids[:, columns]]
         is_hidden = (torch.rand_like(rarity) < ID_DROPOUT * rarity) & (ids != MISSING)
         return torch.where(is_hidden, self.hidden_ids, ids)
 

@@ -52,9 +52,9 @@ class LinearMixer(nn.Module):
 
     def term(self, tokens: Tensor, chosen: list[int]) -> Tensor:
         """[R, chosen, D] -> [R, D]: what these tokens add. The mixer's result is the sum of all terms, and its bias."""
-        by_token = self.linear.weight.unflatten(1, (-1, tokens.shape[2]))
-        weight = by_token.index_select(1, torch.tensor(chosen, device=tokens.device))
-        return F.linear(tokens.flatten(1), weight.flatten(1))
+        width = self.linear.out_features
+        columns = [self.linear.weight[:, token * width : (token + 1) * width] for token in chosen]
+        return F.linear(tokens.flatten(1), torch.cat(columns, 1))
 
 
 class AttentionMixer(nn.Module):

@@ -13,8 +13,10 @@ from slaterank.features.layout import SCOPES, Field, Layout, Scope
 from slaterank.nn.attention import Projections, page_distances, step_distances
 from slaterank.nn.decoder import PageDecoder
 from slaterank.nn.embedder import Embedder, Gathered
+from slaterank.nn.inputs import DeviceInputs
 from slaterank.nn.mixers import LinearMixer, make_mixer
 from slaterank.nn.relations import Relations
+from slaterank.nn.tables import TableRows
 from slaterank.nn.tokenizer import GroupTokenizer, PartTokenizer
 
 _TREND_SCALE = 3  # the trend moves so much faster than one slot's own term, since all slots share it
@@ -77,7 +79,7 @@ class RankExtrapolation(nn.Module):
     def __init__(self, column: int, targets: int) -> None:
         super().__init__()
         self.column = column
-        self.slope = nn.Parameter(torch.zeros(targets))  # `training/rank_prior.py` has the last word on it
+        self.slope = nn.Parameter(torch.zeros(targets))  # training replaces it; see `fit_tail_slope`
 
     def forward(self, numbers: Tensor) -> Tensor:
         """[R, numbers] -> logits [R, L]"""
@@ -134,10 +136,10 @@ class Network(nn.Module):
         first.bias.copy_(base_logits)
 
     def encode(
-        self, numbers: Tensor, ids: Tensor, dense: Tensor, keys: Tensor, real: Tensor | None = None
+        self, inputs: DeviceInputs, real: Tensor | None = None, tables: dict[str, TableRows] | None = None
     ) -> ItemStates:
-        """Arrays [R, ·] -> states [R, ·]. `real` [R] is false for rows that are only padding."""
-        gathered = self.embedder.gather(numbers, ids, dense, keys)
+        """Inputs [R, ·] -> states [R, ·]. `real` [R] is false for rows that are only padding."""
+        gathered = self.embedder.gather(inputs, tables)
         catalogue_term = self.term(gathered, "catalogue", real) if self.groups_of["catalogue"] else None
         return self.item_states(gathered, catalogue_term, real)
 

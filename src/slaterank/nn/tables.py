@@ -1,5 +1,7 @@
 """Embedding tables of ids. They can be far larger than the rest, so they are trained and exported apart from it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -7,18 +9,25 @@ from slaterank.features.vocabulary import MISSING, RESERVED
 
 _RARE_SPREAD = 0.05  # of a new embedding; small, so that a rarely seen id adds little noise
 _COMMON_SPREAD = 1.0  # as large as the other inputs, so that attention can tell common ids apart from the start
-_COMMON_PAGES = 5_000  # an id that was on so many is half way to common. Chosen on RankLens's validation pages
+_COMMON_PAGES = 5_000  # an id that was on so many is half way to common. On RankLens, 1,000 does as well
+
+
+class TableRows(NamedTuple):
+    """A whole id table, or those of its rows that a training step uses."""
+
+    weight: Tensor
+    rarity: Tensor
 
 
 class IdTable(nn.Embedding):
-    """The embeddings of one feature's ids, with sparse gradients. The row of a missing id stays zero."""
+    """The embeddings of one feature's ids. The row of a missing id stays zero."""
 
     rarity: Tensor  # [rows]: from 1 for an id that was never seen, towards 0. Only training uses it
 
     def __init__(self, feature: str, rows: int, dim: int) -> None:
         weight = torch.empty(rows, dim).normal_(std=_RARE_SPREAD)
         weight[MISSING] = 0
-        super().__init__(rows, dim, padding_idx=MISSING, sparse=True, _weight=weight)
+        super().__init__(rows, dim, padding_idx=MISSING, _weight=weight)
         self.feature = feature
         self.register_buffer("rarity", torch.ones(1).expand(rows), persistent=False)
         self.mean_rarity = 1.0  # over the log's rows
@@ -30,6 +39,10 @@ class IdTable(nn.Embedding):
         self.rarity[:RESERVED] = 1
         self.mean_rarity = float((pages @ self.rarity + 1) / (pages.sum() + 1))
         self.weight *= 1 + (_COMMON_SPREAD / _RARE_SPREAD - 1) * (1 - self.rarity[:, None]) ** 2
+
+    def rows_to_train(self, rows: Tensor) -> TableRows:
+        """A copy, whose dense gradient is the table's sparse one."""
+        return TableRows(self.weight.detach()[rows].requires_grad_(), self.rarity[rows])
 
     @torch.no_grad()
     def reset_rows(self, rows: Tensor) -> None:

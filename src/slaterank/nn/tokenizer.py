@@ -1,6 +1,7 @@
 """From an item's inputs to its tokens."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ class GroupEnergyNorm(nn.Module):
     """
 
     rms: Tensor
+    widths: Tensor
+    group_of_column: Tensor
 
     def __init__(self, dims: Sequence[int], momentum: float = 0.01, eps: float = 1e-6) -> None:
         super().__init__()
@@ -23,6 +26,10 @@ class GroupEnergyNorm(nn.Module):
         self.eps = eps
         self.scale = nn.Parameter(torch.ones(len(self.dims)))
         self.register_buffer("rms", torch.zeros(len(self.dims)))  # 0 until the group is seen to be other than zero
+        self.register_buffer("widths", torch.tensor(self.dims), persistent=False)
+        self.register_buffer(
+            "group_of_column", torch.arange(len(dims)).repeat_interleave(self.widths), persistent=False
+        )
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """[..., sum(dims)] -> the same. `mask` [...] is true for real rows, and false for padding."""
@@ -30,7 +37,8 @@ class GroupEnergyNorm(nn.Module):
 
     def of_groups(self, x: Tensor, groups: Sequence[int], counts: Tensor | None = None) -> Tensor:
         """For `x` that holds only these groups. `counts` [...] says how many real rows each of its rows stands for."""
-        group_of = torch.tensor(np.repeat(groups, [self.dims[group] for group in groups]).tolist(), device=x.device)
+        starts = [0, *accumulate(self.dims)]
+        group_of = torch.cat([self.group_of_column[starts[group] : starts[group + 1]] for group in groups])
         if self.training:
             self._observe(x.detach(), group_of, counts)
         rms = torch.where(self.rms > 0, self.rms, 1.0)  # a group that was always zero passes unscaled
@@ -44,10 +52,10 @@ class GroupEnergyNorm(nn.Module):
             counts = counts.reshape(-1, 1)
             squares = torch.where(counts > 0, squares * counts, 0)
         totals = squares.new_zeros(len(self.dims) + 1).index_add_(0, group_of, squares.sum(0))
-        totals[-1] = len(squares) if counts is None else counts.sum()
+        totals[-1:] += len(squares) if counts is None else counts.sum()
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(totals)
-        rms = (totals[:-1] / (totals[-1].clamp(min=1) * totals.new_tensor(self.dims))).sqrt().to(self.rms.dtype)
+        rms = (totals[:-1] / (totals[-1].clamp(min=1) * self.widths)).sqrt().to(self.rms.dtype)
         moved = torch.where(self.rms > 0, self.rms.lerp(rms, self.momentum), rms)
         self.rms.copy_(torch.where(rms > 0, moved, self.rms))
 
@@ -103,7 +111,3 @@ class PartTokenizer(nn.Module):
         self.norm = GroupEnergyNorm(groups) if energy_norm else None
         self.project = TokenProjections(parts, width)
         self.activation = nn.SiLU() if silu else nn.Identity()
-
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[..., sum(parts)] -> [..., G, D]"""
-        return self.project(self.norm(x, mask) if self.norm else x, self.activation)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pydantic import BaseModel
 
-from slaterank.config import Config, changed
+from slaterank.config import Config
 from slaterank.errors import ConfigError, DataError, SlaterankError
 from slaterank.features.catalogue import Catalogue
 from slaterank.features.columns import feature_columns, open_catalogue, optional_where_listed, value_views
@@ -56,11 +56,6 @@ class Sources:
 
 class _StoredCatalogue(BaseModel):
     vector_widths: dict[str, int]
-
-
-def following(config: Config, earlier_residual: bool) -> Config:
-    """The resolved config. Where it omits `model.residual`, it takes that of the run that it continues."""
-    return changed(config, model={} if "residual" in config.model.model_fields_set else {"residual": earlier_residual})
 
 
 def prepare(

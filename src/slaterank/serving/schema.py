@@ -157,7 +157,6 @@ def request_fields(ranker: Ranker) -> Json:
         "page_size": optional(
             "integer", "Slots to fill.", **{key: value for key, value in slot.items() if key != "type"}
         ),
-        "prefix": optional("array", "Ids among `items` that take the first slots.", items=ID_SCHEMA),
         "page_id": optional("string", "Names this page view in the log. One is made up if it is absent."),
         "rules": optional(
             "array",

@@ -95,7 +95,7 @@ class Batches:
             if self._data.encoder.statistics.order_leaks:  # the row order gives the label away, so it is drawn anew
                 noise = np.random.default_rng([*window.seed, step, 1]).random(len(rows))
                 order = np.lexsort((noise, page_of_rows(examples.lengths)))
-            yield Step(to_batch(examples, self._processes.device, order, is_idle), weight)
+            yield Step(to_batch(self._data.encoder.layout, examples, self._processes.device, order, is_idle), weight)
 
     @staticmethod
     def _deal(window: Window, at: int, records: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from slaterank.errors import Interrupted, TrainingError
 from slaterank.io.progress import track
 from slaterank.io.storage import Place
 from slaterank.model.ranker import Record
+from slaterank.nn.inputs import to_device
 from slaterank.nn.network import Network
 from slaterank.nn.tables import id_tables
 from slaterank.preparation.prepared import Prepared
@@ -56,7 +57,7 @@ class Trainer:
         loss = BatchLoss(network, data.encoder.statistics.priors, self.position_plan, processes.device)
         self._loss = processes.synchronised(loss, self.optimiser.dense.values())
 
-    def go_gently(self, new_share: float) -> None:
+    def scale_to_new_share(self, new_share: float) -> None:
         """So that a small day moves the model a little, in proportion to its share of all the rows so far.
 
         It gets one pass, since its few validation pages would choose among epochs by chance.
@@ -108,10 +109,15 @@ class Trainer:
         processes = self.processes
         seed = int(np.random.SeedSequence([self.config.train.seed, progress.step, processes.rank]).generate_state(1)[0])
         (torch.default_generator if processes.device.type == "cpu" else torch.cuda).manual_seed(seed)
-        loss, outcomes = self._loss(step.batch)
+        table_rows = step.batch.table_rows
+        tables = {
+            name: self.network.embedder.table(name).rows_to_train(to_device(rows, processes.device))
+            for name, rows in table_rows.items()
+        }
+        loss, outcomes = self._loss(step.batch, tables)
         (loss * (processes.size / step.weight)).backward()
-        rows = {name: processes.table_gradient(table) for name, table in self.optimiser.tables.items()}
-        if not self.optimiser.step(progress.step, rows):
+        gradients = processes.table_gradients(table_rows, [table.weight.grad for table in tables.values()])
+        if not self.optimiser.step(progress.step, gradients):
             raise TrainingError(
                 f"The loss is not finite at step {progress.step:,}. Lower train.learning_rate, and check any weights."
                 " The last checkpoint and any earlier model are whole."
@@ -157,7 +163,7 @@ class Trainer:
         self.network.train()
         for step in track(self.batches.load(plan, progress.batch), title, steps_left):
             self.step(step)
-            is_stopping = self.checkpoint_place is not None and self.processes.any(stop.is_set())
+            is_stopping = self.checkpoint_place is not None and any(self.processes.all_gather(stop.is_set()))
             if is_stopping or progress.step % self.config.train.checkpoint_steps == 0:
                 self._save()
             if is_stopping:

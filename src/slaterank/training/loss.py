@@ -1,5 +1,6 @@
 """What training minimises."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from slaterank.decoding.backend import STACK_ROWS, stacks
+from slaterank.features.layout import Layout
 from slaterank.logs.labels import Targets
+from slaterank.nn.inputs import DeviceInputs, to_device, with_local_ids
 from slaterank.nn.network import ItemStates, Network
+from slaterank.nn.tables import TableRows
 from slaterank.preparation.shards import Examples
 from slaterank.training.position_bias import PositionPlan
 from slaterank.training.precision import mixed_precision
@@ -29,18 +33,17 @@ class PageGrid(NamedTuple):
 
 
 class Batch(NamedTuple):
-    inputs: list[Tensor]
+    inputs: DeviceInputs  # with local ids
+    table_rows: dict[str, np.ndarray]  # that those stand for
     real: Tensor | None
     grids: list[PageGrid]
 
 
-def to_batch(examples: Examples, device: torch.device, order: np.ndarray | None = None, idle: bool = False) -> Batch:
+def to_batch(
+    layout: Layout, examples: Examples, device: torch.device, order: np.ndarray | None = None, idle: bool = False
+) -> Batch:
     """`order` rearranges the rows within their pages. An `idle` batch does the work of one, and counts for nothing."""
-
-    def tensor(array: np.ndarray) -> Tensor:
-        plain = torch.from_numpy(array)
-        return plain if device.type == "cpu" else plain.pin_memory().to(device, non_blocking=True)
-
+    tensor = partial(to_device, device=device)
     grids = []
     for stack in stacks(examples.lengths, STACK_ROWS if device.type == "cpu" else _GPU_STACK_ROWS):
         rows = stack.rows if order is None else order[stack.rows]
@@ -53,7 +56,8 @@ def to_batch(examples: Examples, device: torch.device, order: np.ndarray | None 
             )
         )
     none_real = tensor(np.zeros(len(examples.weights), bool)) if idle else None
-    return Batch([tensor(array) for array in examples.inputs], none_real, grids)
+    inputs, table_rows = with_local_ids(layout, examples.inputs)
+    return Batch(DeviceInputs.of(layout, inputs, device), table_rows, none_real, grids)
 
 
 class PageLoss:
@@ -111,11 +115,11 @@ class BatchLoss:
     def position_logits(self, slots: Tensor) -> Tensor:
         return self._network.position(slots) * self._is_learned[slots.clamp(max=len(self._is_learned) - 1), None]
 
-    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, batch: Batch, tables: dict[str, TableRows]) -> tuple[Tensor, Tensor]:
         """The summed loss, and per row the last label's probability, its outcome and its weight."""
         network = self._network
         with mixed_precision(self._device, network.layout.config.model.width):
-            states = network.encode(*batch.inputs, batch.real)  # type: ignore[call-arg]
+            states = network.encode(batch.inputs, batch.real, tables)
             on_grids = [_on_grid(states, grid) for grid in batch.grids]
             all_logits = [network.shown(own) for own in on_grids]
         losses = []

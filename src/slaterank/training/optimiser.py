@@ -44,22 +44,24 @@ class Optimiser:
         self._rate *= factor
 
     @torch.no_grad()
-    def step(self, step: int, rows: dict[str, tuple[Tensor, Tensor]]) -> bool:
+    def step(self, step: int, rows: list[tuple[Tensor, Tensor]]) -> bool:
         """`rows` holds each table's distinct rows and their gradients. False if the gradient is not finite."""
         norm = nn.utils.get_total_norm([w.grad for w in self.dense.values() if w.grad is not None], foreach=True)
-        if not norm.isfinite():
+        if not norm.isfinite():  # the step's only wait for the device
             return False
         nn.utils.clip_grads_with_norm_(self.dense.values(), _LARGEST_NORM, norm, foreach=True)
         rate = self._rate * min(1, (step + 1) / _WARM_UP_STEPS)
         for group in self._adam.param_groups:
             group["lr"] = rate
         self._adam.step()
-        for name, (at, gradient) in rows.items():  # Adagrad bounds each row's step, so these need no clipping
+        for name, (at, gradient) in zip(
+            self.tables, rows, strict=True
+        ):  # Adagrad bounds a step, and so needs no clipping
             squares = self.state[f"squares/{name}"].index_add_(0, at, gradient.square().mean(1))
             self.tables[name].index_add_(0, at, gradient / (squares[at, None].sqrt() + 1e-8), alpha=-rate * _TABLE_RATE)
         reach = min(self._horizon, 1 + step / 4)  # early on, the average covers the last quarter of the steps
         get_ema_multi_avg_fn(1 - 1 / reach)(list(self.average.values()), list(self.dense.values()), None)
-        for weight in (*self.dense.values(), *self.tables.values()):
+        for weight in self.dense.values():
             weight.grad = None
         return True
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from slaterank.errors import ConfigError, SlaterankError, TrainingError
+from slaterank.nn.inputs import to_device
 
 T = TypeVar("T")
 Device = Literal["auto", "cpu", "cuda"]
@@ -52,34 +53,25 @@ class ProcessGroup:
             dist.all_gather_object(values, value, self.waiting_group)
         return values
 
-    def any(self, flag: bool) -> bool:
-        if self.size == 1:
-            return flag
-        dist.all_reduce(count := torch.tensor([float(flag)], device=self.device))
-        return bool(count)
-
     def synchronised(self, loss: Callable[..., T], dense: Iterable[nn.Parameter]) -> Callable[..., T]:
         """`loss`, with the gradients of the `dense` weights averaged over the processes."""
         if self.size == 1:
             return loss
         return nn.parallel.DistributedDataParallel(_DenseWeights(loss, dense))
 
-    def table_gradient(self, table: Tensor) -> tuple[Tensor, Tensor]:
-        """Distinct rows and their mean gradient. NCCL cannot reduce sparse tensors, so they are padded and gathered."""
-        assert table.grad is not None
-        gradient = table.grad.coalesce()
-        at = gradient.indices()[0]
-        values = gradient.values()
-        if self.size == 1:
-            return at, values
-        sizes = self._concatenated(at.new_tensor([len(at)]))
-        padding = max(1, int(sizes.max())) - len(at)  # row 0 is padding in every table, and gets zeros
-        all_values = self._concatenated(F.pad(values, (0, 0, 0, padding)))
-        return _sum_by_row(self._concatenated(F.pad(at, (0, padding))), all_values / self.size)
-
-    def _concatenated(self, own: Tensor) -> Tensor:
-        dist.all_gather(parts := [torch.empty_like(own) for _ in range(self.size)], own)
-        return torch.cat(parts)
+    def table_gradients(self, table_rows: dict[str, np.ndarray], gradients: list[Any]) -> list[tuple[Tensor, Tensor]]:
+        """Per table, the rows that any process used, and their mean gradient. NCCL cannot reduce sparse tensors."""
+        everyones_rows = self.all_gather(table_rows)
+        merged = []
+        for (name, rows), gradient in zip(table_rows.items(), gradients, strict=True):
+            if self.size > 1:
+                union = np.unique(np.concatenate([other[name] for other in everyones_rows]))
+                places = to_device(union.searchsorted(rows), self.device)
+                gradient = gradient.new_zeros(len(union), gradient.shape[1]).index_add_(0, places, gradient / self.size)
+                dist.all_reduce(gradient)
+                rows = union
+            merged.append((to_device(rows, self.device), gradient))
+        return merged
 
 
 class _DenseWeights(nn.Module):
@@ -92,11 +84,6 @@ class _DenseWeights(nn.Module):
 
     def forward(self, *arguments: Any) -> Any:
         return self.loss(*arguments)
-
-
-def _sum_by_row(at: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    rows, index = at.unique(return_inverse=True)
-    return rows, values.new_zeros(len(rows), values.shape[1]).index_add_(0, index, values)
 
 
 @contextmanager

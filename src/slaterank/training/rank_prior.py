@@ -17,7 +17,9 @@ from slaterank.training.residuals import ScoredRows
 # These four were set by hand, from runs on the simulated shops' tuning seeds.
 _TRUSTED_POSITIVES = 200  # of the first label, that the log must be expected to hold below a trusted rank
 _SLOPE_SPREAD = 0.15  # of the tail's true slope, around the one that the top ranks suggest
-_CAUTION = 1.5  # the deep candidates that look best are the most overrated, and the network's slopes are shrunk
+_TAIL_SLOPE_FACTOR = (
+    1.5  # the deep candidates that look best are the most overrated, and the network's slopes are shrunk
+)
 _LONG_PAGE = 1.25  # times the length that 95% of the logged pages stay within
 
 
@@ -81,7 +83,7 @@ def fit_tail_slope(
     rank = ranked_feature(encoder)
     assert rank and encoder.statistics.rank_prior
     trusted_tail = np.log(encoder.statistics.rank_prior.trusted_depth / rank.depth_of(rank.knots[-1]))
-    expected = _CAUTION * weighted_top_slope / weight * (1 + trusted_tail)  # normal scores fall ever faster
+    expected = _TAIL_SLOPE_FACTOR * weighted_top_slope / weight * (1 + trusted_tail)  # normal scores fall ever faster
     prior_precision = _SLOPE_SPREAD**-2
     slope = (weighted_slope + prior_precision * expected) / (precision + prior_precision)
     return np.minimum(slope, 0), {"rank": sums}

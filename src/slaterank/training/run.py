@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slaterank.config import Config
+from slaterank.config import Config, resolve
 from slaterank.errors import ConfigError, ModelError, TrainingError
 from slaterank.features.kinds.category import Category
 from slaterank.features.text.terms import FOLDING
@@ -18,14 +18,14 @@ from slaterank.io.arrays import Arrays
 from slaterank.io.atomic import locked_folder
 from slaterank.io.scratch import scratch_folder
 from slaterank.io.storage import Place
-from slaterank.model.folder import check_target, is_model, restore_stranded
-from slaterank.model.migrations import encoder_to_resume, folding_to_resume
+from slaterank.model.folder import check_target, is_model
+from slaterank.model.migrations import config_to_resume, encoder_to_resume, folding_to_resume
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker, with_config
 from slaterank.model.terms import check_servable
 from slaterank.nn.network import Network
 from slaterank.nn.tables import id_tables
-from slaterank.preparation.prepare import Sources, following, prepare
+from slaterank.preparation.prepare import Sources, prepare
 from slaterank.preparation.prepared import Prepared, has_same_model, open_prepared
 from slaterank.training.checkpoint import Checkpoint, beside, load_checkpoint
 from slaterank.training.finishing import finish
@@ -65,7 +65,7 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
         if out:
             processes.run_on_first(lambda: _claim(out, options, stack))
         checkpoint = _find_checkpoint(place, options.resume, processes)
-        config = follow_residual(config, checkpoint, start)
+        config = resolve(config_to_resume(config, checkpoint.progress.residual) if checkpoint else config)
         tracker = stack.enter_context(open_tracker(None if processes.rank else options.track, config, out))
         folding = folding_to_resume(checkpoint.progress.first_format) if checkpoint else FOLDING
         data = processes.run_everywhere(lambda: stack.enter_context(prepared_data(config, sources, options, folding)))
@@ -158,7 +158,7 @@ def new_trainer(
     if start:
         carry_over(start, trainer.optimiser, data.encoder)
         if has_same_model(start.config, layout.config) and not data.manifest.replays:
-            trainer.go_gently(data.encoder.statistics.new_share)
+            trainer.scale_to_new_share(data.encoder.statistics.new_share)
         if not start.encoder.statistics.settled:
             log.warning(
                 "The earlier model is of an earlier release. This run decides on its inputs once more, and gives it"
@@ -187,17 +187,6 @@ def run_name(data: Prepared, start: Ranker | None = None) -> str:
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 
-def follow_residual(config: Config, checkpoint: Checkpoint | None, start: Ranker | None) -> Config:
-    """The resolved config. Where it omits `model.residual`, a run that continues another keeps that one's form."""
-    earlier = checkpoint.progress.residual if checkpoint else start.config.model.residual if start else True
-    if "residual" in config.model.model_fields_set or earlier:
-        return following(config, earlier)
-    whose = "checkpoint" if checkpoint else "earlier model"
-    how = "delete the checkpoint" if checkpoint else "set model.residual: true"
-    log.warning(f"The {whose} has model.residual: false, and this run follows it. To switch to the better form, {how}.")
-    return following(config, earlier)
-
-
 def _rule_problems(ranker: Ranker) -> list[str]:
     try:
         check_servable(ranker.config, ranker.config.rank.rules, "rank.rules")
@@ -207,7 +196,6 @@ def _rule_problems(ranker: Ranker) -> list[str]:
 
 
 def _claim(out: Place, options: Options, stack: ExitStack) -> None:
-    restore_stranded(out)
     check_target(out)
     stack.enter_context(locked_folder(out))
     if is_model(out) and not (options.start or options.resume):

@@ -143,12 +143,12 @@ def test_rules_look_ahead_on_a_long_page(model):
     assert all(entry["item"] >= 100 for entry in placed[::2]) and not any(entry["breaks_rule"] for entry in placed)
 
 
-def test_a_prefix_takes_the_first_slots_and_counts_for_the_rules(model):
+def test_a_pin_counts_for_the_rules(model):
     items = [
         {"item": at, "price": price, "colour": colour}
         for at, (price, colour) in enumerate([(99, "a"), (9, "b"), (1, "a")])
     ]
-    placed = answer(model, items, prefix=[2], rules=[{"column": "colour", "at_most": 1, "within": 2}])
+    placed = answer(model, items, pins={"2": 1}, rules=[{"column": "colour", "at_most": 1, "within": 2}])
     assert [entry["item"] for entry in placed] == [2, 1, 0]
 
 

@@ -45,7 +45,7 @@ class _Table:
         self._separator = separator
         self._skipped = skipped
         self._header: list[str] = []
-        self._reader = csv.reader(self._watch_quotes(lines), delimiter=separator, skipinitialspace=True)
+        self._reader = csv.reader(self._lines_with_quote_check(lines), delimiter=separator, skipinitialspace=True)
         self._header = next(self._reader)
         self.names = [cell.strip() for cell in self._header]
         while self.names and not self.names[-1]:
@@ -80,17 +80,17 @@ class _Table:
                 f"{self._file}, line {first_line:,}: {len(row)} cells under a header of {width}."
                 f" Quote cells that hold {self._separator!r}, and give every row all its cells."
             )
-        if last_line > first_line and any(map(self._holds_rows, row)):
+        if last_line > first_line and any(map(self._has_swallowed_rows, row)):
             raise DataError(
                 f"{self._file}, line {first_line:,}: a quote is opened and swallows the next rows. Close it."
             )
 
-    def _holds_rows(self, cell: str) -> bool:
+    def _has_swallowed_rows(self, cell: str) -> bool:
         breaks = cell.rstrip().count("\n")
         width = len(self.names)
         return width > 2 and breaks > 0 and cell.count(self._separator) == breaks * (width - 1)
 
-    def _watch_quotes(self, lines: Iterable[str]) -> Iterator[str]:
+    def _lines_with_quote_check(self, lines: Iterable[str]) -> Iterator[str]:
         """Spark escapes a quote with a backslash. Such a line is a whole row only when it is read that way."""
         for number, line in enumerate(lines, self._skipped + 1):
             if '\\"' in line and self._is_row(line, escape="\\") and not self._is_row(line, escape=None):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from slaterank.config import Config, changed
 from slaterank.features.encoder import Encoder
 from slaterank.features.text.terms import FOLDING
 from slaterank.io.arrays import Buffer
@@ -39,6 +40,11 @@ def upgrade_checkpoint(progress: dict[str, Any], tensors: dict[str, T]) -> tuple
     if progress["format"] == 3:
         progress, tensors = v3.upgrade_checkpoint(progress, tensors)
     return progress, tensors
+
+
+def config_to_resume(config: Config, was_residual: bool) -> Config:
+    """A config of format 1 has no `model.residual`, and meant the form without it."""
+    return config if "residual" in config.model.model_fields_set else changed(config, model={"residual": was_residual})
 
 
 def encoder_to_resume(first_format: int, encoder: Encoder, tensors: Mapping[str, Any]) -> Encoder:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,13 +51,6 @@ def renamed(tensors: Mapping[str, T]) -> dict[str, T]:
 def upgrade_progress(progress: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's header. Its run name was a digest of arrays that are no longer made, so it is dropped."""
     return progress | {"format": 2, "first_format": 1, "residual": False, "record": progress["record"] | {"run": ""}}
-
-
-def stranded_folder(path: Path) -> Path | None:
-    """Release 0.1 swapped folders by two renames. A crash between them left the model under a hidden name."""
-    real = path.resolve()
-    hidden = real.with_name(f".{real.name}.slaterank-old") if real.name else real
-    return hidden if not path.exists() and hidden.exists() else None
 
 
 def _config(files: Mapping[str, Buffer]) -> Config:
