@@ -3,7 +3,6 @@
 Half of the shoppers get the model's pages, which `rank` builds. Versions are not exported, which only saves time.
 """
 
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ import polars as pl
 
 import slaterank as sr
 from benchmarks.common import HELD_OUT_SEEDS, RUNS, kept, over_seeds, run_parts, shop, table
+from slaterank import clock
 from slaterank.deployment import deploying, versions
 from slaterank.simulation import days, tables
 from slaterank.simulation.truth import Truth, world_of
@@ -33,13 +33,12 @@ _TINY_PAGES = 100
 @contextmanager
 def _simulated_time(folder: Path) -> Iterator[Callable[[int], object]]:
     """Gives what sets the clock to a day's night."""
-    clock = folder.with_name(f"{folder.name}.clock")
     with (
-        patch.dict(os.environ, SLATERANK_CLOCK=str(clock)),
+        clock.simulated(folder.with_name(f"{folder.name}.clock")) as set_time,
         patch.object(versions, "write_version", versions.write_held_back),
         patch.object(deploying, "write_version", versions.write_held_back),
     ):
-        yield lambda day: clock.write_text(str(days.night_of(day)))
+        yield lambda day: set_time(days.night_of(day))
 
 
 def first_model(preset: str, seed: int, pages: int = _LOG_PAGES) -> tuple[World, Path]:

@@ -1,6 +1,7 @@
 """Both stores with 5 million items and a million users: `push`, a request, and posted events. It needs redis-server."""
 
 import http.client
+import json
 import subprocess
 import time
 from collections.abc import Iterator
@@ -10,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-import redis
 
 from benchmarks import speed
 from benchmarks.common import RUNS, free_port, post_json, run_parts, seconds, server, table
 from benchmarks.scale import measured
+from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 
 _ITEMS = 5_000_000
@@ -25,15 +26,16 @@ _EVENT_BATCH = 500
 
 
 @contextmanager
-def redis_server() -> Iterator[str]:
+def redis_server() -> Iterator[tuple[str, int]]:
+    """Its URL and its process id."""
     port = free_port()
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dbfilename", f"{port}.rdb"]
     with subprocess.Popen(command, cwd=RUNS, stdout=subprocess.PIPE, text=True) as process:
         try:
             next(line for line in process.stdout if "Ready to accept" in line)
-            yield f"redis://127.0.0.1:{port}"
+            yield f"redis://127.0.0.1:{port}", process.pid
         finally:
-            process.terminate()
+            process.kill()
 
 
 def _tables() -> tuple[pl.DataFrame, list[str | Path]]:
@@ -46,8 +48,8 @@ def _tables() -> tuple[pl.DataFrame, list[str | Path]]:
     return items, ["--items", RUNS / "stored-items.parquet", "--users", RUNS / "stored-users.parquet"]
 
 
-def _added_ms(store: str, items: pl.DataFrame) -> tuple[float, float | None]:
-    """Over the same request with those fields sent; and Redis's reads of its socket, per request."""
+def _added_ms(store: str, items: pl.DataFrame) -> tuple[float, float]:
+    """Over the same request with those fields sent; and the MB that copying and reading the items takes."""
     fast = Settings(speed.models()["int8"], shortlist=speed.SHORTLIST)
     rng = np.random.default_rng(1)
     bare = []
@@ -57,15 +59,19 @@ def _added_ms(store: str, items: pl.DataFrame) -> tuple[float, float | None]:
         sent = [item | own for item, own in zip(body["items"], chosen, strict=True)]
         full.append(body | {"items": sent})
         bare.append(body | {"items": [{name: item[name] for name in item.keys() - _FIELDS} for item in sent]})
-    stored = speed.answering(replace(fast, store=store, histories={"clicked_before": "click"}), bare)
-    ms = speed.milliseconds({"stored": stored, "sent": speed.answering(fast, full)}, 400)
-    trips = None
-    if store.startswith("redis"):
-        stats = redis.Redis.from_url(store).info
-        before = stats()["total_reads_processed"]
-        [stored(at % 20) for at in range(100)]
-        trips = (stats()["total_reads_processed"] - before - 1) / 100
-    return ms["stored"] - ms["sent"], trips
+    service = Service(replace(fast, store=store, histories={"clicked_before": "click"}))
+    before = _anonymous_mb()
+    service.stored.follow(seconds=3_600)
+    for ids in rng.integers(_ITEMS, size=(3_000, 100)).astype(str).tolist():
+        service.stored.look_up(service.main, {}, ids, {}, None, 0)
+    gained = _anonymous_mb() - before
+    data = [json.dumps(body, default=str).encode() for body in bare]
+    ms = speed.milliseconds({"stored": lambda at: service.reply(data[at]), "sent": speed.answering(fast, full)}, 400)
+    return ms["stored"] - ms["sent"], gained
+
+
+def _anonymous_mb() -> float:
+    return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) / 1_024
 
 
 def _events_a_second(store: str) -> float:
@@ -85,14 +91,14 @@ def stores() -> None:
     def row(name: str, store: str) -> list[str]:
         took, peak = measured("push", store, *flags)
         events = _events_a_second(store)
-        added, trips = _added_ms(store, items)
+        added, gained = _added_ms(store, items)
         pushed = [f"{(_ITEMS + _USERS) / took:,.0f}", f"{peak:.2f}"]
-        return [name, *pushed, f"{events:,.0f}", f"{added:+.2f}", "" if trips is None else f"{trips:.2f}"]
+        return [name, *pushed, f"{events:,.0f}", f"{added:+.2f}", f"{gained:.0f}"]
 
     for file in RUNS.glob("store.db*"):
         file.unlink()
-    with redis_server() as url:
-        header = ["", "rows pushed a second", "push's GB", "events a second", "ms more a request", "round trips"]
+    with redis_server() as (url, _):
+        header = ["", "rows pushed a second", "push's GB", "events a second", "ms more a request", "a worker's MB"]
         table("The store", header, map(row, ("SQLite", "Redis"), (str(RUNS / "store.db"), url)))
 
 

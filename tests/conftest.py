@@ -13,7 +13,7 @@ from tests.services import bucket, redis_server, requests, store  # noqa: F401
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-SLOWEST_FILES = ("test_launch.py", "test_readme.py", "test_combinations.py")
+SLOWEST_FILES = ("test_readme.py", "test_daily.py", "test_combinations.py")
 
 
 def pytest_collection_modifyitems(items):

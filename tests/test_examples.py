@@ -1,4 +1,4 @@
-"""All of examples/ that can be run here. The launch guide's test runs the daily job."""
+"""The examples that need no server of their own. tests/deployment runs the others."""
 
 import re
 import shutil

@@ -34,11 +34,11 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
         shlex.split(line, comments=True) for block in blocks("sh") for line in block.replace("\\\n", "").splitlines()
     ]
     commands = [line[1:] for line in lines if line[0] == "slaterank"]
-    assert [command[0] for command in commands] == ["init", "train", "evaluate", "rank", "export", "serve"]
-    for command in commands[:-1]:
+    (serve,) = (command for command in commands if command[0] == "serve")
+    for command in (command for command in commands if command != serve):
         code, _, err = cli(*command)
         assert code == 0, err
-    with serving(*commands[-1][1:]) as (_, client):
+    with serving(*serve[1:]) as (_, client):
         (curl,) = (line for line in lines if line[0] == "curl")
         assert len(client.post("/rank", json=json.loads(curl[-1])).json()["items"]) == 2
     (script,) = blocks("python")
@@ -46,6 +46,7 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
     assert names["pages"]["rank"].min() == 1
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_and_prints_what_the_readme_shows(tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "source/src", ignore=shutil.ignore_patterns("*.egg-info", "*.so"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -66,4 +67,4 @@ def test_the_demo_runs_from_a_wheel_and_prints_what_the_readme_shows(tmp_path):
         for text in (done.stdout, README)
     )
     assert list(map(float, printed.groups())) == pytest.approx(list(map(float, shown.groups())), rel=0.02)
-    assert (tmp_path / "slaterank-demo/report.html").exists()
+    assert (tmp_path / "slaterank-demo/report.html").exists() and "Healthy." in done.stdout

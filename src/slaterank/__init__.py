@@ -24,7 +24,7 @@ from slaterank.config import Config
 from slaterank.errors import SlaterankError
 from slaterank.model.model import Model
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Config",
     "Model",

@@ -2,17 +2,31 @@
 
 import os
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import date, timedelta
 from pathlib import Path
 
 DAY_SECONDS = 86_400
+_VARIABLE = "SLATERANK_CLOCK"
 _EPOCH = date(1970, 1, 1)
 
 
 def now() -> float:
     """Seconds since 1970. Tests and simulations name a file in SLATERANK_CLOCK, which then holds that number."""
-    file = os.environ.get("SLATERANK_CLOCK")
+    file = os.environ.get(_VARIABLE)
     return float(Path(file).read_text()) if file else time.time()
+
+
+@contextmanager
+def simulated(file: Path) -> Iterator[Callable[[float], object]]:
+    """Gives what sets the time, for this process and those that it starts."""
+    earlier = os.environ.get(_VARIABLE, "")
+    os.environ[_VARIABLE] = str(file.absolute())
+    try:
+        yield lambda seconds: file.write_text(str(seconds))
+    finally:
+        os.environ[_VARIABLE] = earlier
 
 
 def today() -> int:

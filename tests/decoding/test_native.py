@@ -175,4 +175,4 @@ def test_scoring_only_those_that_could_win_keeps_the_value_and_the_true_logits(e
         categories = plain.pair_effects.categories(candidates.inputs.take(pages[1].row), plain.layout)
         shown = plain.backend.shown(states, pages[1].row[None])[0] + plain.pair_effects.shown(categories, pages[1].slot)
         assert pages[1].logits == pytest.approx(shown, abs=1e-4)
-    assert values[1] > 0.98 * values[0]
+    assert values[1] > 0.995 * values[0]

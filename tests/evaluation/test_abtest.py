@@ -128,3 +128,13 @@ def test_a_smaller_loss_is_a_gain_and_guests_are_left_out(caplog):
     assert 0.4 < row["low"] < row["lift"] < row["high"] < 0.6 and "10 rows have no 'user'" in caplog.text
     (row,) = sr.abtest(users.with_columns(pl.col("margin") + 3), "user", "arm", 0, 1, "margin").rows(named=True)
     assert 1 < row["low"] < row["lift"] < row["high"]
+
+
+def test_a_treatment_that_moves_people_between_slices_is_noticed(caplog):
+    user = pl.int_range(4_000, eager=True)
+    rows = pl.DataFrame({"user": user + 1, "arm": user % 2, "gmv": user % 7})
+    rows = rows.with_columns(segment=(user // 2 % 10 < 3 + 3 * (user % 2)).cast(str))
+    sr.abtest(rows, "user", "arm", 0, 1, "gmv")
+    assert not caplog.text
+    sr.abtest(rows, "user", "arm", 0, 1, "gmv", by="segment")
+    assert "'true'" in caplog.text

@@ -11,12 +11,31 @@ import polars as pl
 from fastapi.testclient import TestClient
 
 import slaterank as sr
+from slaterank import clock
 from slaterank.model.folder import FORMAT
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from slaterank.training.loop import Trainer
 from slaterank.training.run import Options, run
 from tests import tiny
+from tests.deployment import shop
+
+
+def make_deployment():
+    """It has learned one day, and the next one waits."""
+    roles = {role: role for role in ("page", "item", "position", "user", "time", "price")}
+    config = tiny.config(f"columns={roles}", "model={width: 8, heads: 2, layers: 1}")
+    with clock.simulated(Path("clock")) as set_time:
+        set_time(tiny.START + 5 * 86_400)
+        sr.deploy(sr.train(config, tiny.log(), items=tiny.catalogue()), "deployment")
+        for day in (5, 6):
+            shop.write_day("deployment", day)
+        set_time(tiny.START + 7.1 * 86_400)
+        assert sr.daily("deployment")["outcome"] == "promoted"
+    Path("clock").unlink()
+    shutil.rmtree("deployment/reports")
+    sr.predict("deployment", tiny.log(20)).write_parquet("deployment-predicted.parquet")
+
 
 if __name__ == "__main__":
     shutil.rmtree(folder := Path(__file__).parent / f"v{FORMAT}", ignore_errors=True)
@@ -64,7 +83,9 @@ if __name__ == "__main__":
             body = tiny.request(page, page_id=page["page"][0])
             body["context"] |= {"user": page["user"][0], "query": page["query"][0]}
             client.post("/rank", json=body).raise_for_status()
-    with closing(sqlite3.connect("store.db")) as store:
-        store.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    for file in Path().glob("store.db-*"):
+    make_deployment()
+    for file in Path().rglob("store.db"):
+        with closing(sqlite3.connect(file)) as store:
+            store.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    for file in [*Path().rglob("store.db-*"), *Path().rglob(".*lock*")]:
         file.unlink()

@@ -135,3 +135,17 @@ def test_a_stored_model_holds_a_wrong_price_also_once_it_is_saved_again(tmp_path
     wrong = page.with_columns(price=pl.when(pl.col("position") == 1).then(9_999).otherwise("price"))
     for model in (folder / kind, tmp_path / "again"):
         assert sr.predict(model, wrong)["p_order"][0] < 1e-6
+
+
+@pytest.mark.parametrize("folder", VERSIONS[3:])
+def test_a_stored_deployment_is_served_goes_on_and_rolls_back(tmp_path, folder, set_clock):
+    shop = shutil.copytree(folder / "deployment", tmp_path / "shop")
+    assert_frame_equal(
+        sr.predict(shop, tiny.log(20)), pl.read_parquet(folder / "deployment-predicted.parquet"), abs_tol=1e-5
+    )
+    set_clock(8.1)
+    live = sr.status(shop)["live"]["version"]
+    assert TestClient(create_app(Settings(str(shop)))).get("/health").json()["model"] == live
+    night = sr.daily(shop)
+    assert [(own["day"], own["outcome"]) for own in night["days"]] == [("2026-01-07", "learned")]
+    assert sr.rollback(shop)["live"] == live

@@ -103,6 +103,16 @@ def test_metarank_fields_are_as_they_stood(tmp_path, form):
     assert pl.read_parquet(tmp_path / "out/items.parquet").select("price", "brand").rows() == [(10, "birch")]
 
 
+def test_a_metarank_field_that_is_first_set_after_a_page_is_empty_on_that_page(tmp_path):
+    def ranking(second):
+        return {"event": "ranking", "id": second, "timestamp": 1767225600 + second, "user": "u", "items": [{"id": "a"}]}
+
+    awarded = {"event": "item", "item": "a", "timestamp": 1767225602, "fields": [{"name": "award", "value": 1}]}
+    listed = awarded | {"timestamp": 1767225600, "fields": [{"name": "brand", "value": "birch"}]}
+    log = converted(tmp_path, "metarank", {"e.jsonl": lines(listed, ranking(1), awarded, ranking(3))})
+    assert log["award"].to_list() == [None, 1]
+
+
 def test_svmlight_keeps_queries_positions_and_each_days_pages(tmp_path):
     text = "1 1:0.5 # d1 red kettle\n0 1:0.2 # d2 red kettle\n"
     day = {"rank.train": text, "rank.train.query": "2\n", "rank.train.position": "4\n3\n"}
@@ -115,7 +125,7 @@ def test_svmlight_keeps_queries_positions_and_each_days_pages(tmp_path):
 
 def test_ubi_users_further_pages_and_surfaces(tmp_path, caplog):
     query = {"query_id": "p", "client_id": "search-api", "user_id": "u", "application": "app"}
-    query |= {"query": '{"from": 10}', "query_response_hit_ids": ["a", "b"]}
+    query |= {"query": '{"from": 10}', "query_response_hit_ids": ["a", "b"], "query_attributes": {"sort": "new"}}
     log = converted(tmp_path, "ubi", {"e.jsonl": lines(query, ubi_event("click", "p", "SKU-1", 1))})
     assert log.select("user_id", "position", "application").rows() == [("u", 11, "app"), ("u", 12, "app")]
-    assert "object_id_field" in caplog.text
+    assert "object_id_field" in caplog.text and set(log["sort"]) == {"new"}

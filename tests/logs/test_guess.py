@@ -170,3 +170,17 @@ def test_sparse_numbers_joined_histories_and_the_upstream_ranker_are_recognised(
 def test_page_ids_that_start_again_each_day_are_refused(init):
     with pytest.raises(sr.SlaterankError, match="seem to start again each day"):
         sr.train(init(LOG.with_columns(page="user"))[0])
+
+
+def test_init_finds_the_product_and_leaves_out_the_catalogues_outcomes(tmp_path):
+    log = LOG.with_columns(body=pl.format("a long {} fit", pl.col("item") % 6)).rename({"item": "variant_id"})
+    items = pl.DataFrame({"variant_id": range(40)}).with_columns(
+        product_id=pl.col("variant_id") // 3,
+        units_sold=pl.col("variant_id") ** 2 * 7 % 31,
+        weight=pl.col("variant_id") % 7 / 2,
+    )
+    config = sr.init(log, items=items)
+    assert (config.columns.item, config.columns.product) == ("variant_id", "product_id")
+    assert (config.features["product_id"].kind, config.features["body"].kind) == ("category", "category")
+    assert "weight" in config.features and "units_sold" not in config.features
+    assert (config.events["click"].history, config.events["order"].window) == ("before", "24h")

@@ -207,3 +207,14 @@ def test_an_amount_that_the_pages_lack_is_not_written_as_zeros(tmp_path, caplog)
     sections = {"labels": ["click", "order"], "groups": {"item": {"price": "number"}}, "amounts": {"margin": "margin"}}
     _, log = join(tmp_path, {}, config=sr.Config(columns=roles, **sections))
     assert "earned_margin" not in log.columns and "No earned_margin is written" in caplog.text
+
+
+def test_a_snapshot_with_only_a_date_holds_from_that_days_end(tmp_path):
+    days = pl.DataFrame({"date": ["2026-03-01", "2026-03-02", "2026-03-03", "2026-03-04"], "units_sold": [1, 2, 3, 4]})
+    _, log = join(tmp_path, {}, items=PAGES.select("item_id").unique().join(days, how="cross"))
+    assert (log["units_sold"] == log["time"].dt.day() - 1).all()
+
+
+def test_other_days_events_are_no_orphans(tmp_path):
+    counts, _ = join(tmp_path, {"pages": PAGES.filter(TIME.dt.day() == 3)})
+    assert counts["order_orphan"] == counts["click_orphan"] == 0 < counts["order_elsewhere"]

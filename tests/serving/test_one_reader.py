@@ -76,6 +76,7 @@ def test_a_user_with_half_of_the_pages_is_a_guest(tmp_path, caplog):
 FEEDS = {
     "thousands with commas": 'item,stock,grams\n1,5,320\n2,17,"1,250"\n3,0,90\n4,2,999.5\n',
     "thousands with points": "item;stock;grams\n1;5;320\n2;17;1.250\n3;0;90\n4;2;999,5\n",
+    "a header in capitals": "ITEM,Stock,GRAMS\n1,5,320\n2,17,1250\n3,0,90\n4,2,999.5\n",
     "an escaped minus": "item,stock,grams\n1,5,320\n2,17,1250\n3,'-3,90\n4,2,999.5\n",
     "the newest row first": (
         "item,updated_at,stock,grams\n3,2026-03-04 10:15,0,90\n1,2026-03-03 16:40,5,320\n2,2026-03-01 08:00,17,1250\n"

@@ -6,17 +6,22 @@ from pathlib import Path
 
 import polars as pl
 
-from slaterank.cli import show
+import slaterank
+from slaterank import clock
+from slaterank.cli import deployments, show
 from slaterank.config import Config
+from slaterank.deployment.layout import open_model
 from slaterank.evaluation.evaluate import Question, evaluate_log
 from slaterank.evaluation.report import write_report
 from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
+from slaterank.io.storage import remove_tree
 from slaterank.model.model import Model
 from slaterank.model.storing import open_ranker
+from slaterank.simulation import days
 from slaterank.simulation.simulate import simulate
-from slaterank.simulation.truth import Truth
+from slaterank.simulation.truth import Truth, world_of
 from slaterank.training.run import Options, run
 
 log = logging.getLogger(__name__)
@@ -25,6 +30,8 @@ PAGES = 12_000
 DAYS = 14
 SHUFFLED = 0.2
 _EPOCHS = 3
+_NIGHTS = 2
+_PAGES_A_DAY = 1_000
 
 # LightGBM is no dependency of ours. So the best trees' pages are stored, and graded here like the others.
 TREE_PAGES = Path(__file__).with_name("demo_tree_pages.parquet")  # from `python -m benchmarks.demo_trees`
@@ -43,7 +50,8 @@ def run_demo(out: Path) -> None:
     write_report(out / "report.html", ranker, str(out / "model"), judged)
     _show_lift(out, Model(ranker), judged)
     _show_new_requests(out, Model(ranker))
-    print(f"\nThe report is {out / 'report.html'}, and the model is {out / 'model'}.")
+    _show_nights(out)
+    print(f"\nThe report is {out / 'report.html'}, the model is {out / 'model'}, and its deployment {out / 'shop'}.")
 
 
 def _show_lift(out: Path, model: Model, judged: Evaluation) -> None:
@@ -80,3 +88,20 @@ def _show_new_requests(out: Path, model: Model) -> None:
     ]
     print(f"\nTrue expected results per page, on {candidates['page_id'].n_unique():,} new requests (simulated):")
     show.table(["", "clicks", "orders", "GMV", "against the trees"], lines)
+
+
+def _show_nights(out: Path) -> None:
+    """The model gets half of the shoppers, and `daily` learns each day once its orders are in."""
+    world = world_of(out)
+    shop = out / "shop"
+    remove_tree(shop)
+    first_day = DAYS + 2  # after the validation and the test day
+    with clock.simulated(out / "clock") as set_time:
+        set_time(days.night_of(first_day))
+        slaterank.deploy(out / "model", shop)
+        for day in range(first_day, first_day + _NIGHTS):
+            days.visit(world, Model(open_model(shop, trained=True)), day, _PAGES_A_DAY).write(shop)
+            set_time(days.night_of(day + 2))
+            slaterank.daily(shop)
+        print(f"\n`slaterank status`, after {_NIGHTS} nights of `slaterank daily`:")
+        deployments.status(str(shop))

@@ -165,6 +165,7 @@ def _for_served_logs(trained: Config, deployment: Deployment) -> Config:
             setattr(roles, role, name)
     roles.weight = None  # the server samples nothing
     config.data.train = config.data.valid = None
+    config.anchor_paths(Path.absolute)
     if isinstance(config.data.items, Path) and not (isinstance(deployment.place, Path) and config.data.items.exists()):
         config.data.items = None
     histories = [name for name, feature in config.features.items() if feature.kind == "history"]

@@ -5,10 +5,12 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from slaterank.config import Config
 from slaterank.config.policy import MAIN, UPSTREAM, Arm, Policy
 from slaterank.errors import ConfigError
+from slaterank.io.formats.raw import fold
 from slaterank.io.settings_files import load_policy
 from slaterank.io.storage import Place, locate
 from slaterank.model.ranker import Ranker
@@ -42,6 +44,10 @@ class Lineup:
     def shares(self) -> dict[str, float]:
         others = {name: arm.share for name, arm in self.arms.items()}
         return {MAIN: max(0.0, round(1 - sum(others.values()), 9))} | others
+
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        return {fold(name): name for name in sorted(self.logged_fields)}
 
     def arm_of(self, unit: str) -> str:
         """By a hash of the unit and the salt alone, so it is the same in every worker and after every restart.

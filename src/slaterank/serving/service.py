@@ -156,7 +156,7 @@ class Service:
 
         listed = CandidateList.of(request, ranker.config.columns.item)
         found = self._look_up(lineup, ranker, request, listed, user, now, checks_store)
-        added = complete(context, listed.items.values(), found) if found else set()
+        added = complete(context, listed.items.values(), found, lineup.spellings) if found else set()
         chance = 0 if request.explore is False else lineup.explore
         exploration = Exploration(self._rng, self.settings.explore_top) if self._rng.random() < chance else None
         page_request = PageRequest(ranker, request, listed, found.past_items if found else None)

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from pydantic_core import from_json
 from slaterank.errors import BadValue, StoreUnavailable, shown
 from slaterank.features.block import ColumnParser, Fields, field_names
 from slaterank.io.cells import to_ids
+from slaterank.io.formats.raw import fold
 from slaterank.io.notation import Notation
 from slaterank.model.ranker import Ranker
 from slaterank.model.rule_watch import RuleWatch
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _REST_SECONDS = 1  # after a failure, in which no request waits for the store
 _DEFAULT_HISTORY = 50  # for a column that the model does not use yet, and that is only logged
+_folded = lru_cache(maxsize=4_096)(fold)
 _USER_BYTES = 8 << 20
 _USER_SECONDS = 600  # for which a worker remembers a user's fields, in case the store fails
 
@@ -152,22 +155,33 @@ class StoredValues:
         return stored
 
 
-def complete(context: Fields, items: Collection[Fields], found: Found) -> set[str]:
+def complete(context: Fields, items: Collection[Fields], found: Found, spellings: dict[str, str]) -> set[str]:
     """Add what was found, wherever the request has no value. Gives the names that the store brought.
 
     The first of these wins: the request's item, its context, the stored item, the stored user.
+    `spellings` has the names that are used, by their folded form. A feed's header may spell them otherwise.
     """
     sent = {name for name, value in context.items() if value is not None}
-    of_items = field_names(found.items)
+    stored_items, of_items = _respelled(found.items, spellings)
+    (stored_context,), _ = _respelled([found.context], spellings)
     is_contested = not of_items.isdisjoint(sent | field_names(items))
-    for item, stored in zip(items, found.items, strict=True):
+    for item, stored in zip(items, stored_items, strict=True):
         if is_contested:
             item.update({name: own for name, own in stored.items() if name not in sent and item.get(name) is None})
         else:
             item.update(stored)
-    of_user = {name: value for name, value in found.context.items() if name not in sent}
+    of_user = {name: value for name, value in stored_context.items() if name not in sent}
     context |= of_user
     return of_items | of_user.keys()
+
+
+def _respelled(rows: list[Fields], spellings: dict[str, str]) -> tuple[list[Fields], set[str]]:
+    """And their fields' names."""
+    names = field_names(rows)
+    renamed = {name: used for name in names if (used := spellings.get(_folded(name), name)) != name}
+    if renamed:
+        rows = [{used: row[name] for name, used in renamed.items() if name in row} | row for row in rows]
+    return rows, names.union(renamed.values())
 
 
 def _history_ids(ranker: Ranker, sent: Fields, stored: Fields) -> list[str]:

@@ -57,11 +57,7 @@ def _push_fields(store: Store, kind: Kind, table: Table) -> int:
     reader = FieldReader(table, known)
     if not reader.columns:
         raise DataError(f"{table.origin} has no column besides the id, so there is nothing to push.")
-    if unusual := [own.name for own in reader.columns if own.name != fold(own.name) and own not in known]:
-        log.warning(
-            f"{table.origin}: '{unusual[0]}' is stored as it is spelled, and the model or a rule must spell"
-            " it just so. With --config, the model's columns get the config's spelling."
-        )
+    other_spellings = dict.fromkeys({fold(own.name) for own in reader.columns} - {own.name for own in reader.columns})
     table.report()
     are_changes = reader.are_changes
     total = estimated_rows([own.source for own in whole_files(table.source)]) if is_stored(table.source) else 0
@@ -70,6 +66,8 @@ def _push_fields(store: Store, kind: Kind, table: Table) -> int:
         fields = pl.DataFrame({own.name: _as_json(batch[own.key], table, own) for own in reader.columns}).to_dicts()
         if are_changes:
             fields = [{name: value for name, value in own.items() if value is not None} for own in fields]
+        elif other_spellings:  # a value that was posted under one of those is older, and would hide this one
+            fields = [other_spellings | own for own in fields]
         store.write(kind, list(zip(batch.to_series(0).to_list(), fields, strict=True)))
         count += len(batch)
     return count

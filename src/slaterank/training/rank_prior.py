@@ -17,9 +17,7 @@ from slaterank.training.residuals import ScoredRows
 # These four were set by hand, from runs on the simulated shops' tuning seeds.
 _TRUSTED_POSITIVES = 200  # of the first label, that the log must be expected to hold below a trusted rank
 _SLOPE_SPREAD = 0.15  # of the tail's true slope, around the one that the top ranks suggest
-_TAIL_SLOPE_FACTOR = (
-    1.5  # the deep candidates that look best are the most overrated, and the network's slopes are shrunk
-)
+_TAIL_SLOPE_FACTOR = 1.5  # the best-looking deep candidates are the most overrated, and the network's slopes are shrunk
 _LONG_PAGE = 1.25  # times the length that 95% of the logged pages stay within
 
 

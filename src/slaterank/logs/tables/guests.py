@@ -8,7 +8,7 @@ from slaterank.io.database import Database
 log = logging.getLogger(__name__)
 
 _PLACEHOLDERS = ("0", "-1")
-_FEWEST_USERS = 5
+_FEWEST_USERS = 3
 # The least share of the rows, number of rows, and multiple of the next user's rows.
 _OF_A_PLACEHOLDER = (0.05, 5, 2)
 _OF_ANY_ID = (1 / 3, 10, 3)

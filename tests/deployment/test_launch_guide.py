@@ -1,0 +1,65 @@
+"""The commands and the requests of docs/launch.md, as they stand there."""
+
+import json
+import re
+import shlex
+from datetime import timedelta
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from tests import tiny
+from tests.deployment.shop import log_of, orders_of
+from tests.serving.test_process import serving
+from tests.serving.test_routes import until
+
+GUIDE = (Path(__file__).parents[2] / "docs/launch.md").read_text()
+NAMES = {"page": "page_id", "item": "item_id", "user": "user_id", "before": "clicked_before"}
+
+
+def visit(client, log):
+    """The log's shoppers click and order the same items, wherever those now stand."""
+    log = log.with_columns(pl.col("time").dt.truncate("1d") + timedelta(hours=1))
+    for page in log.rename(NAMES).cast({"time": str}).partition_by("page_id"):
+        context = page.select("user_id", "country", "age", "time").row(0, named=True)
+        items = page.select("item_id", "price", "quality").to_dicts()
+        assert client.post("/rank", json={"page_id": page["page_id"][0], "context": context, "items": items}).is_success
+    clicks = log.filter(click=1).select("page", "item", "user", "time", label=pl.lit("click"))
+    for events in (clicks, orders_of(log).with_columns(label=pl.lit("order"))):
+        rows = events.rename(NAMES, strict=False).cast({"time": str}).to_dicts()
+        assert client.post("/events", json={"events": rows}).is_success
+
+
+@pytest.mark.slow
+def test_the_launch_guide(cli, tmp_path, monkeypatch, set_clock):
+    monkeypatch.chdir(tmp_path)
+    tiny.log(600).rename(NAMES).write_parquet("log.parquet")
+    tiny.catalogue().rename(NAMES, strict=False).write_parquet("items.parquet")
+    lines = [line for block in re.findall(r"```sh\n(.*?)```", GUIDE, re.S) for line in block.splitlines()]
+    commands = {words[1]: words[1:] for words in map(shlex.split, lines)}
+    assert [word for name in ("deploy", "serve", "daily") for word in commands[name] if word.startswith("-")] == []
+
+    def run(name):
+        code, out, err = cli(*commands.pop(name))
+        assert code == 0, err
+        return out
+
+    set_clock(5.9)
+    for name in ("init", "train", "deploy"):
+        run(name)
+    Path("shop/policy.yaml").write_text(re.search(r"```yaml\n(.*?)```", GUIDE, re.S)[1])
+    with serving(*commands.pop("serve")[1:]) as (_, client):
+        first = client.get("/health").json()["model"]
+        for path, body in re.findall(r"POST (\S+) +(\{.*?\})\n(?=POST|```)", GUIDE, re.S):
+            assert client.post(path, json=json.loads(body)).is_success
+        visit(client, log_of(5, 400))
+        until(lambda: not list(Path("shop").glob("*/.journals/*.jsonl")))
+        set_clock(7.1)
+        assert run("daily").startswith("The new version")
+        until(lambda: client.get("/health").json()["model"] != first)
+        assert "main against old" in run("status")
+        assert "order/click" in run("abtest")
+        run("rollback")
+        until(lambda: client.get("/health").json()["model"] == first)
+    assert "would earn" in run("evaluate") and not commands
