@@ -39,8 +39,8 @@ def test_the_search_over_settings(tmp_path):
     assert len({trial.value for trial in study.trials}) == 2
 
 
-def test_the_alerts_name_real_metrics_and_pass_promtool(exported):
-    offered = TestClient(create_app(Settings(exported))).get("/metrics").text
+def test_the_alerts_name_real_metrics_and_pass_promtool(exported, tmp_path):
+    offered = TestClient(create_app(Settings(exported, log=tmp_path))).get("/metrics").text
     used = re.findall(r"slaterank_\w+", (ROOT / "examples/alerts.yaml").read_text())
     assert [name for name in used if not re.search(rf"^{name}\b", offered, re.M)] == []
     if not (promtool := shutil.which("promtool") or shutil.which(ROOT / ".tools/bin/promtool")):

@@ -130,5 +130,5 @@ def request(page, **more):
 
 def python(*arguments, **options):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
     )

@@ -12,6 +12,7 @@ CONFIG_VALUES = 100_000
 GRADES = 32
 BEAM = 1_024
 SLICES = 200
+AMOUNT = 1e15  # of one event, and its quantity. Anything larger is a placeholder
 RULE_VALUES = 50_000
 
 BODY_BYTES = 16 << 20

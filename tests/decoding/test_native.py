@@ -73,7 +73,9 @@ def test_the_graphs_give_the_item_states_of_pytorch_at_the_edges_and_from_the_ca
     inputs.numbers[1::7] = 1
     inputs.ids[::4, 1:] = 0
     inputs.dense[::5] *= 20  # beyond the clip
-    for columns, array in zip(layout.page_columns.values(), inputs, strict=True):
+    for columns, array in zip(
+        layout.columns_of([*layout.fields_of("page"), layout.declared["before"]]).values(), inputs, strict=True
+    ):
         array[:60, columns] = array[1, columns]  # one long page
     changed = inputs.take(np.arange(len(inputs.ids)))
     changed.dense[:, layout.declared["vec"].start] += 1

@@ -25,6 +25,7 @@ from tests.deployment.shop import (
     write_events,
 )
 
+pytestmark = pytest.mark.slow
 DAY = name(7)
 LOG = log_of(7)
 LUCK = pl.Series(np.random.default_rng(0).random(len(LOG)))
@@ -257,3 +258,15 @@ def test_a_team_may_write_only_the_columns_that_it_has(deployment):
     log = joined(deployment, 7)
     assert result["outcome"] == "promoted" and log["order"].to_list() == LOG["order"].to_list()
     assert "before" in log.columns and list(result["days"][0]["arms"]) == ["main"]
+
+
+def test_deleted_event_files_undo_no_learning(deployment):
+    before, log = live(deployment), joined(deployment, 5)
+    shutil.rmtree(deployment / "events/order")
+    assert sr.daily(deployment)["exit_code"] == 0 and live(deployment) == before and joined(deployment, 5).equals(log)
+
+
+def test_another_store_is_seeded_and_the_live_version_stays(deployment, tmp_path):
+    before = sr.status(deployment)
+    result = sr.deploy(deployment, deployment, store=str(tmp_path / "other.db"))
+    assert "The store has the history 'before'" in result["notes"][0] and sr.status(deployment) == before

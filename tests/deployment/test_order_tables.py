@@ -50,6 +50,13 @@ TABLES = {
         KEPT,
         True,
     ),
+    "a row for each status": (
+        pl.concat([ORDERS.with_columns(status=pl.lit("paid")), ODD.with_columns(status=pl.lit("shipped"))]).rename(
+            {"order_id": "order_ref"}
+        ),
+        ALL,
+        True,
+    ),
     "cancelled": (with_status("status", "completed", "cancelled"), KEPT, False),
     "failed": (with_status("financial_status", "Paid", "FAILED"), KEPT, False),
     "test orders": (ORDERS.with_columns(is_test=IS_ODD), KEPT, False),
@@ -62,11 +69,11 @@ def by_join(deployment, orders):
     return pl.read_parquet(deployment / "joined/log.parquet")
 
 
-def by_daily(deployment, orders):
+def by_daily(deployment, orders, until=7):
     write_day(deployment, 7, LOG, orders)
     opened = Deployment.find(deployment)
     state = opened.state()
-    join_days(opened, opened.config(), state, opened.open_version(state.live), name(7))
+    join_days(opened, opened.config(), state, opened.open_version(state.live), name(until))
     return joined(deployment, 7)
 
 
@@ -152,3 +159,50 @@ def test_an_order_of_another_variant_lands_on_the_row_that_was_clicked(market, t
         market[2].filter("order").cast({"item_id": log["item_id"].dtype}), ["page_id", "item_id"], "semi"
     )
     assert truly_ordered["order"].mean() >= 0.98
+
+
+@pytest.mark.parametrize(("status", "gmv"), [("delivered", ALL), ("returned", 0)])
+def test_an_order_whose_row_comes_again_days_later_counts_on_its_first_day_alone(deployment, status, gmv):
+    days_later = pl.col("time") + timedelta(days=3)
+    same_views = LOG.with_columns(days_later, page=pl.format("{}-again", "page"))
+    write_day(deployment, 10, same_views, ORDERS.with_columns(days_later, status=pl.lit(status)))
+    assert by_daily(deployment, ORDERS, until=10)["gmv"].sum() == pytest.approx(gmv)
+    assert joined(deployment, 10)["order"].sum() == 0
+
+
+def test_a_discount_on_two_units_does_not_pass_for_the_price_of_one(deployment):
+    orders = ORDERS.with_columns(quantity=1 + (pl.int_range(pl.len()) == 0))
+    orders = orders.with_columns(AMOUNT * pl.when(quantity=2).then(1.3).otherwise(1))
+    assert by_join(deployment, orders)["gmv"].sum() == pytest.approx(orders["amount"].sum())
+
+
+def test_a_basket_that_is_bought_again_counts_again_and_a_placeholder_amount_is_refused(deployment, set_clock):
+    first = LOG.partition_by("page")[0]
+    event = {"label": "order", "user": first["user"][0], "item": first["item"][:2].to_list(), "amount": 100}
+    with TestClient(create_app(Settings(str(deployment)))) as client:
+        for time in (7.1, 7.101, 7.5):  # the second is a retry
+            set_clock(time)
+            assert client.post("/events", json={"events": [event]}).is_success
+        assert client.post("/events", json={"events": [event | {"amount": 1.79e308}]}).status_code == 422
+    assert by_daily(deployment, ORDERS.clear())["gmv"].sum() == pytest.approx(200)
+
+
+def test_cancellations_without_an_order_id_void_the_sales_that_they_repeat(deployment):
+    changes = ODD.with_columns(LATER, status=pl.lit("cancelled"))
+    orders = pl.concat([ORDERS.with_columns(status=pl.lit("paid")), changes]).drop("order_id")
+    assert by_join(deployment, orders)["gmv"].sum() == pytest.approx(KEPT)
+
+
+def test_the_config_names_an_exports_own_columns_and_an_unnamed_amount_is_not_passed_over(tmp_path):
+    orders = pl.concat([ORDERS, ODD.with_columns(LATER)]).with_columns(AMOUNT / 2)
+    events = {"order": orders.rename({"order_id": "beleg", "amount": "line_total", "time": "zeit"})}
+    pages = LOG.drop("click", "order")
+
+    def gmv(amount):
+        config = tiny.config(f"events={{order: {{amount: {amount}, columns: {{order_id: beleg, time: zeit}}}}}}")
+        sr.join(pages, events, tmp_path, config=config)
+        return pl.read_parquet(tmp_path / "log.parquet")["gmv"].sum()
+
+    assert (gmv("line_total"), gmv("none")) == pytest.approx((ALL / 2, ALL))
+    with pytest.raises(sr.SlaterankError, match=r"'line_total' may be what was paid.*events\.order\.amount"):
+        gmv("amount")

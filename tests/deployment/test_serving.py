@@ -18,6 +18,8 @@ from tests import tiny
 from tests.deployment.shop import edit, joined, log_of, name, orders_of, outcomes
 from tests.serving.test_routes import until
 
+pytestmark = pytest.mark.slow
+
 
 def server(deployment):
     return TestClient(create_app(Settings(str(deployment))))
@@ -46,7 +48,7 @@ def test_three_commands_without_a_flag_make_the_loop(cli, first_model, tmp_path,
     log = log_of(5)
     with server(shop) as client:
         described = client.get("/model").json()
-        assert ("int8" in described["backend"], described["shortlist"], described["explore"]) == (True, 12, 0.05)
+        assert ("int8" in described["backend"], described["shortlist"] > 0, described["explore"]) == (True, True, 0.05)
         client.post("/rank", json={"page_id": "seeded", "context": {"user": "u7"}, "items": [{"item": 1}]})
         set_clock(5.99)
         visit(client, log.with_columns(pl.col("time").dt.truncate("1d") + timedelta(hours=1)))

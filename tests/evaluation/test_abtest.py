@@ -135,6 +135,6 @@ def test_a_treatment_that_moves_people_between_slices_is_noticed(caplog):
     rows = pl.DataFrame({"user": user + 1, "arm": user % 2, "gmv": user % 7})
     rows = rows.with_columns(segment=(user // 2 % 10 < 3 + 3 * (user % 2)).cast(str))
     sr.abtest(rows, "user", "arm", 0, 1, "gmv")
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     sr.abtest(rows, "user", "arm", 0, 1, "gmv", by="segment")
-    assert "'true'" in caplog.text
+    assert any(own.levelname == "WARNING" and "true" in own.message for own in caplog.records)

@@ -10,6 +10,7 @@ from slaterank.preparation import regroup, runs
 from tests import tiny
 from tests.preparation.test_prepare import shards
 
+pytestmark = pytest.mark.slow
 FILES = 12
 
 

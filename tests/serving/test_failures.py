@@ -21,6 +21,8 @@ from slaterank.serving.settings import Settings
 from tests.serving.test_process import serving
 from tests.serving.test_routes import BODY, until
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_failed_reload_is_tried_again_and_names_its_cause(served, folder, monkeypatch, caplog):
     monkeypatch.setattr(reloading, "_FIRST_RETRY_SECONDS", 0)

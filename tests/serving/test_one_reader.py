@@ -24,6 +24,7 @@ CLICK_TABLES = {
     "the load's time first": CLICKS.select("user_id", "item_id", loaded_at=TIME.max() + timedelta(2), clicked_at=TIME),
     "a spreadsheet's serial dates": CLICKS.with_columns(TIME.dt.epoch("ms") / 86_400_000 + 25_569),
     "a month's name": CLICKS.with_columns(TIME.dt.strftime("%-d %b %Y %H:%M:%S")),
+    "the only time, under any name": CLICKS.rename({"time": "tap_ts"}),
     "other usual names": CLICKS.rename({"user_id": "userId", "time": "timestamp", "item_id": "sku"}),
 }
 
@@ -41,7 +42,7 @@ def by_posting(model, store, file):
 @pytest.mark.parametrize("door", [by_push, by_posting])
 @pytest.mark.parametrize("table", CLICK_TABLES)
 def test_a_history_is_the_same_through_every_door(exported, tmp_path, set_clock, table, door):
-    set_clock(70)
+    set_clock(62.9)
     CLICK_TABLES[table].write_csv(file := tmp_path / "clicks.csv")
     door(exported, store := str(tmp_path / "store.db"), file)
     assert open_store(store).read("u1", {"click": 50}, 2**50).histories["click"] == HISTORY

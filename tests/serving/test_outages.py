@@ -133,6 +133,16 @@ def test_a_rebuilt_sqlite_file_that_is_renamed_into_place_is_taken_up(exported, 
         assert database.execute("SELECT count(*) FROM items").fetchone() == (3,)
 
 
+def test_a_recall_outlasts_a_deleted_sqlite_file_and_a_write_to_its_successor(exported, tmp_path):
+    sr.push(store := str(tmp_path / "store.db"), items=pl.DataFrame({"item": [1, 2, 3], "recalled": True}))
+    client = server(exported, store)
+    for file in tmp_path.glob("store.db*"):
+        file.unlink()
+    sr.push(store, users=pl.DataFrame({"user": ["u1"], "age": [3]}))
+    post(client, "items", {"item": 9, "price": 3})
+    assert shown(client) == ([4, 5, 6], False)
+
+
 def test_a_posted_item_counts_in_a_history_as_a_catalogue_item_does(exported, tmp_path):
     def page_after(clicked):
         return page(client, {"context": {"before": [clicked]}, "items": [{"item": at} for at in range(1, 9)]})

@@ -9,9 +9,9 @@ import httpx
 import pytest
 
 from slaterank import limits
-from slaterank.model.answer import PageRequest
 from slaterank.serving.app import create_app
 from slaterank.serving.run import _Server
+from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 from tests.serving.test_routes import BODY, until
 
@@ -26,14 +26,14 @@ class Gate(threading.Event):
 @pytest.fixture
 def gate(monkeypatch):
     own = Gate()
-    answer = PageRequest.answer
+    answer = Service.reply
 
     def held(*arguments):
         own.started += 1
         own.wait(60)
         return answer(*arguments)
 
-    monkeypatch.setattr(PageRequest, "answer", held)
+    monkeypatch.setattr(Service, "reply", held)
     yield own
     own.set()
 

@@ -14,6 +14,8 @@ import pytest
 from tests import tiny
 from tests.serving.test_routes import BODY, until
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def serving(folder, *flags, start=("-m", "slaterank")):
@@ -104,7 +106,7 @@ import sys, time
 from slaterank.cli import main
 from slaterank.serving import run, service
 run._LAST_SECONDS = 2
-service.PageRequest.answer = lambda *_: time.sleep(600)
+service.Service.reply = lambda *_: time.sleep(600)
 main()
 """
 

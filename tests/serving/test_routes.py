@@ -70,7 +70,7 @@ def test_pinning_a_pages_own_first_items_changes_nothing(client):
     again = client.post("/rank", json={**BODY, "pins": {item["item"]: item["rank"] for item in whole[:2]}}).json()[
         "items"
     ]
-    assert_frame_equal(pl.DataFrame(again), pl.DataFrame(whole))
+    assert_frame_equal(pl.DataFrame(again).drop("breaks_rule", "rule"), pl.DataFrame(whole))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from slaterank.simulation.truth import Truth
 from slaterank.training.position_bias import plan_position_bias
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("preset", "least_gain"), [("hidden", 1.0), ("complements", 1.15)])
 def test_the_pages_earn_more_than_the_live_order(tmp_path, preset, least_gain):

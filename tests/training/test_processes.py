@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import polars as pl
+import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -16,6 +17,8 @@ from slaterank.training.batches import Batches
 from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 from tests import tiny
+
+pytestmark = pytest.mark.slow
 
 
 @patch.multiple(embedder, ID_DROPOUT=0, EMBEDDING_DROPOUT=0)

@@ -79,7 +79,7 @@ def test_time_order_scores_each_day_before_it_trains_on_every_one():
 def test_a_step_touches_only_the_rows_that_its_batch_used(tmp_path):
     data = tiny.prepared(tmp_path, tiny.log(), "train.batch_size=4")
     trainer, _ = new_trainer(data, ProcessGroup(0, 1, torch.device("cpu")))
-    table = trainer.network.embedder.tables[1].weight
+    table = trainer.network.embedder.table("item").weight
     steps = trainer.batches.load(trainer.batches.plan(0))
     for step in islice(steps, 30):
         trainer.step(step)
@@ -87,7 +87,7 @@ def test_a_step_touches_only_the_rows_that_its_batch_used(tmp_path):
     last = min(steps, key=lambda step: abs(len(step.batch.inputs[1]) - 6))
     trainer.step(last)
     moved = set((table != before).any(1).nonzero().flatten().tolist())
-    assert 1 < len(moved) < len(table) / 2 and moved <= {1, *last.batch.inputs[1].flatten().tolist()}
+    assert 1 < len(moved) < len(table) / 2 and moved <= set(last.batch.table_rows["item"].tolist())
 
 
 def test_a_device_that_is_not_there_is_refused(monkeypatch):

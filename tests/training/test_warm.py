@@ -129,10 +129,6 @@ def test_a_grown_log_without_a_time_is_trained_on_where_it_is_new(model, caplog)
     assert "trained on 180 of these pages" in notes(evaluate_log(model.internal, OLD))[-2]
 
 
-def test_seen_pages_whose_labels_have_changed_much_are_refused():
-    log = tiny.log()
-    broken = sr.train(
-        tiny.config(), log.with_columns(order=pl.col("order") * (pl.col("item") < 8)), items=tiny.catalogue()
-    )
-    with pytest.raises(sr.SlaterankError, match="--from"):
-        sr.train(tiny.config(), log, start=broken)
+def test_seen_pages_whose_labels_have_changed_much_are_refused(start):
+    with pytest.raises(sr.SlaterankError, match="--from a model that has not seen them"):
+        sr.train(tiny.config(*DAILY), OLD.with_columns(order="click"), start=start)

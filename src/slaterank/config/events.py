@@ -14,6 +14,7 @@ _LOOKED_AT = "click|view|seen|brows|visit|recent|^history$|^before$"
 _UNIT_DAYS = {"s": 1 / 86_400, "m": 1 / 1_440, "h": 1 / 24, "d": 1, "w": 7}
 
 AmountPer = Literal["line", "order", "unit"]
+EventRole = Literal["page", "item", "user", "visitor", "time", "order_id", "quantity"]
 
 
 def window_days(text: str) -> float:
@@ -33,6 +34,7 @@ class Event(Section):
     amount: str | None = None
     amount_per: AmountPer | None = None
     where: dict[str, Annotated[list[str], Field(min_length=1)]] | None = None
+    columns: dict[EventRole, str] | None = None
     source: PathOrUrl | None = None
 
 

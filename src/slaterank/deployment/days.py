@@ -25,6 +25,8 @@ from slaterank.model.ranker import Ranker
 
 log = logging.getLogger(__name__)
 
+_GONE_SHARE = 0.6  # of a good day's events. With fewer left, files were deleted or are out of reach, and not corrected
+
 
 def last_closed_day(config: Config) -> str:
     """The last day whose pages can get no more events, by the clock."""
@@ -66,7 +68,11 @@ class _Joiner:
         events = self._events(first_day, day.built_histories, name)
         if self._inputs(name, events) == day.inputs and day.digest and self._deployment.log_file(name).exists():
             return False
-        joined = Day(decision=day.decision, attempted=day.attempted)
+        gone = [label for label, rows in events.rows.items() if rows < _GONE_SHARE * day.event_rows.get(label, 0)]
+        if gone and day.is_good and self._deployment.log_file(name).exists():
+            log.warning(f"Most '{gone[0]}' events of {name} are no longer there, so its log stays as it was joined.")
+            return False
+        joined = Day(decision=day.decision, attempted=day.attempted, event_rows=events.rows)
         try:
             with fetched(self._pages_of(name)) as pages:
                 table = Table(PAGES, pages, Naming(self._config))

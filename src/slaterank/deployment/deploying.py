@@ -12,7 +12,7 @@ from slaterank.config import Config, changed
 from slaterank.config.events import events_for
 from slaterank.deployment.catalogues import items_fingerprint, write_snapshot
 from slaterank.deployment.daily import config_digest
-from slaterank.deployment.layout import Deployment
+from slaterank.deployment.layout import Deployment, days_in
 from slaterank.deployment.lease import only_run
 from slaterank.deployment.profiles import profile_of_training
 from slaterank.deployment.seeding import seed_histories
@@ -54,12 +54,17 @@ def deploy(model: Ranker, place: Place, store: str | None) -> dict[str, Any]:
     deployment = Deployment(place)
     model = _with_its_own_rank_column(model)
     with only_run(place):
-        notes = _write_config(deployment, model.config, is_new)
-        name = write_version(deployment, model)
+        earlier = None if is_new else deployment.state()
+        is_live = earlier is not None and earlier.live == model.version
+        notes = [] if is_live else _write_config(deployment, model.config, is_new)
+        name = model.version if is_live else write_version(deployment, model)
         version = Version(made=clock.now(), catalogue=write_snapshot(deployment, model), outcome="deployed")
-        if is_new:
+        if earlier is None:
             notes += _create(deployment, model, name, version, store)
         else:
+            if store and _recorded(store) != earlier.store:
+                history_log = deployment.logs if days_in(deployment.logs) else model.config.data.train
+                notes += seed_histories(open_store(store), deployment.config(), history_log)
             deployment.update_state(lambda state: _made_live(deployment, state, name, version, store))
     return {
         "deployment": str(place),
@@ -90,9 +95,7 @@ def _create(deployment: Deployment, model: Ranker, name: str, version: Version, 
     if where := store or deployment.store(state):
         notes += seed_histories(open_store(where), config, model.config.data.train)
     else:
-        notes.append(
-            "It has no store, so requests must bring all values. Deploy again with --store redis://HOST for one."
-        )
+        notes.append("It has no store, so requests must bring all values. For one, deploy with --store redis://HOST.")
     deployment.create_state(state)
     return notes
 
@@ -103,10 +106,11 @@ def _made_live(deployment: Deployment, state: State, name: str, version: Version
         version.starts_after = max(sorted(state.days)[:-OPEN_DAYS], default="")
         state.versions[name] = version
     state.versions[name].is_kept = True
-    state.promote(name, version.made)
+    if name != state.live:
+        state.promote(name, version.made)
+        state.attempt.config = config_digest(deployment.config())
+        state.attempt.failure = None
     state.store = _recorded(store) if store else state.store
-    state.attempt.config = config_digest(deployment.config())
-    state.attempt.failure = None
     state.runs += 1
     return state
 

@@ -6,7 +6,7 @@ digest. The digests only tell when to join again, so they may use Polars' own ha
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,12 +29,15 @@ from slaterank.logs.tables.statuses import SALE
 
 _DATE = re.compile(r"20\d\d-[01]\d-[0-3]\d")
 _DIGESTED = ("page", "item", "user", "visitor", "time", "amount", "quantity", "order_id", "event_id", "status")
-_LINKS = (("order_id",), ("item", "user"), ("item", "page"))  # by which a refund finds its order
+_IDS = ("order_id", "event_id")
+_LINKS = (("order_id",), ("event_id",), ("item", "user"), ("item", "page"))  # by which a row finds its order
 
 
 class _Summary(BaseModel):
     size_and_time: tuple[int, int]
     days: dict[int, int] = {}  # the digest of its events, by their own day and by the day on which they arrived
+    rows: dict[int, int] = {}  # by their own day
+    has_ids: bool = False  # by which an order that comes again is known
     has_refunds: bool = False  # or cancellations, which may come long after their order
     problem: str | None = None
 
@@ -56,6 +59,7 @@ class _File:
 class DayEvents:
     sources: dict[str, Fetched]
     digest: str
+    rows: dict[str, int]  # per label, of the day itself
     problems: list[str] = field(default_factory=list)  # of files that cannot be read
     undated_problems: list[str] = field(default_factory=list)  # of such files, where nothing tells their day
 
@@ -78,12 +82,13 @@ class EventFiles:
         )
         if summaries != self._known:
             write_bytes(self._cache, summaries.model_dump_json().encode())
-        self._late_digests, self._late_files = self._link_refunds()
+        self._late_digests, self._late_files = self._link_orders()
 
     def of_day(self, name: str, history_labels: set[str]) -> DayEvents:
         """A history that is built for the day needs the earlier events too."""
         day = day_number(name)
         sources = {}
+        rows = {}
         digests = [self._late_digests[day]]
         for label, event in self._config.events.items():
             span = range(day - self.reach - OPEN_DAYS * (label in history_labels), day + self.reach + 1)
@@ -92,12 +97,14 @@ class EventFiles:
             needed = [
                 own for own in files if own in self._late_files[day] or any(at in span for at in own.summary.days)
             ]
+            rows[label] = sum(own.summary.rows.get(day, 0) for own in files)
             origin = event.source or self._deployment.events / label
             sources[label] = Fetched(str(origin), [own.split for own in needed])
         broken = [(own.arrival, own.summary.problem) for own in self._files if own.summary.problem]
         return DayEvents(
             sources,
             str(digests),
+            rows,
             problems=[problem for arrival, problem in broken if arrival == day],
             undated_problems=[problem for arrival, problem in broken if arrival is None],
         )
@@ -123,20 +130,18 @@ class EventFiles:
         if summary and summary.size_and_time == state and not summary.problem:
             return _File(label, split, arrival, summary)
         file = _File(label, split, arrival, _Summary(size_and_time=state))
-        days: dict[int, int] = defaultdict(int)
+        days = Counter[int]()
+        counts = Counter[int]()
         try:
             for rows in self._rows(file):
                 file.summary.has_refunds |= (rows["status"] != SALE).any()
+                file.summary.has_ids |= any(rows[name].is_not_null().any() for name in _IDS)
+                counts.update(dict(rows["day"].drop_nulls().value_counts().rows()))
                 other_days = rows.filter(pl.col("day") != arrival).with_columns(day=arrival)
-                for day, digest in (
-                    pl.concat([rows, other_days], how="vertical_relaxed")
-                    .group_by("day")
-                    .agg(pl.sum("digest"))
-                    .drop_nulls()
-                    .rows()
-                ):
-                    days[day] += digest
+                by_day = pl.concat([rows, other_days], how="vertical_relaxed").group_by("day").agg(pl.sum("digest"))
+                days.update(dict(by_day.drop_nulls().rows()))
             file.summary.days = dict(days)
+            file.summary.rows = dict(counts)
         except DataError as error:
             file.summary.problem = str(error)
         return file
@@ -151,37 +156,37 @@ class EventFiles:
                 digest = (frame.select(_DIGESTED).hash_rows() % 2**32).cast(pl.Int64)
                 yield frame.select(*_DIGESTED, day=day, digest=digest)
 
-    def _link_refunds(self) -> tuple[dict[int, int], dict[int, set[_File]]]:
-        """A day also depends on its orders' refunds, and on the other orders that such a refund could be of."""
+    def _link_orders(self) -> tuple[dict[int, int], dict[int, set[_File]]]:
+        """A day also depends on its orders' later refunds, and on the first rows of orders that come again in it."""
         digests: dict[int, int] = defaultdict(int)
         files_of_day: dict[int, set[_File]] = defaultdict(set)
         label = self._config.labels[-1]
         files = [own for own in self._files if own.label == label and max(own.summary.days, default=0) >= self._first]
-
-        def linked(chosen: list[_File]) -> Iterator[pl.DataFrame]:
-            for file in chosen:
-                for rows in self._rows(file):
-                    for names in _LINKS:
-                        is_sale = pl.col("status") == SALE
-                        link = pl.struct(names).hash()
-                        yield rows.drop_nulls(names).select(
-                            "day", "digest", link=link, is_sale=is_sale, file=files.index(file)
-                        )
-
-        refunds = [
-            frame.filter(~pl.col("is_sale"))["link"]
-            for frame in linked([own for own in files if own.summary.has_refunds])
-        ]
-        if not refunds:
+        if not any(file.summary.has_refunds or file.summary.has_ids for file in files):
             return digests, files_of_day
-        is_wanted = pl.col("link").is_in(pl.concat(refunds).unique().implode())
-        rows = pl.concat(frame.filter(is_wanted) for frame in linked(files))
-        pairs = rows.filter("is_sale").select("link", sold="day").unique().join(rows, "link")
+
+        rows = pl.concat(_links(frame, at) for at, file in enumerate(files) for frame in self._rows(file))
+        has_refund = (pl.col("status") != SALE).any().over("link")
+        comes_again = pl.col("is_id") & (pl.col("day").n_unique().over("link") > 1)
+        rows = rows.filter(has_refund | comes_again)
+        orders = rows.filter((pl.col("status") == SALE) | pl.col("is_id")).select("link", sold="day").unique()
+        is_later_repeat = pl.col("is_id") & (pl.col("status") == SALE) & (pl.col("day") > pl.col("sold"))
+        pairs = orders.join(rows, "link").filter(~is_later_repeat)
         for sold, file, digest in pairs.group_by("sold", "file").agg(pl.sum("digest")).drop_nulls().rows():
             for day in range(sold - self.reach, sold + 1):  # on which its page may have been shown
                 digests[day] += digest
                 files_of_day[day].add(files[file])
         return digests, files_of_day
+
+
+def _links(rows: pl.DataFrame, file: int) -> pl.DataFrame:
+    """Each row once for each of the `_LINKS` that it has."""
+    return pl.concat(
+        rows.drop_nulls(names).select(
+            "day", "digest", "status", link=pl.struct(names).hash(seed), is_id=names[0] in _IDS, file=file
+        )
+        for seed, names in enumerate(_LINKS)
+    )
 
 
 def files_in(source: Place) -> list[Split]:

@@ -122,7 +122,7 @@ class Deployment:
         return self._parse(self.state_file.read_bytes())
 
     def create_state(self, state: State) -> None:
-        write_bytes(self.state_file, state.model_dump_json().encode())
+        write_bytes(self.state_file, _readable_json(state))
 
     def update_state(self, change: Callable[[State], State]) -> State:
         """`change` gets the state as it is now, and nobody else writes in between. It may be called again."""
@@ -131,11 +131,11 @@ class Deployment:
             while True:
                 data, revision = file.read_tagged()
                 state = change(self._parse(data))
-                if file.write_if(state.model_dump_json().encode(), revision):
+                if file.write_if(_readable_json(state), revision):
                     return state
         with replacing(file) as partial:  # which holds a lock
             state = change(self.state())
-            partial.write_text(state.model_dump_json())
+            partial.write_bytes(_readable_json(state))
         return state
 
     def _parse(self, data: bytes) -> State:
@@ -147,6 +147,12 @@ class Deployment:
         if state is None:
             raise ModelError(f"{self.place} has layout {layout}, and this slaterank reads {LAYOUT}. Upgrade slaterank.")
         return state
+
+
+def _readable_json(state: State) -> bytes:
+    """A figure that is not finite would be written as null, and the state could never be read again."""
+    State.model_validate_json(text := state.model_dump_json())
+    return text.encode()
 
 
 def trained_form(place: Place) -> Place:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from slaterank import limits
 from slaterank.config import Config
 from slaterank.config.policy import MAIN
 from slaterank.deployment.state import Profile
@@ -95,6 +96,7 @@ def _rows(
     for typed in TypedReader(file, [*named.values(), *unit_columns(config), *features], config.data.csv):
         frame = pl.DataFrame({key: typed[column.key] for key, column in named.items()}).with_columns(
             pl.col("arm").fill_null(MAIN),
+            pl.col("price", "gmv").clip(-limits.AMOUNT, limits.AMOUNT),
             bucket=unit_hashes(typed, config) % BUCKETS,
             row=pl.int_range(count, count + len(typed)),
         )

@@ -42,6 +42,7 @@ class Day(BaseModel):
     digest: str = ""  # of the log's figures. It is empty if the day could not be joined
     arms: dict[str, Profile] = {}
     built_histories: list[str] = []  # that the served pages lack, and that the join builds from the events
+    event_rows: dict[str, int] = {}  # per label, that the files had of this day
     events: dict[str, tuple[int, int]] = {}  # per label: the day's events, and the orphans among them
     problem: str | None = None  # that the join or the data check found
     decision: Literal["accept", "skip", "rolled back"] | None = None

@@ -14,7 +14,7 @@ from slaterank.model.storing import save_ranker, to_files
 
 log = logging.getLogger(__name__)
 
-SHORTLIST = 12
+_SHORTLISTS = (12, 24)  # the first that keeps the pages' value is served. If none does, all candidates are scored
 
 
 def write_version(deployment: Deployment, trained: Ranker) -> str:
@@ -24,8 +24,8 @@ def write_version(deployment: Deployment, trained: Ranker) -> str:
         exported = export(exported, int8=True)
     except ModelError as error:
         log.warning(f"This version is served without int8. {error}")
-    if shortlist_holds(trained, exported, SHORTLIST):
-        exported = replace(exported, record=exported.record.model_copy(update={"shortlist": SHORTLIST}))
+    shortlist = next((size for size in _SHORTLISTS if shortlist_holds(trained, exported, size)), 0)
+    exported = replace(exported, record=exported.record.model_copy(update={"shortlist": shortlist}))
     name = _write(deployment, exported)
     save_ranker(trained, deployment.models / name / TRAINED)
     return name

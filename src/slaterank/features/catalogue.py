@@ -14,6 +14,7 @@ from slaterank.features.hashing import hash_ids
 from slaterank.features.kernels import find
 from slaterank.features.kinds.protocol import FeatureKind
 from slaterank.io.arrays import Arrays, Buffer, table_of, table_to_bytes
+from slaterank.io.formats.raw import find_name
 from slaterank.io.typed import vector_width
 
 UNLISTED = -1  # the last row of every coded array, where everything is missing
@@ -42,6 +43,7 @@ class Catalogue:
         self._table = table
         self._arrays = dict(arrays or {})
         self._columns: dict[str, pa.Array] = {}
+        self._key_of_name: dict[str, str] = {}
         schema = table.schema if isinstance(table, pa.Table) else pq.read_schema(pa.BufferReader(table))
         self.item_key: str = schema.names[0]
         self.keys: dict[str, None] = dict.fromkeys(schema.names[1:])
@@ -84,8 +86,13 @@ class Catalogue:
         return {key: width for key, width in widths.items() if width}
 
     def key_of(self, name: str) -> str | None:
-        """The column of this name, whichever type it was read as."""
-        return next((key for key in self.keys if key.partition(":")[2] == name and not key.startswith("vector")), None)
+        """The column of this name, whichever type it was read as, and however its header was spelled."""
+        if name not in self._key_of_name:
+            keys = {key.partition(":")[2]: key for key in reversed(self.keys) if not key.startswith("vector")}
+            if not (found := find_name(name, list(keys))):
+                return None
+            self._key_of_name[name] = keys[found]
+        return self._key_of_name[name]
 
     def take(self, key: str, rows: np.ndarray) -> pa.Array:
         return self.column(key).take(pa.array(rows, mask=rows == UNLISTED))

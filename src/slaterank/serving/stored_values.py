@@ -5,7 +5,6 @@ import sqlite3
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +25,6 @@ log = logging.getLogger(__name__)
 
 _REST_SECONDS = 1  # after a failure, in which no request waits for the store
 _DEFAULT_HISTORY = 50  # for a column that the model does not use yet, and that is only logged
-_folded = lru_cache(maxsize=4_096)(fold)
 _USER_BYTES = 8 << 20
 _USER_SECONDS = 600  # for which a worker remembers a user's fields, in case the store fails
 
@@ -178,7 +176,7 @@ def complete(context: Fields, items: Collection[Fields], found: Found, spellings
 def _respelled(rows: list[Fields], spellings: dict[str, str]) -> tuple[list[Fields], set[str]]:
     """And their fields' names."""
     names = field_names(rows)
-    renamed = {name: used for name in names if (used := spellings.get(_folded(name), name)) != name}
+    renamed = {name: used for name in names if (used := spellings.get(fold(name), name)) != name}
     if renamed:
         rows = [{used: row[name] for name, used in renamed.items() if name in row} | row for row in rows]
     return rows, names.union(renamed.values())

@@ -22,8 +22,8 @@ from slaterank.io.formats.in_memory import PostedRows
 from slaterank.io.formats.raw import fold
 from slaterank.logs.guess.sample import words
 from slaterank.logs.pages import is_nobody
-from slaterank.logs.tables.events import POSTED, POSTED_AS, EventReader
-from slaterank.logs.tables.roles import Naming, Table
+from slaterank.logs.tables.events import MADE_UP_ORDER, POSTED, POSTED_AS, POSTED_STATE, EventReader
+from slaterank.logs.tables.roles import NO_COLUMN, Naming, Table
 from slaterank.logs.tables.statuses import SALE
 from slaterank.model.request import parse_object
 from slaterank.serving.lineup import Lineup
@@ -31,7 +31,9 @@ from slaterank.serving.times import milliseconds
 from slaterank.store.protocol import Change, Event, Kind
 
 _MAY_HAVE_A_ROLE = re.compile(r"id$|key|code|sku|item|product|user|page|time|date|day|ts$|at$", re.I)
-_NAMES_MONEY = re.compile(r"(\w+_)?(amount|paid|price|revenue|value|total|gmv|margin|profit|discount|tax)(_\w+)?")
+_NAMES_MONEY = re.compile(
+    r"(\w+_)?(amount|paid|price|revenue|value|total|gmv|margin|profit|discount|tax|subtotal)(_\w+)?"
+)
 _CLOCK_SLACK_MS = 300_000  # an event is not later than its arrival, so a clock that is faster than this is wrong
 
 
@@ -79,8 +81,10 @@ def parse_events(body: bytes, lineup: Lineup) -> tuple[int, list[Event], list[Fi
     for posted in _alike_rows("events", posted_rows):
         label = posted.rows[0]["label"]
         settings = config.events.get(label, EventSettings())
-        amount = settings.amount or AMOUNT
+        amount = AMOUNT if settings.amount == NO_COLUMN else settings.amount or AMOUNT
         for at, typed in _typed_events(posted, config, settings):
+            if typed["time"] is None and (typed["order_id"] or "").startswith(MADE_UP_ORDER):
+                typed["order_id"] += f" {now}"  # or the same basket on another day would be a repeat
             time = now if typed["time"] is None else round(typed["time"] * 1000 * clock.DAY_SECONDS)
             typed["time"] = now if time > now + _CLOCK_SLACK_MS else time
             if typed["status"] == SALE and typed["user"] and typed["item"]:
@@ -121,7 +125,7 @@ def _logged_names(config: Config) -> dict[str, str]:
     names = {"page": roles.page, "item": roles.item, "user": roles.user or "user_id", "time": roles.time or "time"}
     names |= {role: name for role, name in (("visitor", roles.visitor), ("product", roles.product)) if name}
     names |= {name: name for name in ("event_id", "order_id", "quantity")}
-    return names | {"line": "line_id", "price": roles.price or "price", "status": POSTED_AS}
+    return names | {"line": "line_id", "price": roles.price or "price", "status": POSTED_AS, "state": POSTED_STATE}
 
 
 def _is_money(name: str, value: Any) -> bool:

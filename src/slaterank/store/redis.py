@@ -125,11 +125,10 @@ class RedisStore:
                     f"The store {self.name} refuses the password. Put the whole URL in SLATERANK_STORE."
                 ) from None
             check_layout(self.name, layout)
-            if layout == 1:
+            if layout < LAYOUT:  # one of the first that came back empty has no such key, and may have items
                 items = self._writer.scan_iter(f"{_PREFIX}items:*", count=1_000)
                 for part in _in_parts([key.removeprefix(f"{_PREFIX}items:".encode())] for key in items):
                     self._run(_NUMBER, uuid.uuid4().hex, *part)
-            if layout < LAYOUT:
                 self._writer.set(f"{_PREFIX}layout", LAYOUT)
 
     def read(self, user: str | None, lengths: Mapping[str, int], before: int) -> Stored:

@@ -31,14 +31,14 @@ _NUMBERED_CHANGES = (  # what layout 2 adds
     """UPDATE items SET number = numbered.number
        FROM (SELECT id, row_number() OVER () AS number FROM items) numbered WHERE items.id = numbered.id""",
     "CREATE INDEX changes ON items (number)",
-    "CREATE TABLE store (epoch TEXT NOT NULL)",
+    "CREATE TABLE store (epoch TEXT NOT NULL, filled INTEGER NOT NULL)",
 )
 # `json_patch` is JSON Merge Patch (RFC 7396): a null removes its field.
 _WRITE_ITEM = """INSERT INTO items VALUES (?1, json_patch('{}', ?2), ?3)
                  ON CONFLICT (id) DO UPDATE SET fields = json_patch(fields, ?2), number = ?3"""
 _WRITE_USER = """INSERT INTO users VALUES (?1, json_patch('{}', ?2), ?3)
                  ON CONFLICT (id) DO UPDATE SET fields = json_patch(fields, ?2), written_day = ?3"""
-_READ_MARK = "SELECT epoch, (SELECT coalesce(max(number), 0) FROM items) FROM store"
+_READ_MARK = "SELECT epoch, (SELECT coalesce(max(number), 0) FROM items), filled FROM store"
 _READ_ITEMS = """SELECT CAST(fields AS BLOB) FROM json_each(?) AS wanted
                  LEFT JOIN items ON items.id = wanted.value ORDER BY wanted.key"""
 _READ_HISTORY = """SELECT item FROM events WHERE user = ? AND label = ? AND time < ?
@@ -106,7 +106,8 @@ class SqliteStore:
                 database.executemany(_WRITE_USER, [(*patch, today) for patch in patches])
 
     def mark_filled(self) -> None:
-        """A file that has any item counts as filled, since nothing empties a file by itself."""
+        with self._transaction(writes=True) as database:
+            database.execute("UPDATE store SET filled = (SELECT coalesce(max(number), 0) FROM items)")
 
     def add_events(self, events: Sequence[Event]) -> None:
         today = clock.today()
@@ -138,12 +139,12 @@ class SqliteStore:
             marks = (f"PRAGMA application_id={_APPLICATION_ID}", f"PRAGMA user_version={LAYOUT}")
             for statement in (*(_TABLES if is_new else ()), *_NUMBERED_CHANGES, *marks):
                 database.execute(statement)
-            database.execute("INSERT INTO store VALUES (?)", [uuid.uuid4().hex])
+            database.execute("INSERT INTO store SELECT ?, count(*) FROM items", [uuid.uuid4().hex])
 
     def _mark(self, database: sqlite3.Connection) -> Mark:
         """A copy that is renamed into place has the same epoch inside, so the inode counts too."""
-        epoch, number = database.execute(_READ_MARK).fetchone()
-        return Mark(f"{epoch}-{self._connections.inode}", number, filled=int(number > 0))
+        epoch, number, filled = database.execute(_READ_MARK).fetchone()
+        return Mark(f"{epoch}-{self._connections.inode}", number, filled)
 
     @contextmanager
     def _transaction(self, writes: bool) -> Iterator[sqlite3.Connection]:

@@ -1,13 +1,14 @@
 """docs/rules.md shows real output."""
 
 import re
-import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 import yaml
 from fastapi.testclient import TestClient
 
+import slaterank as sr
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from tests import tiny
@@ -27,9 +28,10 @@ def output(client, example):
 
 
 def serving_a_tiny_model(folder):
-    return TestClient(
-        create_app(Settings(tiny.with_rank(shutil.copytree(ROOT / "tests/formats/v2/exported", folder), rules=[])))
-    )
+    """Without its evidence on prices, since the examples' span more than it has seen sell."""
+    ranker = sr.load(ROOT / "tests/formats/v2/exported").internal
+    sr.Model(replace(ranker, price_evidence={})).save(folder)
+    return TestClient(create_app(Settings(tiny.with_rank(folder, rules=[]))))
 
 
 def test_each_example_gives_its_output(tmp_path):

@@ -146,29 +146,30 @@ def test_rules_look_ahead_on_a_long_page(model):
     assert all(entry["item"] >= 100 for entry in placed[::2]) and not any(entry["breaks_rule"] for entry in placed)
 
 
-def test_two_caps_a_quota_and_reserved_slots_are_met_where_one_descent_gives_up():
-    """An integer program shows that each of these pages can meet all four."""
-    for seed in (21, 22, 51, 74, 109, 134, 135):
-        rng = np.random.default_rng(seed)
+def meets_two_caps_a_quota_and_reserved_slots(seed):
+    rng = np.random.default_rng(seed)
 
-        def skewed(values, rng=rng):
-            weights = 1 / np.arange(1, values + 1) ** rng.choice([0.5, 1])
-            return 1 + rng.choice(values, 30, p=weights / weights.sum())
+    def skewed(values):
+        weights = 1 / np.arange(1, values + 1) ** rng.choice([0.5, 1])
+        return 1 + rng.choice(values, 30, p=weights / weights.sum())
 
-        rules = [
-            Rule(column="paid", values=[1], slots=[3, 8, 15]),
-            Rule(column="new", values=[1], at_least=3, top=10),
-            Rule(column="brand", at_most=1, within=int(rng.choice([3, 4]))),
-            Rule(column="seller", at_most=2, within=int(rng.choice([5, 6, 8]))),
-        ]
-        keys = [
-            own.astype(np.int32)[:, None] for own in (rng.random(30) < 0.15, rng.random(30) < 0.2, skewed(8), skewed(6))
-        ]
-        constraints = replace(Constraints.none(30), rules=rules, keys=keys, applies=np.ones((30, 4), bool))
-        assert (
-            len(LookAhead(StackRules(constraints, np.arange(30)[None], np.ones((1, 30), bool), np.array([20]))).kept)
-            == 4
-        )
+    rules = [
+        Rule(column="paid", values=[1], slots=[3, 8, 15]),
+        Rule(column="new", values=[1], at_least=3, top=10),
+        Rule(column="brand", at_most=1, within=int(rng.choice([3, 4]))),
+        Rule(column="seller", at_most=2, within=int(rng.choice([5, 6, 8]))),
+    ]
+    keys = [
+        own.astype(np.int32)[:, None] for own in (rng.random(30) < 0.15, rng.random(30) < 0.2, skewed(8), skewed(6))
+    ]
+    constraints = replace(Constraints.none(30), rules=rules, keys=keys, applies=np.ones((30, 4), bool))
+    guide = LookAhead(StackRules(constraints, np.arange(30)[None], np.ones((1, 30), bool), np.array([20])))
+    return len(guide.kept) == len(rules)
+
+
+def test_restarts_find_the_pages_on_which_one_descent_gives_up():
+    """An integer program shows that each of these can meet all four rules."""
+    assert all(map(meets_two_caps_a_quota_and_reserved_slots, (9, 14, 21, 22, 51, 74, 109, 134, 135, 137, 140)))
 
 
 def test_a_pin_counts_for_the_rules(model):

@@ -17,7 +17,7 @@ _ALL_RULES_BUDGET = 12_000
 _SUBSETS_BUDGET = 4_000
 _REPLANNING_BUDGET = 8_000
 _RESTART_PAGES = 3  # an attempt gets so many times the checks of one whole page
-_NOISE = 0.3  # of the urgencies, after a restart
+_NOISE = 0.6  # of the urgencies, after a restart
 _KEYS_PER_CHECK = 1_500  # a check of so many values costs as much as the call itself
 
 

@@ -37,6 +37,7 @@ NAMES = {  # in order of preference
         *(stem + _ID for stem in _ITEMS.split("|")),
         "item|sku|product|asin|article|listing|offer|doc",
         r"\w+_(sku|asin)",
+        "variant" + _ID,
     ],
     "upstream_rank": [f"({EARLIER_STAGE})_?(rank|ranking)", "upstream_(position|pos|order)"],
     "position": [
@@ -51,7 +52,10 @@ NAMES = {  # in order of preference
         "(event|request|search|impression|view|log|page|shown|served|seen|logged|viewed)_(time|timestamp|ts|date|at)",
         "date|dt|ds|day",
     ],
-    "price": ["price", "(item|unit|sale|selling|current|final|offer|product)_price|price_[a-z]{3}|price_cents"],
+    "price": [
+        "price",
+        "(item|unit|sale|selling|current|final|offer|product|shelf|shown|displayed)_price|price_[a-z]{3}|price_cents",
+    ],
     "weight": ["(sample|sampling|row|importance)_weight"],
     "shuffled": ["(is_|was_)?(shuffled?|randomi[sz]ed|random(_order)?)(_(bool|flag))?"],
     "revenue": [],  # `init` only offers it

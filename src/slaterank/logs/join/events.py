@@ -33,7 +33,7 @@ def load_events(
     _choose_ids(database, name, table, pages)
     database.run(f"UPDATE {name} SET user = NULL WHERE user = $guest", guest=guest)
     settle_events(database, name)
-    table.report(amount=reader.amount)
+    table.report(amount=reader.amount, order_id=reader.order_id)
 
 
 def clock_slack(database: Database, at: int, table: Table, pages: Table) -> float:

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 _MOST = 0.8  # of the orders that could show a pattern
 _FEWEST_ORDERS = 3  # that show one, where no prices confirm it
 _NEAR = 0.3  # in logarithms: an amount this near a price is that price, give or take a discount or the shipping
+_NEAR_A_UNIT = 0.15  # the same, of one unit's price. Two units under a deep discount must not pass for one
 _ELSEWHERE = -1  # as the row of an order that has none among these pages
 
 
@@ -113,12 +114,15 @@ def sum_amounts(database: Database, at: int, label: str, slack: float) -> dict[s
 
 
 def _are_unit_prices(database: Database) -> bool:
-    """Whether the lines of several units mostly have one unit's price as their amount."""
-    share = database.value(
-        f"""SELECT avg((abs(ln(amount / unit_price)) < {_NEAR})::INT) FROM lines
-            WHERE units > 1 AND amount > 0 AND unit_price > 0"""
+    """Whether the lines of several units mostly have the amount that one unit has. A few lines must match exactly."""
+    ((lines, near, exact),) = database.rows(
+        f"""WITH priced AS (
+                SELECT units, ln(amount / unit_price) AS paid FROM lines WHERE amount > 0 AND unit_price > 0),
+            one_unit AS (SELECT coalesce(median(paid), 0) AS usual FROM priced WHERE units = 1)
+            SELECT count(*), count(*) FILTER (abs(paid - usual) < {_NEAR_A_UNIT}), count(*) FILTER (abs(paid) < 0.001)
+            FROM priced, one_unit WHERE units > 1"""
     )
-    return share is not None and share >= _MOST
+    return bool(lines and (near if lines >= _FEWEST_ORDERS else exact) >= _MOST * lines)
 
 
 def _list_baskets(database: Database) -> None:

@@ -8,42 +8,48 @@ from functools import partial
 
 import polars as pl
 
+from slaterank import limits
 from slaterank.config.events import AMOUNT, Event
 from slaterank.errors import DataError, nearest
-from slaterank.io.cast import BadRow, id_column, id_lists, number_column, time_column
+from slaterank.io.cast import BadRow, id_column, id_lists, number_column, refuse, time_column
 from slaterank.io.columns import Cast, Column
 from slaterank.io.discovery import SERVER_PART
+from slaterank.io.formats.in_memory import PostedRows
 from slaterank.io.formats.raw import find_name
 from slaterank.io.notation import Notation
 from slaterank.io.reading import is_stored, whole_files
 from slaterank.io.typed import TypedReader
 from slaterank.logs.guess.sample import words
 from slaterank.logs.pages import key_column
-from slaterank.logs.tables.roles import Table
+from slaterank.logs.tables.roles import NO_COLUMN, Table
 from slaterank.logs.tables.statuses import REFUND, SALE, Statuses
 
 log = logging.getLogger(__name__)
 
 POSTED = "posted"  # the server's digest of an event as it was sent, by which a retry is known
 POSTED_AS = "posted_as"  # what the server took its status for
+POSTED_STATE = "posted_state"  # its statuses as they were written
 BASKET = "@basket"  # as the line of an item whose order listed several under one amount
+MADE_UP_ORDER = "basket "  # starts the id of such an order, if it has none
 DETAILS = {  # by their usual names
     "event_id": "(event|message|insert)_?(id|uuid)",
-    "order_id": "(order|transaction|purchase|invoice)_?(id|no|number)",
+    "order_id": "(order|transaction|purchase|invoice|receipt|booking)_?(id|no|nr|num(ber)?|ref(erence)?|key|code|uuid)",
     "line": "((order_)?line(_item)?|order_item)_?(id|no|number)|size|variant(_id)?",
     "quantity": "(item_)?(quantity|qty)|units",
     POSTED: POSTED,
     POSTED_AS: POSTED_AS,
+    POSTED_STATE: POSTED_STATE,
 }
 SCHEMA = pl.Schema(
     {
         **dict.fromkeys(("page", "item", "user", "visitor", "product"), pl.String),
         **dict.fromkeys(("time", "amount", "price", "quantity"), pl.Float64),
-        **dict.fromkeys(("event_id", "order_id", "line", POSTED, "status"), pl.String),
+        **dict.fromkeys(("event_id", "order_id", "line", POSTED, "status", "state"), pl.String),
         "file": pl.Int64,
         "row": pl.Int64,  # in its batch
     }
 )
+_NAMES_AN_AMOUNT = re.compile(r"((line|order|item|net|gross|total)_)*(amount|paid|revenue|value|(sub)?total|gmv)")
 _NAMES_ORDERS = re.compile(r"order|purchas|sale|buy|bought|transaction|book|conver|checkout|paid")
 
 
@@ -78,7 +84,9 @@ class EventReader:
                 status = (
                     pl.coalesce(POSTED_AS, self.statuses.of(typed)) if POSTED_AS in frame else self.statuses.of(typed)
                 )
-                frame = self._one_item_a_row(frame.with_columns(status=status, file=number, row=pl.int_range(pl.len())))
+                state = pl.coalesce(frame.get_column(POSTED_STATE, default=None), self.statuses.as_written(typed))
+                frame = frame.with_columns(status=status, state=state, file=number, row=pl.int_range(pl.len()))
+                frame = self._one_item_a_row(frame)
                 frame = _with_absent_candidates_filled(frame, table)
                 likeliest = {role: pl.col(f"{role}:0") for role, names in table.choices.items() if len(names) > 1}
                 absent = {name: None for name in SCHEMA if name not in frame and name not in likeliest}
@@ -88,10 +96,23 @@ class EventReader:
 
     def _amount_column(self, name: str | None) -> str | None:
         table = self.table
-        found = find_name(name, table.names) if name else None
-        if name and table.names and not found and name != AMOUNT:
+        if not name or name == NO_COLUMN or not table.names:
+            return None
+        if found := find_name(name, table.names):
+            return found
+        if name != AMOUNT:
             raise DataError(f"{table.origin} has no column '{name}' for the amount. {nearest(name, table.names)}")
-        return found
+        likely = [own for own in table.names if _NAMES_AN_AMOUNT.fullmatch(words(own))]
+        if likely and not isinstance(table.source, PostedRows):  # the server logs it, and the config can still name it
+            raise DataError(
+                f"{table.origin} has no column '{AMOUNT}', but '{likely[0]}' may be what was paid. Name it in the"
+                f" config as events.{table.name}.amount, or write `{NO_COLUMN}` there to go by the shown prices."
+            )
+        return None
+
+    @property
+    def order_id(self) -> str | None:
+        return self._columns["order_id"].name if "order_id" in self._columns else None
 
     def _find_columns(self) -> dict[str, Column]:
         """No user's name is among the keys, so none enters the SQL."""
@@ -101,11 +122,12 @@ class EventReader:
                 is_only = len(names) == 1
                 found[role if is_only else f"{role}:{at}"] = _role_column(role, name, is_only)
         if self.amount:
-            found["amount"] = number_column(self.amount, optional=self.amount == AMOUNT)
+            found["amount"] = _bounded_column(self.amount, optional=self.amount == AMOUNT)
         free = [name for name in self.table.names if name not in (self.amount, *self.table.roles.values())]
         for detail, pattern in DETAILS.items():
-            for at, name in enumerate(name for name in free if re.fullmatch(pattern, words(name))):
-                column = (number_column if detail == "quantity" else key_column)(name, optional=True)
+            usual = [name for name in free if re.fullmatch(pattern, words(name))]
+            for at, name in enumerate(dict.fromkeys([*(self.table.given(detail) or ()), *usual])):
+                column = (_bounded_column if detail == "quantity" else key_column)(name, optional=True)
                 found[f"{detail}/{at}" if at else detail] = column
         return found
 
@@ -113,7 +135,9 @@ class EventReader:
         for key in [key for key, dtype in frame.schema.items() if dtype == pl.List]:
             if self.amount and (frame[key].list.len() > 1).any():
                 if "order_id" not in frame:  # its lines must be found again, to share the amount
-                    frame = frame.with_columns(order_id=pl.format("basket {}", frame.drop("file", "row").hash_rows()))
+                    frame = frame.with_columns(
+                        order_id=pl.format(MADE_UP_ORDER + "{}", frame.drop("file", "row").hash_rows())
+                    )
                 frame = frame.with_columns(line=pl.lit(BASKET))
             frame = frame.explode(key)
         return frame
@@ -142,6 +166,17 @@ def _role_column(role: str, name: str, is_only: bool) -> Column:
     if role == "time":
         return time_column(name)
     return (number_column if role == "price" else key_column)(name, optional=True)
+
+
+def _bounded_column(name: str, optional: bool) -> Column:
+    plain = number_column(name, optional=optional)
+
+    def cast(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
+        numbers = plain.cast(series, column, notation)
+        refuse(numbers.abs() > limits.AMOUNT, f"is over the limit of {limits.AMOUNT:g}. If unknown, leave it empty")
+        return numbers
+
+    return replace(plain, cast=cast)
 
 
 def _baskets(series: pl.Series, column: Column, notation: Notation) -> pl.Series:

@@ -4,6 +4,8 @@ from slaterank.io.database import Database
 from slaterank.logs.tables.statuses import CANCELLED, NO_SALE, REFUND, RETURNED, SALE, UNKNOWN
 
 _RETRY_DAYS = 1 / 24  # within which an event without an id is a retry, and no second purchase
+_MOST = 0.8
+_FEWEST_CHANGES = 2  # one may be a shopper's second order
 _LINE = "order_id, item, line"
 
 
@@ -21,6 +23,7 @@ def settle_events(database: Database, table: str) -> None:
                     QUALIFY time - lag(time) OVER (PARTITION BY posted, item ORDER BY time, rowid) <= {_RETRY_DAYS})"""
         )
     if statuses:
+        orders += _link_changes_without_ids(database, table)
         _apply_statuses(database, table)
     if orders:
         _drop_repeated_lines(database, table)
@@ -31,6 +34,29 @@ def _keep_first(database: Database, table: str, among: str, alike: str, order: s
         f"""DELETE FROM {table} WHERE rowid IN (
                 SELECT rowid FROM {table} WHERE {among}
                 QUALIFY rank() OVER (PARTITION BY {alike} ORDER BY {order}) > 1)"""
+    )
+
+
+def _link_changes_without_ids(database: Database, table: str) -> int:
+    """Where cancelled and returned rows mostly repeat an earlier sale, they are changes of it. Such rows get one id."""
+    is_change = f"e.order_id IS NULL AND e.status IN ('{CANCELLED}', '{RETURNED}')"
+    database.run(
+        f"""CREATE OR REPLACE TABLE changes AS
+            SELECT e.rowid AS change, s.id AS sale FROM {table} e
+            ASOF LEFT JOIN (SELECT rowid AS id, * FROM {table} WHERE order_id IS NULL AND status = '{SALE}') s
+                ON e.user = s.user AND e.item = s.item AND coalesce(e.amount, 0) = coalesce(s.amount, 0)
+                AND e.time >= s.time
+            WHERE {is_change}"""
+    )
+    ((changes, linked),) = database.rows("SELECT count(*), count(sale) FROM changes")
+    if linked < max(_FEWEST_CHANGES, _MOST * changes):
+        return 0
+    return int(
+        database.value(
+            f"""UPDATE {table} SET order_id = 'sale ' || sale
+                FROM (SELECT DISTINCT unnest([change, sale]) AS id, sale FROM changes WHERE sale IS NOT NULL)
+                WHERE {table}.rowid = id"""
+        )
     )
 
 
@@ -53,11 +79,12 @@ def _apply_statuses(database: Database, table: str) -> None:
 
 
 def _drop_repeated_lines(database: Database, table: str) -> None:
-    """A line that comes again later, or in another export, counts once. Two at one time, such as two sizes, both count.
+    """A line that comes again later, in another export or with another status counts once.
 
+    Two that are alike in all that, such as two sizes, both count.
     One unit may come back today and another next week, so a refund is a repeat only within the same day.
     """
-    first_sent = "(time, if(posted IS NULL, file, 0))"
+    first_sent = "(time, if(posted IS NULL, file, 0), state)"
     is_sale = f"order_id IS NOT NULL AND status IN ('{SALE}', '{UNKNOWN}')"
     _keep_first(database, table, is_sale, f"{_LINE}, amount", first_sent)
     is_refund = f"order_id IS NOT NULL AND status = '{REFUND}'"

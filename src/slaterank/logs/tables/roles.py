@@ -13,6 +13,7 @@ from functools import cached_property
 
 import polars as pl
 
+from slaterank import clock
 from slaterank.config import Config, Csv
 from slaterank.errors import ConfigError, DataError, nearest
 from slaterank.io.cast import id_column, raw_column, time_column
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 PAGES = "pages"  # these name their tables in `--column`, as each label does its events
 ITEMS = "items"
 USERS = "users"
-ROLES = ("page", "item", "user", "time", "position", "price", "visitor", "product")
+ROLES = ("page", "item", "user", "time", "position", "price", "visitor", "product", "order_id", "quantity")
 _ROLES_OF = {  # in the order in which they claim their columns
     PAGES: ("product", "visitor", "item", "position", "page", "user", "time", "price"),
     ITEMS: ("product", "item", "time", "price"),
@@ -38,7 +39,8 @@ _ROLES_OF = {  # in the order in which they claim their columns
 _ROLES_OF_EVENTS = ("product", "visitor", "item", "page", "user", "time", "price")
 _NEVER_GUESSED = ("product", "visitor")
 _WIDER_THAN_A_PAGE = re.compile(r"session|visit|query|q_?id|group|list|view")
-_NO_COLUMN = "none"  # as a name in `--column`
+NO_COLUMN = "none"  # as a name in `--column`
+_POSTED_DAYS_LATE = 3
 _CANDIDATES = 4  # per role
 _TIME_ENDING = r"\w+_(time|timestamp|ts|datetime|date|at)"
 _NAMES_A_LOAD = re.compile(r"_?(load|ingest|import|export|insert|sync|extract|etl|process|fivetran|airbyte)\w*")
@@ -75,7 +77,7 @@ class Table:
         self._pages = pages
         self.choices: dict[str, list[str]] = {}
         for role in _ROLES_OF.get(name, _ROLES_OF_EVENTS):
-            given = self._given(role)
+            given = self.given(role)
             if found := self._guessed(role) if given is None else given:
                 self.choices[role] = found
 
@@ -114,16 +116,19 @@ class Table:
         known = [*self.naming.given(key), *self.naming.given(f"{self.name}.{key}"), *self._expected(key)]
         return bool(named(key, cells)) or not cells.isdisjoint(map(fold, known))
 
-    def _given(self, role: str) -> list[str] | None:
-        """None if `--column` says nothing of this table. A role alone holds for each table that has the column."""
+    def given(self, role: str) -> list[str] | None:
+        """None if nothing was said of this table. A role alone holds for each table that has the column."""
         own = self.naming.given(f"{self.name}.{role}")
         found = self._spelled(own or self.naming.given(role))
-        if found or own == [_NO_COLUMN]:
+        if found or own == [NO_COLUMN]:
             return found[:1]
         if own and self.names:
             problem = f"{self.origin} has no such column. {nearest(own[0], self.names)}"
             raise ConfigError(f"--column {self.name}.{role}={own[0]}: {problem}")
-        return None
+        event = self.naming.config.events.get(self.name) if self.naming.config else None
+        return (
+            self._spelled([name for own, name in (event.columns or {}).items() if own == role] if event else []) or None
+        )
 
     def _expected(self, role: str) -> list[str]:
         config = self.naming.config
@@ -149,7 +154,7 @@ class Table:
         return name not in self.roles.values()
 
     def _usual_times(self) -> list[str]:
-        """An event's may be named after its label, or be a file's only one. A posted event needs none."""
+        """An event's may be named after its label, or be a file's only one."""
         usual = named("time", self.names)
         if self.name in (ITEMS, USERS):
             return [*(name for name in self.names if _NAMES_A_VERSION.fullmatch(words(name))), *usual]
@@ -159,7 +164,16 @@ class Table:
         own.sort(key=lambda name: words(name).startswith("created_"))
         if self.name == PAGES:
             return usual
-        return [*usual, *own] or (times if len(times) == 1 and not isinstance(self.source, PostedRows) else [])
+        return [*usual, *own] or (times if len(times) == 1 and self._may_be_the_time(times[0]) else [])
+
+    def _may_be_the_time(self, name: str) -> bool:
+        """A posted event needs no time, so its only one may be another, such as when its user signed up."""
+        if not isinstance(self.source, PostedRows):
+            return True
+        with suppress(DataError):
+            days = self._first_values(time_column(name))
+            return has_time_of_day(days) and bool((days > clock.today() - _POSTED_DAYS_LATE).all())
+        return False
 
     def _has_time_of_day(self, name: str) -> bool:
         with suppress(DataError):

@@ -27,6 +27,7 @@ _MEANINGS = {
         r"purchased?|order(ed)?|sale|sold|buy|bought|transaction|booked|booking|paid|complete(d)?|closed|done|ok"
         r"|success(ful)?|succeeded|confirmed|approved|accepted|authori[sz]ed|captured|settled|invoiced|placed|created"
         r"|new|open|active|pending|processing|processed|on_hold|holded|packed|dispatched|in_transit|delivered"
+        r"|preparing|in_progress|received|(awaiting|ready_for|out_for)_(shipment|fulfil?lment|pickup|delivery)"
         r"|(un|partially_)?(shipped|fulfilled)|partial|partially_(refunded|returned|paid)"
     ),
 }
@@ -61,6 +62,10 @@ class Statuses:
             gravity = {value: _GRAVEST_FIRST.index(self._meaning(column.name, value)) for value in counts}
             gravest = pl.select(pl.min_horizontal(gravest, values.replace_strict(gravity))).to_series()
         return pl.Series(_GRAVEST_FIRST).gather(gravest)
+
+    def as_written(self, typed: pl.DataFrame) -> pl.Series | None:
+        keys = [column.key for column in self.columns if _NAMES_A_STATUS.fullmatch(words(column.name))]
+        return typed.select(pl.concat_str(keys, separator=" ", ignore_nulls=True)).to_series() if keys else None
 
     def doubt(self, trusts_one_value: bool = True) -> str | None:
         """Of the rows read so far. A column with one value throughout sets no row apart."""
