@@ -1,6 +1,8 @@
 """The whole product in one command, on a simulated shop."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -96,12 +98,22 @@ def _show_nights(out: Path) -> None:
     shop = out / "shop"
     remove_tree(shop)
     first_day = DAYS + 2  # after the validation and the test day
-    with clock.simulated(out / "clock") as set_time:
+    log.info(f"\nDeploying the model, and running {_NIGHTS} nights of the daily job.")
+    with clock.simulated(out / "clock") as set_time, _only_errors():
         set_time(days.night_of(first_day))
         slaterank.deploy(out / "model", shop)
-        for day in range(first_day, first_day + _NIGHTS):
+        for day in range(first_day, first_day + _NIGHTS + 1):  # a day is learned in the second night after it
             days.visit(world, Model(open_model(shop, trained=True)), day, _PAGES_A_DAY).write(shop)
-            set_time(days.night_of(day + 2))
+            set_time(days.night_of(day + 1))
             slaterank.daily(shop)
         print(f"\n`slaterank status`, after {_NIGHTS} nights of `slaterank daily`:")
         deployments.status(str(shop))
+
+
+@contextmanager
+def _only_errors() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -120,7 +120,8 @@ def _show_arms(arms: list[Json], comparisons: list[Json]) -> None:
         change = f" ({arm['change'][key]:+.0%})" if key in arm["change"] else ""
         return show.number(arm[key], _FACTORS[key]) + change
 
-    print(f"\nThe last {arms[0]['days']} good days, with the change from as many days before:")
+    span = "good day" if arms[0]["days"] == 1 else f"{arms[0]['days']} good days"
+    print(f"\nThe last {span}, with the change from the {span} before:")
     header = ["arm", "GMV a page", "= clicks a page", "× conversion", "× order value"]
     show.table(header, [(arm["arm"], *(cell(arm, key) for key in _FACTORS)) for arm in arms])
     for own in (own for own in comparisons if own["lift"] is not None):

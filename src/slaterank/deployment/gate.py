@@ -23,7 +23,7 @@ from slaterank.evaluation.gate import (
 )
 from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.sums import interval
-from slaterank.io.reading import Fetched, fetched
+from slaterank.io.reading import Fetched, Split, fetched
 from slaterank.io.storage import Place
 from slaterank.logs.pages import Log, Pages
 from slaterank.model.batch import FileOffers, ranking_columns
@@ -44,7 +44,8 @@ def judge(deployment: Deployment, new: Ranker, live: Ranker, held_out: Place | N
     pages = _sampled_requests(deployment, new, live)
     predicts_better = False
     if held_out:
-        evaluation = evaluate_log(new, held_out, Question(baseline=live, for_gate=True), workers)
+        pages_file = Fetched("the held-out pages", [Split(held_out)])
+        evaluation = evaluate_log(new, pages_file, Question(baseline=live, for_gate=True), workers)
         of_first_label, predicts_better = _first_label(evaluation)
         findings = [of_first_label, *_calibration(evaluation)]
         for check in new.config.checks:

@@ -11,6 +11,7 @@ from slaterank.io.scratch import scratch_folder
 
 MEMORY_LIMIT = "1GB"  # of DuckDB's own buffers; beyond it, work spills to the temporary folder
 _THREADS = 4  # at most, since each needs a share of that memory
+_LOADED_BYTES = 16 << 20  # at a time. Each statement costs some 10 ms, however few its rows
 _BATCH_ROWS = 65_536
 
 
@@ -20,7 +21,7 @@ class Database:
 
     def load(self, table: str, frames: Iterable[pl.DataFrame]) -> None:
         """Append frames that have one schema, creating the table at the first."""
-        for frame in frames:
+        for frame in _gathered(frames):
             self._connection.register("incoming", frame.to_arrow())
             self._connection.execute(f"CREATE TABLE IF NOT EXISTS {table} AS SELECT * FROM incoming LIMIT 0")
             self._connection.execute(f"INSERT INTO {table} SELECT * FROM incoming")
@@ -42,6 +43,20 @@ class Database:
             yield pl.DataFrame(reader.schema.empty_table())
         for batch in reader:
             yield pl.DataFrame(batch)
+
+
+def _gathered(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    waiting = []
+    size = 0.0
+    for frame in frames:
+        waiting.append(frame)
+        size += frame.estimated_size()
+        if size > _LOADED_BYTES:
+            yield pl.concat(waiting, how="vertical_relaxed", rechunk=True)
+            waiting = []
+            size = 0
+    if waiting:
+        yield pl.concat(waiting, how="vertical_relaxed", rechunk=True)
 
 
 @contextmanager

@@ -129,25 +129,29 @@ def _list_baskets(database: Database) -> None:
     """The orders of several items. One export may be unlike the others, so a pattern may also be a single day's."""
 
     def holds(condition: str, among: str, fewest: int) -> str:
-        scopes = ("()", "(PARTITION BY day)")
-        counts = [[f"count(*) FILTER ({own}) OVER {scope}" for own in (condition, among)] for scope in scopes]
-        return " OR ".join(f"{fitting} >= greatest({_MOST} * {all_}, {fewest})" for fitting, all_ in counts)
+        fitting, all_ = (f"count(*) FILTER ({own})" for own in (condition, among))
+        on_the_day = f"{fitting} >= greatest({_MOST} * {all_}, {fewest})"
+        return f"{on_the_day} OR sum({fitting}) OVER () >= greatest({_MOST} * sum({all_}) OVER (), {fewest})"
 
     database.run(
         f"""CREATE TABLE baskets AS
-            WITH several AS (
+            WITH several AS MATERIALIZED (
                 SELECT basket, min(day) AS day, max(amount) AS total, avg(unit_price) AS mean_price,
-                       count(DISTINCT amount) = 1 AND total > 0 AS is_alike, bool_or(may_be_refused) AS may_be_refused,
+                       coalesce(min(amount) = total AND total > 0, false) AS is_alike,
+                       bool_or(may_be_refused) AS may_be_refused,
                        coalesce(bool_or(is_listed), false) AS is_listed, count(unit_price) = count(*) AS is_priced,
                        coalesce(bool_and(abs(ln(if(amount > 0, amount, NULL) / (units * unit_price))) < {_NEAR}), false)
                            AND abs(ln(greatest(total, 1e-9) / sum(units * unit_price))) > 0.01 AS fits_lines,
                        abs(ln(greatest(total, 1e-9) / sum(units * unit_price))) < {_NEAR} AS fits_total
-                FROM lines GROUP BY basket HAVING count(DISTINCT item) > 1)
-            SELECT * REPLACE (fits_lines AND NOT (is_proven AND is_priced AND fits_total) AS fits_lines) FROM (
-                SELECT *, {holds("is_alike AND NOT fits_lines", "NOT (is_alike AND fits_lines)", _FEWEST_ORDERS)}
-                              AS is_pattern,
-                       {holds("is_alike AND is_priced AND fits_total", "is_priced", 1)} AS is_proven
-                FROM several)"""
+                FROM lines GROUP BY basket HAVING min(item) < max(item)),
+            patterns AS (
+                SELECT day, {holds("is_alike AND is_priced AND fits_total", "is_priced", 1)} AS is_proven,
+                       {holds("is_alike AND NOT fits_lines", "NOT (is_alike AND fits_lines)", _FEWEST_ORDERS)}
+                           AS is_pattern
+                FROM several GROUP BY day)
+            SELECT s.* REPLACE (fits_lines AND NOT (is_proven AND is_priced AND fits_total) AS fits_lines),
+                   is_proven, is_pattern
+            FROM several s JOIN patterns p ON s.day IS NOT DISTINCT FROM p.day"""
     )
 
 

@@ -32,6 +32,7 @@ events:
     amount: null
     amount_per: null
     where: null
+    columns: null
     source: null
   order:
     window: 24h
@@ -39,6 +40,7 @@ events:
     amount: amount
     amount_per: null
     where: null
+    columns: null
     source: null
 groups:
   user:
