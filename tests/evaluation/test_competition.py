@@ -68,7 +68,7 @@ def test_pages_with_one_order_at_most_are_charged_by_default_and_independent_one
     assert (model.internal.exclusivity, charged.internal.exclusivity) == (0, 1)
     pages = charged.rank(log, explain=True)
     assert (pages["why_@competition"] < 0).all()
-    off = sr.Model(with_config(charged.internal, changed(charged.config, rank={"competition": 0})))
+    off = sr.Model(with_config(charged.internal, changed(charged.config, rank={"competition": 0.0})))
     assert "why_@competition" not in off.rank(log, explain=True)
 
 

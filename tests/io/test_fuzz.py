@@ -18,6 +18,12 @@ from tests.logs.test_convert import SAMPLES
 TRIALS = 50
 CPU_SECONDS = 150
 PEAK_BYTES = 2 << 30
+# A process inherits its parent's peak, so a small one stands between pytest and the one that is measured.
+PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
 SPLINTERS = [
     *(bytes([byte]) for byte in b'"\n\r,;|[]{}:#\\\0\xff- '),
     b"1e999",
@@ -58,7 +64,8 @@ def fuzz(folder, model):
 
 
 def test_damaged_files_give_only_our_own_errors(exported, tmp_path):
-    done = tiny.python("-m", "tests.io.test_fuzz", tmp_path, exported, cwd=Path(__file__).parents[2])
+    fuzzing = (sys.executable, "-m", "tests.io.test_fuzz", tmp_path, exported)
+    done = tiny.python("-c", PRINT_PEAK, *fuzzing, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr[-3000:]
     assert int(done.stdout) < PEAK_BYTES
 
@@ -66,4 +73,3 @@ def test_damaged_files_give_only_our_own_errors(exported, tmp_path):
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     fuzz(Path(sys.argv[1]), sr.load(sys.argv[2]))
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
