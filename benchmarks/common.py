@@ -32,7 +32,7 @@ from slaterank.workers import Workers
 T = TypeVar("T")
 RUNS = Path("runs")
 COMMAND = [sys.executable, "-m", "slaterank"]
-HELD_OUT_SEEDS = (100, 101, 102)  # shops that nothing is ever tuned on. Tune on seeds below 100
+HELD_OUT_SEEDS = (100, 101, 102)  # shops to report on. Tune on seeds below 100
 logging.getLogger("slaterank").setLevel(logging.ERROR)
 
 

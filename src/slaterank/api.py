@@ -273,7 +273,8 @@ def init(
     visitor: str | None = None,
 ) -> Config:
     """Look at a log, and give a config that trains on it. With `out`, it is also written there, with comments."""
-    from slaterank.logs.guess.draft import draft_config, write_draft
+    from slaterank.logs.guess.config_file import to_yaml, write_draft
+    from slaterank.logs.guess.draft import draft_config
 
     roles = {"page": page, "item": item, "position": position, "user": user, "time": time, "price": price}
     roles |= {
@@ -288,7 +289,7 @@ def init(
         write_draft(draft, Path(out))
     for warning in draft.warnings:
         logger.warning(warning)
-    return Config.load(out) if out else parse_config(draft.to_yaml(Path()), "the config")
+    return Config.load(out) if out else parse_config(to_yaml(draft, Path()), "the config")
 
 
 def simulate(

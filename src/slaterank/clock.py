@@ -8,6 +8,7 @@ from datetime import date, timedelta
 from pathlib import Path
 
 DAY_SECONDS = 86_400
+FINE_UNIX_UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3))  # from this size on, Unix time has so many units a second
 _VARIABLE = "SLATERANK_CLOCK"
 _EPOCH = date(1970, 1, 1)
 

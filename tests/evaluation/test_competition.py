@@ -7,10 +7,9 @@ from fastapi.testclient import TestClient
 
 import slaterank as sr
 from slaterank.config import changed
-from slaterank.decoding.competition import one_order_competition
+from slaterank.decoding.competition import cautious_competition, one_order_competition
 from slaterank.evaluation.competition import Competition, draws_for_lift
 from slaterank.evaluation.order_pairs import OrderPairs
-from slaterank.model.ranker import cautious_competition
 from slaterank.model.storing import with_config
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings

@@ -98,7 +98,8 @@ def init(
     visitor: Annotated[str | None, Option(help="The column that also names guests, such as a cookie.")] = None,
 ) -> None:
     """Look at a log, and write a config that trains on it."""
-    from slaterank.logs.guess.draft import draft_config, write_draft
+    from slaterank.logs.guess.config_file import write_draft
+    from slaterank.logs.guess.draft import draft_config
 
     roles = {"page": page, "item": item, "position": position, "user": user, "time": time, "price": price}
     roles |= {

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from slaterank.evaluation.examination import Examination
 from slaterank.evaluation.tradeoffs import ChargeEffect, Tradeoff
-from slaterank.model.ranker import Record
+from slaterank.model.parts import Record
 
 _BLUE = "#2563eb"
 _ORANGE = "#ea580c"

@@ -121,11 +121,11 @@ class ShuffleSums:
         gained = np.add.reduceat(
             predicted.pointwise * np.where(shuffled, theta - mean_theta(shuffled), 0)[:, None], starts
         )
-        luck = gained / (np.add.reduceat(predicted.pointwise * even_theta[:, None], starts) + 1e-30)
+        examination_gain = gained / (np.add.reduceat(predicted.pointwise * even_theta[:, None], starts) + 1e-30)
         strata = np.where(counts, 1 + _strata(pages, config, starts), 0)
         instruments = [
-            _centred(np.broadcast_to((is_shuffled & counts)[:, None], luck.shape), strata),
-            _centred(luck * is_shuffled[:, None], is_shuffled.astype(int)),
+            _centred(np.broadcast_to((is_shuffled & counts)[:, None], examination_gain.shape), strata),
+            _centred(examination_gain * is_shuffled[:, None], is_shuffled.astype(int)),
         ]
 
         own = cls.empty(gains.shape[1])
@@ -163,16 +163,16 @@ def _pooled(totals: np.ndarray) -> Competition:
     totals = totals[:, (totals[:, :, [_Y_LEVEL, _Z_LEVEL]] > 0).all(axis=(0, 2))]
     if not totals.shape[1]:
         return Competition(0, 0)
-    lost = -totals[..., _Z] / totals[..., _Z_LEVEL]
-    implied = totals[..., _Y] / totals[..., _Y_LEVEL] + lost
+    competition_loss = -totals[..., _Z] / totals[..., _Z_LEVEL]
+    independent_gain = totals[..., _Y] / totals[..., _Y_LEVEL] + competition_loss
     estimate = 0.5
     for _ in range(2):
-        weights = implied[0] / ((lost - estimate * implied)[1:].var(axis=0) + 1e-12)
-        strength = weights @ implied[0]
+        weights = independent_gain[0] / ((competition_loss - estimate * independent_gain)[1:].var(axis=0) + 1e-12)
+        strength = weights @ independent_gain[0]
         if strength <= 0:
             return Competition(0, 0)
-        estimate = weights @ lost[0] / strength
-    draws = estimate + (lost - estimate * implied) @ weights / strength
+        estimate = weights @ competition_loss[0] / strength
+    draws = estimate + (competition_loss - estimate * independent_gain) @ weights / strength
     information = 1 / (draws[1:].var() + 1e-8)
     return Competition(float(estimate * information), float(information), draws)
 

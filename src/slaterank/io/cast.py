@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from slaterank import limits
-from slaterank.clock import DAY_SECONDS
+from slaterank.clock import DAY_SECONDS, FINE_UNIX_UNITS
 from slaterank.errors import BadValue
 from slaterank.io import cells
 from slaterank.io.columns import Column
@@ -23,7 +23,7 @@ _SPELLED_NUMBER = r"^'[+-]?\d|^[+-]?[1-9]\d{0,2}([., \u00a0]\d{3})+([.,]\d+)?$|^
 _NAMES_IDS = re.compile(r"(?i:(^|[ _-])(ids?|skus?|uuid|asin|ean|gtin))$|[a-z]I[dD]$")
 _POINT_MAY_GROUP = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 _COMPACT_DATE = r"^20\d{6}(\d\d){0,3}$"
-_UNIX_UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (1e7, 1))  # from this size on, so many per second
+_UNIX_UNITS = (*FINE_UNIX_UNITS, (1e7, 1))  # smaller numbers count days
 _LAST_DAY = 100_000  # in the year 2243
 _SERIAL_DAYS = 25_569  # from a spreadsheet's day 0 to 1970
 _SERIAL_DATES = (36_526, 73_050)  # the years 2000 to 2099. As days since 1970, they would begin in 2070

@@ -14,7 +14,8 @@ from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.errors import ModelError
 from slaterank.io.arrays import Arrays, Buffer
 from slaterank.model.export_check import check_export
-from slaterank.model.ranker import Export, Ranker
+from slaterank.model.parts import Export
+from slaterank.model.ranker import Ranker
 from slaterank.model.tracing import quiet_libraries, trace
 from slaterank.nn.network import Network
 from slaterank.nn.relations import LIKENESS_SCALE

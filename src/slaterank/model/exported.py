@@ -1,27 +1,27 @@
 """Choosing what runs an exported model: ONNX Runtime, with the compiled module wherever that can do the same."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from slaterank.decoding.item_graphs import ItemGraphs
 from slaterank.decoding.native import library
 from slaterank.decoding.native.backend import checked_backend
 from slaterank.decoding.native.page import CompiledSearch
 from slaterank.decoding.onnx_backend import Graph, OnnxBackend
-from slaterank.decoding.scorer import Scorer
+from slaterank.decoding.pair_effects import PairEffects
+from slaterank.decoding.scorer import PositionBias, Scorer
+from slaterank.features.layout import Inputs, Layout
 from slaterank.model.migrations.graphs import earlier_backend
-
-if TYPE_CHECKING:
-    from slaterank.model.ranker import Ranker
+from slaterank.model.parts import Export, Record
 
 
-def open_exported(ranker: Ranker, threads: int | None) -> Scorer:
-    export = ranker.export
-    layout = ranker.encoder.layout
-    record = ranker.record
-    bias = ranker.position_bias
-    assert export
+def open_exported(
+    export: Export,
+    record: Record,
+    layout: Layout,
+    bias: PositionBias | None,
+    pair_effects: PairEffects,
+    sample: Inputs,
+    threads: int | None,
+) -> Scorer:
+    """The compiled module is used only if it scores the `sample` as the graphs do."""
     if record.graph_format:
         backend, bias = earlier_backend(record.graph_format, layout, export.graphs, record.int8, bias, threads)
     else:
@@ -29,10 +29,10 @@ def open_exported(ranker: Ranker, threads: int | None) -> Scorer:
         backend = OnnxBackend(layout, item_tower, Graph(export.graphs["step"], threads), record.int8)
     assert bias
 
-    scorer = Scorer(backend, layout, bias, ranker.pair_effects)
+    scorer = Scorer(backend, layout, bias, pair_effects)
     can_compile = record.int8 and export.step_weights and library.is_available()
     if can_compile and isinstance(backend, OnnxBackend):
-        native = checked_backend(layout, backend, export.step_weights, ranker.sample_rows())
+        native = checked_backend(layout, backend, export.step_weights, sample)
         if native:
             scorer.backend = native
             scorer.compiled_search = CompiledSearch(scorer, native)

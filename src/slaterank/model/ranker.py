@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from pydantic import BaseModel
 
 from slaterank.config import Config
 from slaterank.config.policy import Policy
-from slaterank.decoding.competition import ChargeRule
+from slaterank.decoding.competition import ChargeRule, cautious_competition
 from slaterank.decoding.decode import Search
 from slaterank.decoding.pair_effects import PairEffects
 from slaterank.decoding.price_evidence import PriceEvidence
@@ -23,58 +22,12 @@ from slaterank.features.block import Block
 from slaterank.features.columns import RuleColumn
 from slaterank.features.encoder import Encoded, Encoder
 from slaterank.features.layout import Inputs
-from slaterank.io.arrays import Arrays, Buffer
 from slaterank.io.notation import Notation
+from slaterank.model.parts import Export, Record, TrainingState
 from slaterank.model.rule_watch import RuleWatch
-from slaterank.model.seen import SeenPages
 from slaterank.model.terms import Offers, RuleBook
 
 log = logging.getLogger(__name__)
-
-_LARGEST_ERROR_TO_CHARGE = 0.4
-
-
-class Record(BaseModel):
-    """How a model was trained."""
-
-    run: str = ""  # names the config and the data
-    parameters: int = 0  # id tables aside
-    steps: list[dict[str, float | None]] = []  # the training curve
-    rounds: list[dict[str, float | None]] = []  # validation after each epoch, or each day before it was trained on
-    validation: dict[str, float | None] = {}  # of the weights that were kept
-    energy: dict[str, float] = {}  # each group's running RMS
-    gates: dict[str, float] = {}  # how open each gate is, on average
-    missing_rates: dict[str, float] = {}  # per feature, for the warnings of drift
-    unknown_rates: dict[str, float] = {}
-    int8: bool = False
-    shortlist: int = 0  # that a deployment's export was checked with, and that its server uses
-    competition: dict[str, tuple[float, float]] = {}  # per label: λ as the shuffles measured it, and its standard error
-    exclusivity: float = 0  # how far the log's pages hold one order at most; see `OrderPairs`
-    graph_format: int | None = None  # set where the graphs were exported by an earlier release
-
-
-def cautious_competition(estimate: float, error: float) -> float:
-    """One standard error less. A small undue charge costs next to nothing, but a vague estimate could be far off."""
-    return float(np.clip(estimate - error, 0, 1)) if error <= _LARGEST_ERROR_TO_CHARGE else 0.0
-
-
-@dataclass
-class TrainingState:
-    """What only a trained folder holds. An exported one has graphs in its place."""
-
-    weights: Arrays
-    optimiser: Arrays = field(default_factory=dict)
-    running_sums: Arrays = field(default_factory=dict)  # that a warm start continues: input moments, pair residuals
-    seen: SeenPages = field(default_factory=SeenPages)
-
-
-@dataclass
-class Export:
-    """What an exported folder holds in place of the PyTorch weights."""
-
-    graphs: dict[str, Buffer]
-    tables: Arrays  # each feature's id embeddings
-    step_weights: Arrays  # the decoder's, for the compiled module
 
 
 @dataclass
@@ -196,4 +149,7 @@ class Ranker:
 
         from slaterank.model.exported import open_exported
 
-        return open_exported(self, threads)
+        assert self.export
+        return open_exported(
+            self.export, self.record, layout, self.position_bias, self.pair_effects, self.sample_rows(), threads
+        )

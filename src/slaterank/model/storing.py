@@ -27,7 +27,8 @@ from slaterank.io.storage import Place
 from slaterank.model.edits import editable_keys, with_edits_of
 from slaterank.model.folder import CONFIG, Files, ReadFile, read_folder, version_of, write_folder
 from slaterank.model.migrations import upgrade_files, upgrade_ranker
-from slaterank.model.ranker import Export, Ranker, Record, TrainingState
+from slaterank.model.parts import Export, Record, TrainingState
+from slaterank.model.ranker import Ranker
 from slaterank.model.seen import SeenPages
 
 STATE = "state.json"

@@ -111,9 +111,9 @@ class ScenarioShoppers(Shoppers):
         if self._scenario.context != "cascade":
             return super().outcomes(page, rng)
         attraction, intent = (sigmoid(np.take_along_axis(logits, page, 1)) for logits in (self.interest, self.intent))
-        luck = rng.random(page.shape)
-        click = luck < attraction
-        order = luck < attraction * intent
+        uniform_draws = rng.random(page.shape)
+        click = uniform_draws < attraction
+        order = uniform_draws < attraction * intent
         stops = order | (rng.random(page.shape) > _CASCADE_PATIENCE)
         reaches = stops.cumsum(axis=1) - stops == 0
         return {"click": click & reaches, "order": order & reaches}

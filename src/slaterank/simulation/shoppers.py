@@ -94,8 +94,8 @@ class Shoppers:
     def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> Actions:
         """Clicks and orders, drawn for `page` [pages, slots]."""
         click, order = self.shown(page)
-        luck = rng.random(page.shape)
-        return {"click": luck < click, "order": luck < order}
+        uniform_draws = rng.random(page.shape)
+        return {"click": uniform_draws < click, "order": uniform_draws < order}
 
     def amounts(self) -> dict[str, np.ndarray]:
         """What an order of each offer [pages, candidates] is expected to bring."""

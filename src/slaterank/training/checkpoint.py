@@ -19,7 +19,7 @@ from slaterank.io.atomic import replacing
 from slaterank.io.storage import Place
 from slaterank.model.folder import FORMAT, OWN_PREFIX
 from slaterank.model.migrations import upgrade_checkpoint
-from slaterank.model.ranker import Record
+from slaterank.model.parts import Record
 
 
 class Progress(BaseModel):

@@ -11,7 +11,8 @@ from slaterank.decoding.pair_effects import PairEffects
 from slaterank.decoding.scorer import Scorer
 from slaterank.features.encoder import Encoder
 from slaterank.io.arrays import Arrays
-from slaterank.model.ranker import Ranker, TrainingState
+from slaterank.model.parts import TrainingState
+from slaterank.model.ranker import Ranker
 from slaterank.preparation.shards import Chunk, Examples
 from slaterank.training.competition import ShuffleCollector, measure_exclusivity, report_competition
 from slaterank.training.loop import Trainer

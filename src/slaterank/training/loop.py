@@ -15,7 +15,7 @@ from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.errors import Interrupted, TrainingError
 from slaterank.io.progress import track
 from slaterank.io.storage import Place
-from slaterank.model.ranker import Record
+from slaterank.model.parts import Record
 from slaterank.nn.inputs import to_device
 from slaterank.nn.network import Network
 from slaterank.nn.tables import id_tables

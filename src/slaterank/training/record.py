@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from slaterank.decoding.scorer import Scorer
-from slaterank.model.ranker import Record
+from slaterank.model.parts import Record
 from slaterank.nn.network import Network
 from slaterank.preparation.shards import Examples
 from slaterank.training.loop import Trainer

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import polars as pl
 
 from slaterank import limits
-from slaterank.clock import DAY_SECONDS
+from slaterank.clock import DAY_SECONDS, FINE_UNIX_UNITS
 from slaterank.errors import BadValue, DataError, shown
 from slaterank.io.cells import to_id
 from slaterank.io.database import open_database
@@ -23,7 +23,7 @@ from slaterank.logs.pages import is_nobody
 
 ITEMS_FILE = "items.parquet"
 _BATCH_CELLS = 400_000
-_UNIX_UNITS = ((1e17, 1e9), (1e14, 1e6), (1e11, 1e3), (0, 1))  # from this size on, so many per second
+_UNIX_UNITS = (*FINE_UNIX_UNITS, (0, 1))
 _LAST_SECOND = 2**33
 _EVENT_TYPES = 64
 

@@ -1,22 +1,13 @@
-"""A first config for a log, as short, commented YAML."""
+"""Guessing a first config for a log: its roles, labels and feature groups, and what to warn of."""
 
-import json
-import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
-from pathlib import Path
 
-import numpy as np
 import polars as pl
 
 from slaterank.config import Columns, Config, Feature
-from slaterank.config.events import events_for
 from slaterank.errors import ConfigError
-from slaterank.io.atomic import replacing
 from slaterank.io.formats.raw import find_name, fold
-from slaterank.io.output import output
 from slaterank.io.reading import Source, describe, is_stored
 from slaterank.io.storage import Place, locate
 from slaterank.logs.audit import Audit
@@ -25,10 +16,9 @@ from slaterank.logs.guess import features, roles
 from slaterank.logs.guess.features import LogShape
 from slaterank.logs.guess.labels import check_label, find_labels, guess_gains
 from slaterank.logs.guess.layouts import refuse_nested, refuse_other_text_layouts
-from slaterank.logs.guess.sample import Guess, Sample, read_sample, sampled_cells
+from slaterank.logs.guess.sample import Guess, Sample, read_sample
 from slaterank.logs.pages import FIRST, Pages
 
-_WIDTHS = ((20_000, 32), (3_000_000, 64), (30_000_000, 128))  # below so many rows, this width; above, 256
 _GROUP_ORDER = (
     "user",
     "query",
@@ -42,8 +32,6 @@ _GROUP_ORDER = (
     "vectors",
 )
 _PAGES_PER_USER = 5  # from which a user's id is worth an embedding
-_SHORT_LIST = 16
-_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 
 
 @dataclass
@@ -83,75 +71,10 @@ class Draft:
             " If you will shuffle pages later, run it with --upstream-rank upstream_rank --shuffled shuffled."
         )
 
-    def to_yaml(self, folder: Path) -> str:
-        sections = [
-            self._data(folder),
-            self._columns(),
-            self._labels(),
-            self._network(),
-            self._events(),
-            self._gate(),
-        ]
-        lines = ["# Written by `slaterank init`. It trains as it is; do check the roles and the groups."]
-        lines += [line for section in sections for line in section]
-        lines += [f"# Left out {name!r}: {' '.join(reason.split())}." for name, reason in self.left_out.items()]
-        return "\n".join(lines) + "\n"
-
     @property
     def files(self) -> dict[str, Place]:
         """A config cannot name a table in memory, which `train` must be given again."""
         return {key: source for key, source in self.sources.items() if is_stored(source)}
-
-    def _data(self, folder: Path) -> Iterator[str]:
-        if self.files or self.unshown_rows:
-            yield "data:"
-        for key, place in self.files.items():
-            yield f"  {key}: {_quoted(_relative(place, folder))}"
-        if self.unshown_rows:
-            yield "  skip_unshown: true  # rows without a position were retrieved, but not shown"
-        if "valid" not in self.sources:
-            yield "  # Without `valid`, a tenth of the pages is held out."
-
-    def _columns(self) -> Iterator[str]:
-        yield "columns:"
-        for role, name in self.roles.items():
-            yield f"  {role}: {_quoted(name)}"
-        if "position" not in self.roles:
-            yield "  # Without `position`, the row order counts as the order of the page."
-        for advice in filter(None, (self.upstream_advice, self.revenue_advice)):
-            yield f"  # {' '.join(advice.split())}"
-
-    def _labels(self) -> Iterator[str]:
-        yield f"labels: [{', '.join(map(_quoted, self.labels))}]  # a funnel: each implies those before it"
-        if self.gains:
-            yield "gains:  # a grade gains as the highest one listed at or below it, and else 0"
-        for label, gains in self.gains.items():
-            listed = ", ".join(f"{_plain(grade)}: {_plain(gain)}" for grade, gain in gains.items())
-            yield f"  {_quoted(label)}: {{{listed}}}"
-
-    def _network(self) -> Iterator[str]:
-        yield "groups:  # one token each. Kinds: number, category, tags, history, vector, text"
-        for group, members in self.groups.items():
-            yield f"  {_quoted(group)}:"
-            yield from (f"    {_quoted(guess.name)}: {_spec(guess)}" for guess in members)
-        width = next((width for rows, width in _WIDTHS if self.rows < rows), 256)
-        yield "model:"
-        yield f"  width: {width}  # for about {self.rows:,} rows"
-
-    def _events(self) -> Iterator[str]:
-        histories = [guess.name for members in self.groups.values() for guess in members if guess.kind == "history"]
-        if "time" not in self.roles:
-            return
-        yield "events:  # for `join`, `push`, `serve` and `daily`: how late each may come, and what it fills"
-        for label, event in events_for(self.labels, histories).items():
-            keys = event.model_dump(exclude_none=True, exclude=set() if "price" in self.roles else {"amount"})
-            yield f"  {_quoted(label)}: {{{', '.join(f'{key}: {_quoted(value)}' for key, value in keys.items())}}}"
-
-    def _gate(self) -> Iterator[str]:
-        columns = Columns(**self.roles)
-        yield "gate:  # for `daily` and `evaluate --fail-if-worse`. A tolerance is the loss that is allowed"
-        for check in Config.model_construct(columns=columns, labels=self.labels, groups={}).checks:
-            yield f"  - {{label: {_quoted(check.label)}, metric: {check.metric}, tolerance: {check.tolerance}}}"
 
 
 def draft_config(where: Mapping[str, Source], named: Mapping[str, str | None], labels: Sequence[str] = ()) -> Draft:
@@ -193,18 +116,6 @@ def draft_config(where: Mapping[str, Source], named: Mapping[str, str | None], l
     _choose_features(draft, log, items, listed, shape)
     _check_money(draft, log, items, shape)
     return draft
-
-
-def write_draft(draft: Draft, out: Path) -> None:
-    """A different config that is already there is kept under another name."""
-    output(out, *map(str, draft.files.values()))
-    text = draft.to_yaml(out.parent).encode()
-    with replacing(out) as partial:
-        partial.write_bytes(text)
-        if out.is_file() and out.read_bytes() != text:
-            backups = (out.with_name(f"{out.name}.{at}.bak") for at in count(1))
-            backup = out.rename(next(path for path in backups if not path.exists()))
-            draft.warnings.append(f"The earlier config is now {backup}.")
 
 
 def _shown_rows(draft: Draft, log: Sample) -> Sample:
@@ -337,29 +248,3 @@ def _audit(draft: Draft, log: Sample, shape: LogShape) -> list[str]:
         )
     )
     return [f"{describe(draft.sources['train'])}: {finding}" for finding in audit.findings()]
-
-
-def _spec(guess: Guess) -> str:
-    """Short lists get a `max_length` with room to spare, since padding costs time."""
-    lengths = list(map(len, guess.lists))
-    if guess.kind == "text":
-        lengths = [len(text.split()) if text.isascii() else len(text) for text in sampled_cells(guess.values)]
-        lengths = [int(np.quantile(lengths, 0.99))]
-    if guess.kind in ("tags", "text") and (longest := max(lengths, default=0)) <= _SHORT_LIST:
-        return f"{{kind: {guess.kind}, max_length: {max(4, 2 * longest)}}}"
-    return str(guess.kind)
-
-
-def _plain(number: float) -> str:
-    return repr(number).removesuffix(".0")
-
-
-def _relative(place: Place, folder: Path) -> str:
-    return (
-        os.path.relpath(place, folder.resolve()) if isinstance(place, Path) and not place.is_absolute() else str(place)
-    )
-
-
-def _quoted(text: str) -> str:
-    is_plain = re.fullmatch(r"[\w./][\w./-]*", text) and text.lower() not in _YAML_WORDS
-    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
