@@ -113,8 +113,8 @@ def evaluate(
         rows.append(
             {"label": evaluation.goal, "metric": "gate", "slice": verdict_of(findings), "value": exit_code(findings)}
         )
-    for own in look_closer(ranker, evaluation.sample).contributions if importances else ():
-        rows.append({"label": last, "metric": "importance", "slice": own.group, "value": own.logloss})
+    for contribution in look_closer(ranker, evaluation.sample).contributions if importances else ():
+        rows.append({"label": last, "metric": "importance", "slice": contribution.group, "value": contribution.logloss})
     return _figures(rows, text_columns=3)
 
 

@@ -80,13 +80,21 @@ def _show_new_requests(out: Path, model: Model) -> None:
     rows = [page.join(offers, ["page_id", "item_id"]).sort("rank").rows(named=True) for page in pages.values()]
     cells = [[f"{row['category']:14} {row['shop_id']:9} {row['price']:7.2f}" for row in page] for page in rows]
     print("\nOne page, by each ranker:")
-    show.table(["slot", *pages], [(slot, *own) for slot, own in enumerate(zip(*cells, strict=True), 1)])
+    show.table(["slot", *pages], [(slot, *row) for slot, row in enumerate(zip(*cells, strict=True), 1)])
 
-    earned = {name: {what: own.mean() for what, own in truth.expected(page).items()} for name, page in pages.items()}
+    earned = {
+        name: {what: by_page.mean() for what, by_page in truth.expected(page).items()} for name, page in pages.items()
+    }
     base = earned["best trees"]["gmv"]
     lines = [
-        (name, f"{own['clicks']:.2f}", f"{own['orders']:.3f}", f"{own['gmv']:.2f}", f"{own['gmv'] / base - 1:+.1%}")
-        for name, own in earned.items()
+        (
+            name,
+            f"{means['clicks']:.2f}",
+            f"{means['orders']:.3f}",
+            f"{means['gmv']:.2f}",
+            f"{means['gmv'] / base - 1:+.1%}",
+        )
+        for name, means in earned.items()
     ]
     print(f"\nTrue expected results per page, on {candidates['page_id'].n_unique():,} new requests (simulated):")
     show.table(["", "clicks", "orders", "GMV", "against the trees"], lines)

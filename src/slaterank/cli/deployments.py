@@ -102,7 +102,7 @@ def _show_night(result: Json) -> None:
 
 def _show_days(days: list[Json]) -> None:
     arms = list(dict.fromkeys(arm for day in days for arm in day["arms"]))
-    has_money = any(own["gmv_per_page"] is not None for day in days for own in day["arms"].values())
+    has_money = any(arm["gmv_per_page"] is not None for day in days for arm in day["arms"].values())
     key, title = ("gmv_per_page", "GMV") if has_money else ("clicks_per_page", "clicks")
     lines = [
         (
@@ -124,10 +124,11 @@ def _show_arms(arms: list[Json], comparisons: list[Json]) -> None:
     print(f"\nThe last {span}, with the change from the {span} before:")
     header = ["arm", "GMV a page", "= clicks a page", "× conversion", "× order value"]
     show.table(header, [(arm["arm"], *(cell(arm, key) for key in _FACTORS)) for arm in arms])
-    for own in (own for own in comparisons if own["lift"] is not None):
+    for compared in (entry for entry in comparisons if entry["lift"] is not None):
         interval = "with too few orders for an interval"
-        if own["low"] is not None:
-            interval = f"95%: {own['low']:+.1%} to {own['high']:+.1%}, valid when read every day"
+        if compared["low"] is not None:
+            interval = f"95%: {compared['low']:+.1%} to {compared['high']:+.1%}, valid when read every day"
         show.say(
-            f"\n{own['arm']} against {own['against']}, over {own['days']} days: {own['lift']:+.1%} a page ({interval})."
+            f"\n{compared['arm']} against {compared['against']}, over {compared['days']} days:"
+            f" {compared['lift']:+.1%} a page ({interval})."
         )

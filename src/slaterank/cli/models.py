@@ -137,7 +137,9 @@ def evaluate(
         log.info(f"Wrote {report}.")
     if code := exit_code(findings):
         outcome = verdict_of(findings)
-        log.error(f"The gate {outcome}. {' '.join(own.sentence for own in findings if own.outcome == outcome)}")
+        log.error(
+            f"The gate {outcome}. {' '.join(finding.sentence for finding in findings if finding.outcome == outcome)}"
+        )
         raise typer.Exit(code)
 
 

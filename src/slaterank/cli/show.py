@@ -69,7 +69,8 @@ def training(ranker: Ranker, out: str) -> None:
         "validation": record.validation or None,
         "position_bias": ranker.position_bias.examination.tolist() if ranker.position_bias else None,
         "competition": [
-            {"label": label, "value": own[0], "error": own[1]} for label, own in record.competition.items()
+            {"label": label, "value": measured[0], "error": measured[1]}
+            for label, measured in record.competition.items()
         ],
         "curves": Model(ranker).curves.to_dicts(),
     }
@@ -80,7 +81,10 @@ def evaluation(
     found: Evaluation, ranker: Ranker, as_json: bool = False, gate: Sequence[Finding] = (), details: bool = True
 ) -> None:
     """The verdict comes first."""
-    verdict_lines = [verdicts.page_verdict(found).sentence, *(f"Gate, {own.outcome}: {own.sentence}" for own in gate)]
+    verdict_lines = [
+        verdicts.page_verdict(found).sentence,
+        *(f"Gate, {finding.outcome}: {finding.sentence}" for finding in gate),
+    ]
     if not as_json:
         say(*verdict_lines, "")
     if not (as_json or details):
@@ -92,11 +96,15 @@ def evaluation(
         sentences += filter(None, [verdicts.charge_sentence(ranker, found.sample[0], competition.estimate[0])])
     notes = "\n".join(map(printable, sentences))
     if as_json:
-        measured = [(label, *own.estimate) for label, own in found.competition.items() if own.is_measured]
+        measured = [
+            (label, *competition.estimate)
+            for label, competition in found.competition.items()
+            if competition.is_measured
+        ]
         more = {
             "rules": [vars(cost) for cost in rule_costs],
-            "competition": [dict(zip(("label", "value", "error"), own, strict=True)) for own in measured],
-            "reach": [own._asdict() for own in found.reach],
+            "competition": [dict(zip(("label", "value", "error"), row, strict=True)) for row in measured],
+            "reach": [reach._asdict() for reach in found.reach],
             "gate": [finding._asdict() for finding in gate],
         }
         print(json.dumps({"metrics": found.rows()} | {name: rows for name, rows in more.items() if rows}))
@@ -106,7 +114,7 @@ def evaluation(
     _metrics(found, "re-ranked", verdicts.order_name(found), lambda metric: metric == NDCG)
     _lifts(found)
     if rule_costs:
-        lines = [(own.rule, f"{own.binds:.0%}", f"{own.gives_way:.0%}", f"{own.cost:.2%}") for own in rule_costs]
+        lines = [(cost.rule, f"{cost.binds:.0%}", f"{cost.gives_way:.0%}", f"{cost.cost:.2%}") for cost in rule_costs]
         table(["rule", "binds on pages", "gives way on pages", "cost in value"], lines)
         print()
     if found.reach:
@@ -147,8 +155,8 @@ def _metrics(found: Evaluation, title: str, reference: str, is_shown: Callable[[
             line = [row["slice"], row["label"], row["metric"], number(row["value"])]
             line += [_range(row["low"], row["high"], "{:.4f}"), number(interval(found.reference[key])[0])]
             if found.baseline is not None:
-                own = interval(found.baseline[key])[0] if key in found.baseline else None
-                line += [number(own), points(row), verdict(row)]
+                baseline_value = interval(found.baseline[key])[0] if key in found.baseline else None
+                line += [number(baseline_value), points(row), verdict(row)]
             lines.append(line)
     first = 0 if any(key[2] != "all" for key in found.model) else 1
     table(header[first:], [line[first:] for line in lines])

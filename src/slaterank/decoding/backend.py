@@ -101,7 +101,7 @@ def shown_by_steps(backend: Backend, states: ItemStates, rows: np.ndarray) -> np
     cache = KVCache.allocate(rows.shape[0], rows.shape[1], backend.cache_widths)
     logits = []
     for slot in range(rows.shape[1]):
-        own, entries = backend.step(states, rows[:, slot : slot + 1], cache.take(np.s_[:], np.s_[:slot]))
+        slot_logits, entries = backend.step(states, rows[:, slot : slot + 1], cache.take(np.s_[:], np.s_[:slot]))
         cache.write(slot, KVCache(*(entry[:, 0] for entry in entries)))
-        logits.append(own)
+        logits.append(slot_logits)
     return np.concatenate(logits, axis=1)

@@ -66,7 +66,7 @@ class TermCache:
         self._compute = compute
         self._columns = columns
         rng = np.random.default_rng(0)
-        self._multipliers = {name: rng.integers(2**63, size=len(own)) | 1 for name, own in columns.items()}
+        self._multipliers = {name: rng.integers(2**63, size=len(indexes)) | 1 for name, indexes in columns.items()}
         capacity = _CACHE_BYTES // (4 * width)
         self._keys = np.zeros(capacity, np.int64)  # 0 marks an empty place
         self._terms = np.zeros((capacity, width), np.float32)
@@ -95,4 +95,4 @@ class TermCache:
 
 
 def _column_arrays(columns: dict[str, list[int]]) -> dict[str, np.ndarray]:
-    return {name: np.array(own) for name, own in columns.items() if own}
+    return {name: np.array(indexes) for name, indexes in columns.items() if indexes}

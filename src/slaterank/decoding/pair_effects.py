@@ -27,15 +27,15 @@ class PairEffects:
         keys = inputs.keys[:, [layout.above_keys.index(layout.declared[name]) for name in self.repeats]]
         return np.hstack([rows, keys.astype(np.int64)])
 
-    def below(self, own: np.ndarray, above: np.ndarray) -> np.ndarray:
+    def below(self, categories: np.ndarray, above: np.ndarray) -> np.ndarray:
         """Categories [paths, n, ·] below [paths, placed, ·] -> logits [paths, n, targets]"""
         nearest_first = above[:, : -REACH - 1 : -1, None]
         distances = np.arange(nearest_first.shape[1])[:, None]
-        logits = np.zeros((*own.shape[:2], 1), np.float32)
+        logits = np.zeros((*categories.shape[:2], 1), np.float32)
         for at, table in enumerate(self.tables.values()):
-            logits = logits + table[distances, nearest_first[..., at], own[:, None, :, at]].sum(axis=1)
+            logits = logits + table[distances, nearest_first[..., at], categories[:, None, :, at]].sum(axis=1)
         for at, table in enumerate(self.repeats.values(), len(self.tables)):
-            is_repeat = (nearest_first[..., at] == own[:, None, :, at]) & (own[:, None, :, at] != 0)
+            is_repeat = (nearest_first[..., at] == categories[:, None, :, at]) & (categories[:, None, :, at] != 0)
             logits = logits + table[(is_repeat << distances).sum(axis=1)]
         return logits
 

@@ -73,10 +73,10 @@ def page_medians(values: np.ndarray, lengths: np.ndarray, fewest: int = 1) -> np
 
 def evidence_to_arrays(evidence: dict[str, PriceEvidence]) -> Arrays:
     arrays = {}
-    for name, own in evidence.items():
-        arrays[f"limits/{name}"] = np.array(own.limits)
-        arrays[f"keys/{name}"] = own.items.keys
-        arrays[f"counts/{name}"] = own.items.counts
+    for name, of_money in evidence.items():
+        arrays[f"limits/{name}"] = np.array(of_money.limits)
+        arrays[f"keys/{name}"] = of_money.items.keys
+        arrays[f"counts/{name}"] = of_money.items.counts
     return arrays
 
 

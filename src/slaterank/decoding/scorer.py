@@ -85,8 +85,8 @@ class Scorer:
         np.reciprocal(probabilities, out=probabilities)
         examined = bias.examination.take(slots, mode="clip")
         for target, parent in enumerate(self.layout.targets.parents.tolist()):
-            own = probabilities[..., target]
-            own *= examined if parent == NO_PARENT else probabilities[..., parent]
+            of_target = probabilities[..., target]
+            of_target *= examined if parent == NO_PARENT else probabilities[..., parent]
         return probabilities
 
 

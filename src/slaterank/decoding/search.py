@@ -78,8 +78,8 @@ def _stacks(scorer: Scorer, candidates: Candidates, search: Search) -> Iterator[
     page_of_row = page_of_rows(candidates.lengths)
     applies = candidates.constraints.applies[page_starts(candidates.lengths)]
     rule_set = np.zeros(len(applies), int) if applies.all() else np.unique(applies, axis=0, return_inverse=True)[1]
-    for own in range(rule_set.max(initial=-1) + 1):
-        eligible = np.flatnonzero(~candidates.constraints.excluded & (rule_set[page_of_row] == own))
+    for set_number in range(rule_set.max(initial=-1) + 1):
+        eligible = np.flatnonzero(~candidates.constraints.excluded & (rule_set[page_of_row] == set_number))
         counts = np.bincount(page_of_row[eligible])
         (pages,) = counts.nonzero()
         for stack in stacks(counts[pages], max(1, scorer.stack_rows // search.beam)):

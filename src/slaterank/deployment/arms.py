@@ -15,10 +15,10 @@ _FEWEST_ORDERS = 30  # in each arm, before which the sums are not yet normal
 
 def factors(profiles: Sequence[Profile]) -> dict[str, Any]:
     """GMV a page is the product of clicks a page, conversion and order value. Clicks are the first label."""
-    pages = sum(own.pages for own in profiles)
-    clicks, orders = (sum(list(own.positives.values())[at] for own in profiles) for at in (0, -1))
-    has_money = any(own.gmv is not None for own in profiles)
-    gmv = sum(own.gmv or 0 for own in profiles)
+    pages = sum(profile.pages for profile in profiles)
+    clicks, orders = (sum(list(profile.positives.values())[at] for profile in profiles) for at in (0, -1))
+    has_money = any(profile.gmv is not None for profile in profiles)
+    gmv = sum(profile.gmv or 0 for profile in profiles)
     return {
         "pages": pages,
         "gmv_per_page": gmv / pages if has_money else None,

@@ -104,7 +104,8 @@ def _served_changes(deployment: Deployment, state: State, live: Ranker, catalogu
     item = item_column(config)
     typed = {parser.column.key: replace(parser.column, optional=True) for parser in live.encoder.parsers}
     columns = {
-        own.name: own for own in (typed.get(key) or cell_column(key.partition(":")[2]) for key in catalogue.keys)
+        column.name: column
+        for column in (typed.get(key) or cell_column(key.partition(":")[2]) for key in catalogue.keys)
     }
 
     def last_values(frame: pl.DataFrame) -> pl.DataFrame:
@@ -117,7 +118,9 @@ def _served_changes(deployment: Deployment, state: State, live: Ranker, catalogu
         ):
             latest = last_values(frame if latest is None else pl.concat([latest, frame], how="vertical_relaxed"))
     assert latest is not None
-    changes = pl.DataFrame({item.name: latest[item.key], **{name: latest[own.key] for name, own in columns.items()}})
+    changes = pl.DataFrame(
+        {item.name: latest[item.key], **{name: latest[column.key] for name, column in columns.items()}}
+    )
     served = snapshots_table(deployment, snapshots_of_day(state, day))
     for name in config.money.values():  # the server also logs the catalogue's own money, which is no change
         if served is not None and name in served and name in changes:
@@ -128,7 +131,9 @@ def _served_changes(deployment: Deployment, state: State, live: Ranker, catalogu
 
 def _updated(table: pl.DataFrame, newer: pl.DataFrame, nulls_clear: bool = False) -> pl.DataFrame:
     key = table.columns[0]
-    names = [own.name for own in newer if own.name != key and (nulls_clear or own.null_count() < len(own))]
+    names = [
+        column.name for column in newer if column.name != key and (nulls_clear or column.null_count() < len(column))
+    ]
     if not names:
         return table
     newer = pl.DataFrame([newer[name] for name in (key, *names)])
@@ -137,7 +142,7 @@ def _updated(table: pl.DataFrame, newer: pl.DataFrame, nulls_clear: bool = False
         if is_list or not (table[name].dtype.is_nested() or newer[name].dtype.is_nested()):
             are_numbers = table[name].dtype.is_numeric() and newer[name].dtype.is_numeric()
             common = pl.List(pl.String) if is_list else pl.Float64 if are_numbers else pl.String
-            table, newer = (own.with_columns(own[name].cast(common)) for own in (table, newer))
+            table, newer = (frame.with_columns(frame[name].cast(common)) for frame in (table, newer))
         else:
             table, newer = (table.drop(name), newer) if nulls_clear else (table, newer.drop(name))
     table = table.with_columns(

@@ -55,13 +55,13 @@ class _Reference:
 
     def of_arm(self, arm: str) -> list[Profile]:
         """A new arm is compared with all the others."""
-        own = [day.arms[arm] for day in self.days if arm in day.arms]
-        return [*self.training_log, *(own or [profile for day in self.days for profile in day.arms.values()])]
+        arm_profiles = [day.arms[arm] for day in self.days if arm in day.arms]
+        return [*self.training_log, *(arm_profiles or [profile for day in self.days for profile in day.arms.values()])]
 
 
 def check_day(state: State, name: str, config: Config) -> str | None:
     """What is wrong with the day, if anything. An accepted day starts a new reference, once another confirms it."""
-    before = [state.days[own] for own in state.good_days if own < name]
+    before = [state.days[good_day] for good_day in state.good_days if good_day < name]
     start = max((at for at, day in enumerate(before) if day.decision == "accept" and day.problem), default=None)
     spans = [before] if start is None else [before[start:], *([before[:start]] if start == len(before) - 1 else [])]
     problems = []
@@ -77,7 +77,9 @@ def _findings(day: Day, reference: _Reference, config: Config) -> Iterator[str]:
     """Of each kind, the first arm's that has one."""
     yield from _label_findings(day, reference, config)
     for check in (_money_findings, _presence_findings, _length_findings):
-        found = [(arm, text) for arm, own in day.arms.items() for text in check(own, reference.of_arm(arm), config)]
+        found = [
+            (arm, text) for arm, profile in day.arms.items() for text in check(profile, reference.of_arm(arm), config)
+        ]
         yield from (f"{text}{_where(arm, day)}." for arm, text in found if arm == found[0][0])
     yield from _orphan_findings(day, reference)
 
@@ -87,9 +89,11 @@ def _label_findings(day: Day, reference: _Reference, config: Config) -> Iterator
     counts: dict[str, dict[str | None, _Count]] = {}
     for label in config.labels:
         by_arm: dict[str | None, _Count] = {}
-        for arm, own in day.arms.items():
+        for arm, arm_profile in day.arms.items():
             rates = [p.positives[label] / p.expected[label] for p in reference.of_arm(arm) if p.expected.get(label)]
-            by_arm |= {arm: _Count.of(own.positives[label], own.expected[label], rates)} if rates else {}
+            by_arm |= (
+                {arm: _Count.of(arm_profile.positives[label], arm_profile.expected[label], rates)} if rates else {}
+            )
         if by_arm:
             counts[label] = {None: _Count(*np.sum(list(by_arm.values()), axis=0)), **by_arm}
     for label, by_arm in counts.items():
@@ -98,7 +102,7 @@ def _label_findings(day: Day, reference: _Reference, config: Config) -> Iterator
             rise = _FIRST_LABEL_RISE if is_first else _LATER_LABEL_RISE
             is_sale = is_first and len(config.labels) > 1 and _is_sale(count, counts.get(config.labels[-1]))
             if count.has_fallen(_LABEL_FALL) or (count.has_risen(rise) and not is_sale):
-                rows = day.arms[name].rows if name else sum(own.rows for own in day.arms.values())
+                rows = day.arms[name].rows if name else sum(profile.rows for profile in day.arms.values())
                 figures = f"{count.observed / rows:.3%} of the rows, against {count.usual / rows:.3%} on good days"
                 yield f"'{label}' is on {figures}{_where(name, day)}."
                 break
@@ -111,43 +115,48 @@ def _is_sale(clicks: _Count, orders_by_arm: dict[str | None, _Count] | None) -> 
     return bool(orders.observed >= orders.usual * (clicks.observed / max(clicks.usual, 1)) ** _SALE_EXPONENT)
 
 
-def _money_findings(own: Profile, reference: list[Profile], config: Config) -> Iterator[str]:
+def _money_findings(checked: Profile, reference: list[Profile], config: Config) -> Iterator[str]:
     usual_prices = np.array([profile.prices for profile in reference if len(profile.prices) and profile.prices[0] > 0])
-    if own.prices and len(usual_prices):
+    if checked.prices and len(usual_prices):
         spread = np.log(np.median(usual_prices[:, -1]) / np.median(usual_prices[:, 0]))
-        allowed = np.log(_MONEY_FACTOR) + _STANDARD_ERRORS * spread / np.sqrt(own.pages)
+        allowed = np.log(_MONEY_FACTOR) + _STANDARD_ERRORS * spread / np.sqrt(checked.pages)
         for at in (1, 0, 2):
             usual = np.median(usual_prices[:, at])
-            if abs(np.log(own.prices[at] / usual)) > allowed:
-                figures = f"{own.prices[at]:,.6g}, against {usual:,.6g} on good days"
+            if abs(np.log(checked.prices[at] / usual)) > allowed:
+                figures = f"{checked.prices[at]:,.6g}, against {usual:,.6g} on good days"
                 yield f"The {PRICE_LEVELS[at]:.0%} quantile of '{config.columns.price}' is {figures}"
                 return
-    if own.paid_share and own.positives[config.labels[-1]] >= _FEWEST_ORDERS:
-        usual = np.median([profile.paid_share or 1.0 for profile in reference] or [own.paid_share])
-        if abs(np.log(own.paid_share / usual)) > np.log(2 * _MONEY_FACTOR):
-            figures = f"{own.paid_share:,.3g} times its price, against {usual:,.3g} on good days"
+    if checked.paid_share and checked.positives[config.labels[-1]] >= _FEWEST_ORDERS:
+        usual = np.median([profile.paid_share or 1.0 for profile in reference] or [checked.paid_share])
+        if abs(np.log(checked.paid_share / usual)) > np.log(2 * _MONEY_FACTOR):
+            figures = f"{checked.paid_share:,.3g} times its price, against {usual:,.3g} on good days"
             yield f"An order's '{config.events[config.labels[-1]].amount}' is {figures}"
 
 
-def _presence_findings(own: Profile, reference: list[Profile], config: Config) -> Iterator[str]:
+def _presence_findings(checked: Profile, reference: list[Profile], config: Config) -> Iterator[str]:
     """A page's rows mostly lack a value together, so the noise is that of pages."""
-    for name, share in own.present.items():
+    for name, share in checked.present.items():
         shares = [profile.present[name] for profile in reference if name in profile.present]
-        if shares and (count := _Count.of(share * own.pages, own.pages, shares)).has_fallen(_PRESENCE_FALL):
-            usual = 1 - count.usual / own.pages
+        if shares and (count := _Count.of(share * checked.pages, checked.pages, shares)).has_fallen(_PRESENCE_FALL):
+            usual = 1 - count.usual / checked.pages
             yield f"'{name}' is missing in {1 - share:.0%} of the rows, against {usual:.0%} on good days"
 
 
-def _length_findings(own: Profile, reference: list[Profile], config: Config) -> Iterator[str]:
+def _length_findings(checked: Profile, reference: list[Profile], config: Config) -> Iterator[str]:
     """Less traffic does no harm, but pages that have lost rows do. The training log's may have had another length."""
     lengths = [profile.rows / profile.pages for profile in reference if profile.buckets]
-    if lengths and (count := _Count.of(own.rows, own.pages, lengths)).has_fallen(_PAGE_LENGTH_FALL):
-        yield f"A page has {own.rows / own.pages:.1f} rows, against {count.usual / own.pages:.1f} on good days"
+    if lengths and (count := _Count.of(checked.rows, checked.pages, lengths)).has_fallen(_PAGE_LENGTH_FALL):
+        length = checked.rows / checked.pages
+        yield f"A page has {length:.1f} rows, against {count.usual / checked.pages:.1f} on good days"
 
 
 def _orphan_findings(day: Day, reference: _Reference) -> Iterator[str]:
     for label, (events, orphans) in day.events.items():
-        shares = [own[1] / own[0] for earlier in reference.days if (own := earlier.events.get(label)) and own[0]]
+        shares = [
+            event_counts[1] / event_counts[0]
+            for earlier in reference.days
+            if (event_counts := earlier.events.get(label)) and event_counts[0]
+        ]
         count = _Count.of(orphans, events, shares) if shares else None
         if count and count.has_risen(1) and orphans > count.high + _ORPHAN_RISE * events:
             figures = f"{orphans / events:.0%} of the '{label}' events fit no shown row"

@@ -84,7 +84,7 @@ def run_daily(deployment: Deployment, request: Request) -> dict[str, Any]:
         if outcome.word == "promoted" and state.live != outcome.version:
             outcome = _Outcome("held back", outcome.version, ["fails: a rollback came while this run was under way."])
         result = _result(before, state, outcome, until, erased_rows)
-        write_reports(deployment, config, state, [own["day"] for own in result["days"]])
+        write_reports(deployment, config, state, [day["day"] for day in result["days"]])
         tidy.remove_unneeded(deployment, state)
     return result
 
@@ -159,7 +159,10 @@ def _train_and_judge(
     except (TrainingError, ModelError, DataError) as error:
         return _Outcome("held back", findings=[f"fails: the training did not give a model. {error}"])
 
-    sentences = [f"{own.outcome}: {own.sentence}" for own in sorted(findings, key=lambda own: own.outcome != "fails")]
+    sentences = [
+        f"{finding.outcome}: {finding.sentence}"
+        for finding in sorted(findings, key=lambda judged: judged.outcome != "fails")
+    ]
     if name in dict(state.lineage(base_name)):  # it is an earlier version again, as after --skip
         state.promote(name, clock.now())
         return _Outcome("promoted", name, sentences)
@@ -188,7 +191,7 @@ def _work_folder(deployment: Deployment, is_shared: bool) -> Iterator[Place]:
 
 
 def _values_alike(new: Ranker, live: Ranker) -> bool:
-    tables = [{name: own.tolist() for name, own in ranker.revenue.tables.items()} for ranker in (new, live)]
+    tables = [{name: table.tolist() for name, table in ranker.revenue.tables.items()} for ranker in (new, live)]
     return new.config.rank == live.config.rank and tables[0] == tables[1]
 
 
@@ -198,9 +201,9 @@ def _merged(before: State, ours: State, now: State) -> State:
         raise ConfigError("Another run has taken this deployment over, so this one's work is dropped.")
     state = ours.model_copy(deep=True)
     if now.promotions != before.promotions:
-        made = {name: own for name, own in state.versions.items() if name not in now.versions}
+        made = {name: version for name, version in state.versions.items() if name not in now.versions}
         state.versions = now.versions | {
-            name: own.model_copy(update={"outcome": "rolled back"}) for name, own in made.items()
+            name: version.model_copy(update={"outcome": "rolled back"}) for name, version in made.items()
         }
         state.live = now.live
         state.promotions = now.promotions
@@ -225,7 +228,7 @@ def _result(before: State, state: State, outcome: _Outcome, until: str, erased_r
     first = clock.day_number(before.through) + 1 if before.through else clock.day_number(min(state.days, default=until))
     passed = map(clock.day_name, range(max(first, last - OPEN_DAYS + 1), last + 1)) if state.days else ()
     days = [describe_day(state, name) for name in sorted({*changed_days, *passed})]
-    has_set_aside = any(own["outcome"] == "set aside" for own in days)
+    has_set_aside = any(day["outcome"] == "set aside" for day in days)
     return {
         "outcome": outcome.word,
         "exit_code": HELD_BACK if outcome.word == "held back" else SET_ASIDE if has_set_aside else 0,

@@ -79,7 +79,7 @@ class _Joiner:
                 if not table.names:
                     return False
                 has_keys = {"user", "time"} <= table.roles.keys()
-                lacking = [own for own in self._config.histories if not find_name(own, table.names)]
+                lacking = [history for history in self._config.histories if not find_name(history, table.names)]
                 joined.built_histories = lacking if has_keys else []
                 events = self._events(first_day, joined.built_histories, name)
                 if problems := events.problems + (events.undated_problems if not day.digest else []):
@@ -99,14 +99,16 @@ class _Joiner:
         source = pages.source
         if "time" not in pages.roles:  # then the day is all that is known, and no window can be applied
             date = {config.columns.time or "time": name}
-            source = replace(source, splits=[replace(own, partitions=own.partitions | date) for own in source.splits])
-            settings = {label: own.model_copy(update={"window": None}) for label, own in settings.items()}
+            source = replace(
+                source, splits=[replace(split, partitions=split.partitions | date) for split in source.splits]
+            )
+            settings = {label: event.model_copy(update={"window": None}) for label, event in settings.items()}
         earlier, later = self._neighbours(name)
         items = snapshots_table(self._deployment, snapshots_of_day(self._state, name))
         plan = JoinPlan(
             sources={label: events.sources[label] for label in labels},
             events=settings,
-            histories={own: config.histories[own] for own in day.built_histories},
+            histories={history: config.histories[history] for history in day.built_histories},
             naming=Naming(config),
             items=items,
             earlier_pages=earlier,
@@ -121,7 +123,7 @@ class _Joiner:
         day.digest = _digest(day.model_dump_json(include={"arms"}))
 
     def _events(self, first_day: str, built_histories: list[str], name: str) -> DayEvents:
-        labels = {label for own, label in self._config.histories.items() if own in built_histories}
+        labels = {label for history, label in self._config.histories.items() if history in built_histories}
         if bool(labels) not in self._event_files:
             self._event_files[bool(labels)] = EventFiles(self._deployment, self._config, first_day, bool(labels))
         return self._event_files[bool(labels)].of_day(name, labels)
@@ -138,7 +140,7 @@ class _Joiner:
         offsets = {day: clock.day_number(day) - clock.day_number(name) for day in self._served}
         earlier = [self._pages_of(day) for day, offset in offsets.items() if -reach <= offset < 0]
         later = [self._pages_of(day) for day, offset in offsets.items() if 0 < offset <= reach]
-        return [own for own in earlier if own.splits], [own for own in later if own.splits]
+        return [source for source in earlier if source.splits], [source for source in later if source.splits]
 
     def _pages_of(self, name: str) -> Fetched:
         if name not in self._pages:

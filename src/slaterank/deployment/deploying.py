@@ -142,14 +142,16 @@ def _write_config(deployment: Deployment, trained: Config, is_new: bool) -> list
             return []
         write_bytes(deployment.place / "config.earlier.yaml", deployment.config_file.read_bytes())
         notes.append("config.yaml is now this model's. The one before is config.earlier.yaml.")
-        config.events |= {label: own for label, own in earlier.events.items() if label in config.labels and not is_new}
+        config.events |= {
+            label: event for label, event in earlier.events.items() if label in config.labels and not is_new
+        }
         config.columns.visitor = config.columns.visitor or earlier.columns.visitor
     raw = config.model_dump(mode="json", exclude_defaults=True)
     raw["model"] = raw.get("model", {}) | {"width": config.model.width}
     if config.model.ffn == 4 * config.model.width:
         del raw["model"]["ffn"]
     raw["groups"] = {
-        group: {name: own["kind"] if len(own) == 1 else own for name, own in members.items()}
+        group: {name: spec["kind"] if len(spec) == 1 else spec for name, spec in members.items()}
         for group, members in raw["groups"].items()
     }
     text = yaml.safe_dump(raw, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)

@@ -136,7 +136,7 @@ class _Eraser:
     def _rows_in(self, batch: pa.RecordBatch) -> np.ndarray:
         found = np.zeros(len(batch), bool)
         for ids in (pl.Series(batch[name]) for name in self._id_columns(batch.schema.names)):
-            forgotten = [own for own in ids.unique() if (text := _as_id(own)) and user_digest(text) in self._digests]
+            forgotten = [user for user in ids.unique() if (text := _as_id(user)) and user_digest(text) in self._digests]
             if forgotten:
                 found |= ids.is_in(forgotten).fill_null(False).to_numpy()
         return found

@@ -60,7 +60,7 @@ def _first_label(evaluation: Evaluation) -> tuple[Finding, bool]:
     config = evaluation.config
     label = config.labels[0]
     of_log_loss = sorted(
-        (check for check in config.checks if check.metric == "logloss"), key=lambda own: own.label != label
+        (check for check in config.checks if check.metric == "logloss"), key=lambda check: check.label != label
     )
     tolerance = (of_log_loss[0].tolerance if of_log_loss else 0) or _USUAL_TOLERANCE
     gain, low, high = interval(relative_gains(evaluation, Check(label=label, metric="logloss"), "all"))

@@ -76,9 +76,9 @@ class EventFiles:
         with suppress(FileNotFoundError, ValidationError):
             self._known = _Summaries.model_validate_json(self._cache.read_bytes())
         known = self._known.files if self._known.settings == settings else {}
-        self._files = [self._file(label, *own, known) for label in config.events for own in self._list(label)]
+        self._files = [self._file(label, *listed, known) for label in config.events for listed in self._list(label)]
         summaries = _Summaries(
-            settings=settings, files={_key(own.label, own.split): own.summary for own in self._files}
+            settings=settings, files={_key(file.label, file.split): file.summary for file in self._files}
         )
         if summaries != self._known:
             write_bytes(self._cache, summaries.model_dump_json().encode())
@@ -92,15 +92,15 @@ class EventFiles:
         digests = [self._late_digests[day]]
         for label, event in self._config.events.items():
             span = range(day - self.reach - OPEN_DAYS * (label in history_labels), day + self.reach + 1)
-            files = [own for own in self._files if own.label == label]
-            digests.append(sum(digest for own in files for at, digest in own.summary.days.items() if at in span))
+            files = [file for file in self._files if file.label == label]
+            digests.append(sum(digest for file in files for at, digest in file.summary.days.items() if at in span))
             needed = [
-                own for own in files if own in self._late_files[day] or any(at in span for at in own.summary.days)
+                file for file in files if file in self._late_files[day] or any(at in span for at in file.summary.days)
             ]
-            rows[label] = sum(own.summary.rows.get(day, 0) for own in files)
+            rows[label] = sum(file.summary.rows.get(day, 0) for file in files)
             origin = event.source or self._deployment.events / label
-            sources[label] = Fetched(str(origin), [own.split for own in needed])
-        broken = [(own.arrival, own.summary.problem) for own in self._files if own.summary.problem]
+            sources[label] = Fetched(str(origin), [file.split for file in needed])
+        broken = [(file.arrival, file.summary.problem) for file in self._files if file.summary.problem]
         return DayEvents(
             sources,
             str(digests),
@@ -161,7 +161,9 @@ class EventFiles:
         digests: dict[int, int] = defaultdict(int)
         files_of_day: dict[int, set[_File]] = defaultdict(set)
         label = self._config.labels[-1]
-        files = [own for own in self._files if own.label == label and max(own.summary.days, default=0) >= self._first]
+        files = [
+            file for file in self._files if file.label == label and max(file.summary.days, default=0) >= self._first
+        ]
         if not any(file.summary.has_refunds or file.summary.has_ids for file in files):
             return digests, files_of_day
 

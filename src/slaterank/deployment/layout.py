@@ -108,7 +108,7 @@ class Deployment:
         return str(self.place / state.store) if is_own and state.store else state.store
 
     def version_folder(self, state: State, name: str) -> Place:
-        kept = [own for own, version in state.versions.items() if version.is_kept]
+        kept = [name for name, version in state.versions.items() if version.is_kept]
         if name not in kept:
             raise ConfigError(f"{self.place} has no version '{name}' any more, or never had. {nearest(name, kept)}")
         return self.models / name

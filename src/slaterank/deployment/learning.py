@@ -40,7 +40,7 @@ def without_waiting_features(config: Config, state: State, base: Ranker, items: 
     log.warning(f"No day has {', '.join(map(repr, waiting))} yet. The server now logs it, and it waits for those days.")
     raw = config.model_dump(mode="json")
     groups = {
-        group: {n: own for n, own in members.items() if n not in waiting} for group, members in raw["groups"].items()
+        group: {n: spec for n, spec in members.items() if n not in waiting} for group, members in raw["groups"].items()
     }
     raw["groups"] = {group: members for group, members in groups.items() if members}
     raw["model"]["tokens"] = {
@@ -88,7 +88,9 @@ def train_candidate(
 def _report_absent_features(state: State, config: Config, syllabus: Syllabus) -> None:
     for name in config.features:
         lacking = [
-            day for day in syllabus.parts if all(own.present.get(name) == 0 for own in state.days[day].arms.values())
+            day
+            for day in syllabus.parts
+            if all(profile.present.get(name) == 0 for profile in state.days[day].arms.values())
         ]
         if lacking:
             log.info(f"'{name}' counts as missing on {', '.join(lacking)}, whose logs lack it.")
@@ -102,7 +104,7 @@ def _with_revenue_refitted(
     days = [day for day in state.open_days if state.days[day].is_good]
     parts = []
     columns = [*ranking_columns(ranker), *outcome_columns(config)]
-    columns = [replace(own, optional=own.optional or own.type == "rule") for own in columns]
+    columns = [replace(column, optional=column.optional or column.type == "rule") for column in columns]
     for day in reversed(days):
         frames = log_frames(deployment, config, day, needed)
         ordered = pl.concat(frame.filter(pl.col(config.labels[-1]) > 0) for frame, _ in frames)

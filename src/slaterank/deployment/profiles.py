@@ -52,7 +52,7 @@ def profile_of_training(ranker: Ranker) -> tuple[Profile, dict[str, list[float]]
             profile.present[name] = 1 - missing
     price = ranker.encoder.features.declared.get(config.columns.price or "")
     if isinstance(price, Number) and len(price.distribution):
-        points, weights = (own.to_numpy() for own in price.distribution)
+        points, weights = (part.to_numpy() for part in price.distribution)
         profile.prices = np.quantile(points, PRICE_LEVELS, weights=weights, method="inverted_cdf").tolist()
     return profile, dict(zip(config.labels, rates.T.tolist(), strict=True))
 
@@ -81,7 +81,9 @@ def _feature_columns(config: Config, live: Ranker) -> list[Column]:
     fitted = {column.key: column for column in feature_columns(live.encoder.features)}
     listed = live.encoder.catalogue.keys if live.encoder.catalogue else {}
     columns = [fitted.get(column.key, column) for column in feature_columns(FeatureSet(config))]
-    return [replace(own, optional=True) for own in columns if not (own.type == "vector" and own.key in listed)]
+    return [
+        replace(column, optional=True) for column in columns if not (column.type == "vector" and column.key in listed)
+    ]
 
 
 def _rows(
@@ -133,7 +135,7 @@ def _profile(database: Database, arm: str, config: Config, slot_rates: dict[str,
         pages=int(slot_rows[0]),
         rows=slot_rows.sum(),
         positives=dict(zip(config.labels, by_slot[:, 1:].sum(axis=0).tolist(), strict=True)),
-        expected={label: round(float(slot_rows @ own), 4) for label, own in rates.items()},
+        expected={label: round(float(slot_rows @ by_slot), 4) for label, by_slot in rates.items()},
         present={},
         prices=prices or [],
         paid_share=paid_share and round(paid_share, 4),

@@ -30,7 +30,7 @@ def as_test(deployment: Deployment, given: Design) -> tuple[Fetched, Design]:
         name: [sum(day.arms[arm].pages for arm in arms if arm in day.arms) for arms in (control, treatment)]
         for name, day in days.items()
     }
-    tested = _latest_steady_days({name: own for name, own in pages.items() if all(own)})
+    tested = _latest_steady_days({name: counts for name, counts in pages.items() if all(counts)})
     if not tested:
         raise DataError(
             f"{deployment.place} has no good day with both arms yet. `daily` joins a day once it has closed."
@@ -39,7 +39,7 @@ def as_test(deployment: Deployment, given: Design) -> tuple[Fetched, Design]:
 
     arms = deployment.policy().arms
     shares = {MAIN: 1 - sum(arm.share for arm in arms.values())} | {name: arm.share for name, arm in arms.items()}
-    planned = tuple(sum(shares.get(arm, 0) for arm in own) for own in (control, treatment))
+    planned = tuple(sum(shares.get(arm, 0) for arm in arms) for arms in (control, treatment))
     is_running = all(planned) and tested[-1] == max(days)
     units = [given.unit] if given.unit else [name for name in (roles.visitor, roles.user, roles.page) if name]
     first, last = config.labels[0], config.labels[-1]
@@ -63,7 +63,7 @@ def _latest_steady_days(pages: dict[str, list[int]]) -> list[str]:
     steady: list[str] = []
     for name in reversed(pages):
         control, treated = pages[name]
-        so_far = np.sum([pages[own] for own in steady or [name]], axis=0)
+        so_far = np.sum([pages[day] for day in steady or [name]], axis=0)
         noise = _STANDARD_ERRORS * 0.5 / np.sqrt(control + treated)
         if abs(treated / (control + treated) - so_far[1] / so_far.sum()) > max(_SHARE_STEP, noise):
             break

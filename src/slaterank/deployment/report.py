@@ -31,7 +31,9 @@ def write_reports(deployment: Deployment, config: Config, state: State, changed:
     }
     page = template("deployment/report.html")
     for name in names:
-        attempts = [(own, version) for own, version in state.versions.items() if name in version.lessons]
+        attempts = [
+            (version_name, version) for version_name, version in state.versions.items() if name in version.lessons
+        ]
         html = page.render(
             day=status.describe_day(state, name),
             attempts=attempts[:1] if attempts[:1] and attempts[0][1].outcome == "promoted" else attempts[:3],
@@ -61,12 +63,13 @@ def _charts(state: State, days: list[status.Json]) -> list[str]:
     images = [charts.over_days(names, panels, [day["day"] for day in days if day["outcome"] == "set aside"])]
     for found in status.comparisons(state)[:1]:
         so_far = [
-            compare_arms([own for key, own in sound.items() if key <= name], found["arm"], found["against"])
+            compare_arms([day for key, day in sound.items() if key <= name], found["arm"], found["against"])
             for name in names
         ]
         images.append(
             charts.lift_over_days(
-                names, [[own[key] if own else None for own in so_far] for key in ("lift", "low", "high")]
+                names,
+                [[comparison[key] if comparison else None for comparison in so_far] for key in ("lift", "low", "high")],
             )
         )
     return images

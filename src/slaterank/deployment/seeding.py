@@ -44,9 +44,9 @@ def _seed(store: Store, config: Config, log: Source, name: str, label: str) -> i
         )
         for batch in (batch for frame in last_pages for batch in frame.iter_slices(_BATCH_USERS)):
             events = []
-            for user, days, history, own in batch.iter_rows():
+            for user, days, history, new_items in batch.iter_rows():
                 end = round(1000 * min(days * clock.DAY_SECONDS, clock.now()))
-                items = [*history, *own]
+                items = [*history, *new_items]
                 events += [Event(label, user, item, end - len(items) + at) for at, item in enumerate(items)]
                 users += bool(items)
             store.add_events(events)

@@ -43,12 +43,12 @@ def status(deployment: Deployment) -> Json:
         "versions": [
             {
                 "version": name,
-                "made": clock.day_name(int(own.made // clock.DAY_SECONDS)),
-                "outcome": own.outcome,
-                "gate": own.findings,
+                "made": clock.day_name(int(version.made // clock.DAY_SECONDS)),
+                "outcome": version.outcome,
+                "gate": version.findings,
             }
-            for name, own in state.versions.items()
-            if own.is_kept
+            for name, version in state.versions.items()
+            if version.is_kept
         ],
     }
 
@@ -64,7 +64,7 @@ def recent_days(state: State, count: int) -> list[str]:
 
 def describe_day(state: State, name: str) -> Json:
     day = state.days.get(name, Day())
-    learned_by = [own for own, version in state.lineage(state.live) if name in version.lessons]
+    learned_by = [version_name for version_name, version in state.lineage(state.live) if name in version.lessons]
     if day.decision == "skip":
         outcome, reason = "skipped", "It was left out with --skip."
     elif day.decision == "rolled back":
@@ -83,7 +83,7 @@ def describe_day(state: State, name: str) -> Json:
         "reason": reason,
         "version": learned_by[-1] if learned_by else None,
         "pages": day.pages,
-        "arms": {arm: factors([own]) for arm, own in day.arms.items()},
+        "arms": {arm: factors([profile]) for arm, profile in day.arms.items()},
     }
 
 
@@ -100,11 +100,11 @@ def arm_factors(state: State) -> list[Json]:
     rows = []
     for arm in sorted({arm for day in days[-span:] for arm in day.arms}, key=lambda arm: (arm != MAIN, arm)):
         latest, earlier = (
-            [day.arms[arm] for day in own if arm in day.arms] for own in (days[-span:], days[-2 * span : -span])
+            [day.arms[arm] for day in period if arm in day.arms] for period in (days[-span:], days[-2 * span : -span])
         )
         now = factors(latest)
         before = factors(earlier) if earlier else {}
-        change = {key: now[key] / own - 1 for key, own in before.items() if own and now[key] is not None}
+        change = {key: now[key] / earlier - 1 for key, earlier in before.items() if earlier and now[key] is not None}
         rows.append({"arm": arm, "days": span, **now, "change": change})
     return rows
 

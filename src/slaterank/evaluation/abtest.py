@@ -129,7 +129,7 @@ class _Test:
             lift = [found.rel_effect_size, found.rel_effect_size_ci_lower, found.rel_effect_size_ci_upper]
             if found.control * found.treatment < 0:  # a ratio has no interval there, but the difference does
                 difference = (found.effect_size, found.effect_size_ci_lower, found.effect_size_ci_upper)
-                lift = [own / abs(found.control) for own in difference]
+                lift = [bound / abs(found.control) for bound in difference]
             elif found.control < 0:  # a smaller loss is a gain
                 lift = [-lift[0], -lift[2], -lift[1]]
             figures = [found.control, found.treatment, *lift, found.pvalue]

@@ -71,10 +71,12 @@ def tradeoffs(points: list[Tradeoff]) -> str:
 def charge_effects(points: list[ChargeEffect]) -> str:
     figure = Figure((5.4, 3), layout="constrained")
     axes = figure.subplots()
-    axes.plot([100 * own.orders for own in points], [100 * own.money for own in points], marker="o", color=_BLUE)
-    for own in points:
+    axes.plot(
+        [100 * traded.orders for traded in points], [100 * traded.money for traded in points], marker="o", color=_BLUE
+    )
+    for point in points:
         axes.annotate(
-            f"{own.competition:g}", (100 * own.orders, 100 * own.money), xytext=(5, 3), textcoords="offset points"
+            f"{point.competition:g}", (100 * point.orders, 100 * point.money), xytext=(5, 3), textcoords="offset points"
         )
     axes.set(xlabel="change in the last label, %", ylabel="change in GMV, %")
     return _image(figure)

@@ -28,18 +28,20 @@ def compare(variants: list[Variant]) -> list[dict[str, Any]]:
         for key in variant.seeds[0]:
             label, metric, _ = key
             noise = _seed_noise([[seed[key][0] for seed in each.seeds] for each in variants])
-            own = np.mean([seed[key] for seed in variant.seeds], axis=0)
+            seed_mean = np.mean([seed[key] for seed in variant.seeds], axis=0)
             row: dict[str, Any] = {
                 "variant": variant.name,
                 "against": variant.against,
                 "label": label,
                 "metric": metric,
             }
-            row |= dict(zip(("value", "low", "high"), interval(own + noise), strict=True))
+            row |= dict(zip(("value", "low", "high"), interval(seed_mean + noise), strict=True))
             other = (
                 np.mean([seed[key] for seed in by_name[variant.against].seeds], axis=0) if variant.against else np.nan
             )
-            row |= dict(zip(("diff", "diff_low", "diff_high"), interval(own - other + np.sqrt(2) * noise), strict=True))
+            row |= dict(
+                zip(("diff", "diff_low", "diff_high"), interval(seed_mean - other + np.sqrt(2) * noise), strict=True)
+            )
             rows.append(row | {"verdict": verdict(row), "parameters": variant.parameters, "ms": variant.milliseconds})
     return rows
 

@@ -55,7 +55,9 @@ def draws_for_lift(competition: dict[str, Competition], independence: float) -> 
     So the last is shrunk towards the first, as far as pairs of orders are as common as `independence` predicts.
     """
     draws = {
-        label: own.draws.clip(0, 1) for label, own in competition.items() if own.draws is not None and own.is_measured
+        label: measured.draws.clip(0, 1)
+        for label, measured in competition.items()
+        if measured.draws is not None and measured.is_measured
     }
     labels = list(competition)
     if labels and labels[0] in draws:
@@ -114,7 +116,7 @@ class ShuffleSums:
         even_theta = mean_theta(is_known)
         reweighted = gains * np.where(is_known, even_theta / theta, 1)[:, None]
         context = (predicted.as_shown - predicted.pointwise) * (even_theta * is_known)[:, None]
-        totals, even_totals, contexts = (np.add.reduceat(own, starts) for own in (gains, reweighted, context))
+        totals, even_totals, contexts = (np.add.reduceat(by_row, starts) for by_row in (gains, reweighted, context))
 
         is_shuffled = np.logical_or.reduceat(shuffled, starts)
         counts = is_shuffled | np.broadcast_to(is_sampled, len(answer))[starts]
@@ -128,10 +130,10 @@ class ShuffleSums:
             _centred(examination_gain * is_shuffled[:, None], is_shuffled.astype(int)),
         ]
 
-        own = cls.empty(gains.shape[1])
-        own.slopes = np.zeros((slots[is_known].max(initial=0) + 1, *own.slopes.shape[1:]))
-        own.context = ContextSums.of(pages, config, theta, gains, predicted)
-        own.positives = ((totals > 0) & is_shuffled[:, None]).sum(axis=0).astype(float)
+        shuffle_sums = cls.empty(gains.shape[1])
+        shuffle_sums.slopes = np.zeros((slots[is_known].max(initial=0) + 1, *shuffle_sums.slopes.shape[1:]))
+        shuffle_sums.context = ContextSums.of(pages, config, theta, gains, predicted)
+        shuffle_sums.positives = ((totals > 0) & is_shuffled[:, None]).sum(axis=0).astype(float)
         buckets = pages.units(config)[starts] % BUCKETS
         rows = np.flatnonzero(is_known & gains.any(axis=1))
         for contrast, (instrument, groups) in enumerate(
@@ -139,10 +141,12 @@ class ShuffleSums:
         ):
             size = np.abs(instrument)
             moments = [instrument * _centred(total, groups) for total in (totals, even_totals, contexts)]
-            np.add.at(own.sums[:, contrast], buckets, np.stack([*moments, size * totals, size * even_totals], axis=1))
+            np.add.at(
+                shuffle_sums.sums[:, contrast], buckets, np.stack([*moments, size * totals, size * even_totals], axis=1)
+            )
             for at, weights in ((_Z, instrument), (_Z_LEVEL, size)):
-                np.add.at(own.slopes[:, contrast, at], slots[rows], -weights[answer[rows]] * reweighted[rows])
-        return own
+                np.add.at(shuffle_sums.slopes[:, contrast, at], slots[rows], -weights[answer[rows]] * reweighted[rows])
+        return shuffle_sums
 
     def estimates(self, log_theta_draws: np.ndarray | None = None) -> list[Competition]:
         """Per label. `log_theta_draws` [1 + DRAWS, slots] are the deviations of log θ in the same resamplings."""

@@ -33,7 +33,7 @@ class Predicted(NamedTuple):
     reshuffled: np.ndarray  # the mean of that over other orders. Only shuffled rows differ from `as_shown`
 
     def times(self, weights: np.ndarray) -> "Predicted":
-        return Predicted(*(own * weights for own in self))
+        return Predicted(*(predictions * weights for predictions in self))
 
 
 class InContext:
@@ -79,8 +79,8 @@ class InContext:
         alone = self._alone[rows]
         usual_length = int(np.quantile(lengths, _USUAL_LENGTHS))
         sums = np.zeros((2, usual_length, alone.shape[1]))
-        for total, own in zip(sums, (in_context, alone), strict=True):
-            np.add.at(total, slots.clip(max=usual_length - 1), own)
+        for total, of_rows in zip(sums, (in_context, alone), strict=True):
+            np.add.at(total, slots.clip(max=usual_length - 1), of_rows)
         return sums[0] / sums[1] / (in_context.sum(axis=0) / alone.sum(axis=0))
 
 
@@ -108,9 +108,9 @@ class ContextSums:
         usual = predicted.reshuffled[rows] + effect / (1 + _RESHUFFLES)  # over all the orders, and so apart from luck
         variance = examined * effect**2 * _RESHUFFLES / (1 + _RESHUFFLES)
         moments = [effect * (gains[rows] - examined * usual), variance, examined * usual**2]
-        own = cls.empty(gains.shape[1])
-        np.add.at(own.sums, pages.units(config)[rows] % BUCKETS, np.stack(moments, axis=1))
-        return own
+        context_sums = cls.empty(gains.shape[1])
+        np.add.at(context_sums.sums, pages.units(config)[rows] % BUCKETS, np.stack(moments, axis=1))
+        return context_sums
 
     @property
     def size(self) -> float:
@@ -129,8 +129,8 @@ class ContextSums:
         if (measured := self.measured()) is None:
             return slopes
         expected = _PRIOR_SLOPE
-        for label, own in enumerate(measured.T):
-            trust = _PRIOR_SPREAD**2 / (_PRIOR_SPREAD**2 + own[1:].var())
-            slopes[:, label] = expected + trust * (own[0] - expected) + np.sqrt(trust) * (own - own[0])
+        for label, draws in enumerate(measured.T):
+            trust = _PRIOR_SPREAD**2 / (_PRIOR_SPREAD**2 + draws[1:].var())
+            slopes[:, label] = expected + trust * (draws[0] - expected) + np.sqrt(trust) * (draws - draws[0])
             expected = slopes[0, 0]
         return slopes

@@ -106,8 +106,8 @@ def evaluate_pages(
     )
     to_judge, to_count = tee(pages)
     judgements = track((workers or Workers()).map(judge_pages, job, to_judge), "evaluating", chunks, chunks > 0)
-    for (own, other), chunk in zip(judgements, to_count, strict=True):
-        tally.add(chunk, own, other)
+    for (judgement, other), chunk in zip(judgements, to_count, strict=True):
+        tally.add(chunk, judgement, other)
     if not result.counts["rows"]:
         raise DataError(f"{origin}: no row has a position in '{config.columns.position}', so none was shown.")
     tally.finish()
@@ -156,5 +156,5 @@ def _columns(ranker: Ranker, config: Config, question: Question) -> list[Column]
 def _position_base(ranker: Ranker, pages: Iterable[Pages]) -> int | None:
     if not ranker.config.columns.position:
         return None
-    own = position_base(np.sum([count_top_positions(chunk, ranker.config) for chunk in pages], axis=0))
-    return ranker.encoder.statistics.position_base if own is None else own
+    log_base = position_base(np.sum([count_top_positions(chunk, ranker.config) for chunk in pages], axis=0))
+    return ranker.encoder.statistics.position_base if log_base is None else log_base

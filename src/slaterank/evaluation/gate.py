@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 
 def run_gate(evaluation: Evaluation) -> list[Finding]:
     """A finding per check and slice. Each must rule out a loss beyond its tolerance."""
-    findings = [own for check in evaluation.config.checks for own in check_findings(evaluation, check)]
+    findings = [finding for check in evaluation.config.checks for finding in check_findings(evaluation, check)]
     label = evaluation.config.labels[-1]
     _, low, high = interval(evaluation.model[label, "calibration", "all"])
     if low is None or high is None:
@@ -100,11 +100,11 @@ def relative_gains(figures: Figures, check: Check, slice_name: str) -> np.ndarra
     others = figures.reference if figures.baseline is None else figures.baseline
     if key not in figures.model or key not in others:
         return np.full(1, np.nan)
-    own = figures.compared(key)
+    of_model = figures.compared(key)
     other = others[key]
     if check.metric == LIFT:
-        return (own - other) / np.abs(figures.signs[check.label, slice_name] + other)
+        return (of_model - other) / np.abs(figures.signs[check.label, slice_name] + other)
     if check.metric == "calibration":
-        return np.abs(other - 1) - np.abs(own - 1)
-    gain = other - own if check.metric == "logloss" else own - other
+        return np.abs(other - 1) - np.abs(of_model - 1)
+    gain = other - of_model if check.metric == "logloss" else of_model - other
     return gain / np.where(other != 0, np.abs(other), np.nan)

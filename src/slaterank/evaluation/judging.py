@@ -47,10 +47,10 @@ class JudgingJob:
 
 
 def judge_pages(job: JudgingJob, pages: Pages) -> tuple[Judgement, Judgement | None]:
-    own = _Judge(job.model.ranker, pages, job)
+    judge = _Judge(job.model.ranker, pages, job)
     if job.baseline:
-        return own.judgement(), _Judge(job.baseline.ranker, pages, job, own.money).judgement()
-    return own.judgement(), own.of_scores(pages.numbers(job.baseline_score)) if job.baseline_score else None
+        return judge.judgement(), _Judge(job.baseline.ranker, pages, job, judge.money).judgement()
+    return judge.judgement(), judge.of_scores(pages.numbers(job.baseline_score)) if job.baseline_score else None
 
 
 class _Judge:
@@ -159,9 +159,9 @@ class _Judge:
 
     def _predicted(self) -> Predicted:
         """In the order of the log's labels. A baseline predicts no context effect for one that it lacks."""
-        own = self._ranker.config.labels
-        columns = [own.index(label) if label in own else 0 for label in self._job.config.labels]
-        is_known = np.isin(self._job.config.labels, own)
+        model_labels = self._ranker.config.labels
+        columns = [model_labels.index(label) if label in model_labels else 0 for label in self._job.config.labels]
+        is_known = np.isin(self._job.config.labels, model_labels)
         return Predicted(*(gains[:, columns] * is_known for gains in self._in_context.predicted(self._job.config)))
 
 

@@ -79,8 +79,8 @@ class LiftSums:
     def add_context(self, slopes: np.ndarray) -> None:
         """Once, when all the pages are added. `slopes` [1 + DRAWS, labels] are β."""
         labels = self._config.labels
-        for name, own in self._context.items():
-            self._gained[name] += own * slopes[:, labels.index(name) if name in labels else -1]
+        for name, context_gain in self._context.items():
+            self._gained[name] += context_gain * slopes[:, labels.index(name) if name in labels else -1]
 
     def lifts(self, competition: Mapping[str, np.ndarray], pages: "LiftSums | None" = None) -> dict[str, np.ndarray]:
         """Draws per label and kind of money. Competition acts on whole `pages`, if this slice holds only parts."""

@@ -74,11 +74,11 @@ class Slices:
         return of_row
 
     def _values(self, pages: Pages) -> pl.Series:
-        own = self._texts(pages.frame[f"raw:{self._by}"])
-        if self._catalogue is None or not own.null_count() or not (key := self._catalogue.key_of(self._by or "")):
-            return own
+        logged = self._texts(pages.frame[f"raw:{self._by}"])
+        if self._catalogue is None or not logged.null_count() or not (key := self._catalogue.key_of(self._by or "")):
+            return logged
         rows = self._catalogue.rows_of(hash_ids(pages.frame[self._item_key].to_list()))
-        return own.fill_null(self._texts(pl.Series(self._catalogue.take(key, rows))))
+        return logged.fill_null(self._texts(pl.Series(self._catalogue.take(key, rows))))
 
     def _texts(self, series: pl.Series) -> pl.Series:
         """A list is sliced by its first value."""

@@ -94,7 +94,9 @@ class Tally:
         self._result = result
         self._config = config = result.config
         self._baseline_score = baseline_score
-        self._sliced = {by: SlicedSums(config, own, result.examination, by is not None) for by, own in slicings.items()}
+        self._sliced = {
+            by: SlicedSums(config, slicing, result.examination, by is not None) for by, slicing in slicings.items()
+        }
         self._shuffles = ShuffleSums.empty(len(config.labels))
         self._order_pairs = OrderPairs()
         self._baseline_context: ContextSums | None = None  # a column of scores has the model's
@@ -102,24 +104,24 @@ class Tally:
         self.audit = Audit(config)
         self.issues = DataIssues()
 
-    def add(self, pages: Pages, own: Judgement, other: Judgement | None) -> None:
-        outcomes = self._outcomes(pages, own)
+    def add(self, pages: Pages, judgement: Judgement, other: Judgement | None) -> None:
+        outcomes = self._outcomes(pages, judgement)
         self.audit.add(pages)
-        self.issues.update(own.issues)
+        self.issues.update(judgement.issues)
         self._count(pages, outcomes)
 
-        judgements = {"model": own, "reference": self._reference(pages, outcomes)}
+        judgements = {"model": judgement, "reference": self._reference(pages, outcomes)}
         if other:
             self._has_baseline = True
             judgements["baseline"] = other
         if self._baseline_score:  # a column of scores is not told the slot, and so neither is the model
-            judgements["on_equal_terms"] = Judgement(scores=own.scores)
+            judgements["on_equal_terms"] = Judgement(scores=judgement.scores)
         for sums in self._sliced.values():
             sums.add(pages, outcomes, judgements)
-        if own.predicted:
+        if judgement.predicted:
             last = self._config.labels[-1]
-            self._order_pairs += OrderPairs.of(outcomes.gains[last] > 0, own.probabilities[last], pages.starts)
-            self._add_shuffles(pages, outcomes, own.predicted, other.predicted if other else None)
+            self._order_pairs += OrderPairs.of(outcomes.gains[last] > 0, judgement.probabilities[last], pages.starts)
+            self._add_shuffles(pages, outcomes, judgement.predicted, other.predicted if other else None)
 
     def finish(self) -> Evaluation:
         result = self._result
@@ -142,13 +144,13 @@ class Tally:
         result.drift = drift_findings(self._ranker, self.issues, result.counts["rows"])
         return result
 
-    def _outcomes(self, pages: Pages, own: Judgement) -> Outcomes:
+    def _outcomes(self, pages: Pages, judgement: Judgement) -> Outcomes:
         config = self._config
         targets = Targets(config)
         positives = targets.positives(pages)
         is_order = positives[:, targets.last]
         gains = dict(zip(config.labels, (positives @ targets.gains).T, strict=True))
-        gains |= {name: amounts * is_order for name, amounts in own.money.items()}
+        gains |= {name: amounts * is_order for name, amounts in judgement.money.items()}
         if config.columns.revenue:
             revenue = pages.numbers(config.columns.revenue)
             cap = self._result.revenue_cap
@@ -183,7 +185,7 @@ class Tally:
         probabilities = {label: by_slot[:, at] for label, at in zip(targets.labels, targets.first, strict=True)}
         return Judgement(probabilities, reranked=dict.fromkeys(outcomes.gains, pages.slots))
 
-    def _add_shuffles(self, pages: Pages, outcomes: Outcomes, own: Predicted, other: Predicted | None) -> None:
+    def _add_shuffles(self, pages: Pages, outcomes: Outcomes, predicted: Predicted, other: Predicted | None) -> None:
         examination = self._result.examination
         assert examination
         config = self._config
@@ -191,7 +193,7 @@ class Tally:
         theta = examination.of_slots(slots)
         weights = outcomes.weights[:, None]
         gains = np.column_stack([outcomes.gains[label] for label in config.labels]) * weights
-        self._shuffles += ShuffleSums.of(pages, config, slots, theta, gains, own.times(weights))
+        self._shuffles += ShuffleSums.of(pages, config, slots, theta, gains, predicted.times(weights))
         if other:
             sums = ContextSums.of(pages, config, theta, gains, other.times(weights))
             self._baseline_context = self._baseline_context + sums if self._baseline_context else sums

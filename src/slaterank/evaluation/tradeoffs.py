@@ -70,7 +70,7 @@ class Rebuilder:
             binds = len(np.unique(self._page[differs])) / self._page_count
             gives_way = len(np.unique(self._page[gave_way])) / self._page_count
             kept, free = (
-                self._earned(own, others.value_weights) for own in (with_all, without)
+                self._earned(ranked, others.value_weights) for ranked in (with_all, without)
             )  # a boost earns nothing
             costs.append(RuleCost(rule.rule.name, binds, gives_way, 1 - kept / free if free else 0.0))
         return costs

@@ -124,7 +124,9 @@ def lift_notes(evaluation: Evaluation) -> list[str]:
 
 
 def _competition_notes(evaluation: Evaluation) -> list[str]:
-    measured = {label: own.estimate for label, own in evaluation.competition.items() if own.is_measured}
+    measured = {
+        label: competition.estimate for label, competition in evaluation.competition.items() if competition.is_measured
+    }
     found = [competition_sentence(label, *estimate) for label, estimate in measured.items()]
     if unknown := [label for label in evaluation.config.labels if label not in measured]:
         found.append(

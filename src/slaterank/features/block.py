@@ -152,9 +152,9 @@ def field_names(items: Iterable[Fields]) -> set[str]:
     """Items mostly have the same fields in the same order, and comparing tuples is faster than adding to a set."""
     names: set[str] = set()
     last: tuple[str, ...] = ()
-    for own in map(tuple, items):
-        if own != last:
-            names.update(last := own)
+    for item_names in map(tuple, items):
+        if item_names != last:
+            names.update(last := item_names)
     return names
 
 

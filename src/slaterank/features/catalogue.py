@@ -145,15 +145,15 @@ class CodedRows:
 
     def _resolve(self, view: View) -> np.ndarray:
         key = view.parser.column.key
-        own = self.block.columns.get(key)
+        given_column = self.block.columns.get(key)
         if self.catalogue is None or key not in self.catalogue.keys:
-            return view.code(view.parser.from_cells([None]) if own is None else own)
-        if own is not None and (key in self.block.complete or (given := is_given(own)).all()):
-            return view.code(own)
+            return view.code(view.parser.from_cells([None]) if given_column is None else given_column)
+        if given_column is not None and (key in self.block.complete or (given := is_given(given_column)).all()):
+            return view.code(given_column)
         listed = self.catalogue.coded(view).take(self.catalogue_rows, axis=0)
-        if own is None or not given.any():
+        if given_column is None or not given.any():
             return listed
-        coded = view.code(own)
+        coded = view.code(given_column)
         if coded.ndim > 1:  # lists are as wide as their longest, which differs between the two
             width = max(coded.shape[1], listed.shape[1])
             coded, listed = (np.pad(part, ((0, 0), (0, width - part.shape[1]))) for part in (coded, listed))

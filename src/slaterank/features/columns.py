@@ -67,14 +67,16 @@ class RuleColumn:
     def cells(self, block: Block, catalogue: Catalogue | None, catalogue_rows: np.ndarray) -> list[Cell]:
         """Each row's own values, or else the catalogue's."""
         given = block.columns.get(self.column.key)
-        own = given.tolist() if isinstance(given, np.ndarray) else [None]
-        if len(own) < block.rows:  # the context's value holds for all
-            own *= block.rows
+        row_cells = given.tolist() if isinstance(given, np.ndarray) else [None]
+        if len(row_cells) < block.rows:  # the context's value holds for all
+            row_cells *= block.rows
         key = catalogue.key_of(self.column.name) if catalogue else None
-        if catalogue is None or key is None or None not in own:
-            return own
+        if catalogue is None or key is None or None not in row_cells:
+            return row_cells
         listed = catalogue.take(key, catalogue_rows).to_pylist()
-        return [self.parse(fallback) if cell is None else cell for cell, fallback in zip(own, listed, strict=True)]
+        return [
+            self.parse(fallback) if cell is None else cell for cell, fallback in zip(row_cells, listed, strict=True)
+        ]
 
 
 def raw_number_view(name: str) -> View:

@@ -67,9 +67,9 @@ class Encoder:
         self._regressed_weights = RegressedWeights(features, statistics.shown_order)
         self._views = {name: View.of(feature) for name, feature in features.declared.items()}
         self.views = [*self._views.values(), *self.value_views.values(), *(v for f in self.families for v in f.views)]
-        ranged = [own for own in features.declared.values() if type(own) is Number and len(own.knots)]
-        self._ranged_keys = {own.name: own.column.key for own in ranged}
-        self._ranges = np.array([own.knots[[0, -1]] for own in ranged]).reshape(-1, 2)
+        ranged = [feature for feature in features.declared.values() if type(feature) is Number and len(feature.knots)]
+        self._ranged_keys = {feature.name: feature.column.key for feature in ranged}
+        self._ranges = np.array([feature.knots[[0, -1]] for feature in ranged]).reshape(-1, 2)
         parsers = (features.item, *(view.parser for view in self.views))
         self.parsers: list[ColumnParser] = list({parser.column.key: parser for parser in parsers}.values())
 
@@ -109,9 +109,9 @@ class Encoder:
         if (price := self.config.columns.price) in values:
             values[price] = np.where(encoded.money["gmv"] > 0, encoded.money["gmv"], np.nan)
         table = np.full((len(values), block.rows), np.nan)
-        for at, own in enumerate(values.values()):
-            if own is not None:
-                table[at] = own
+        for at, numbers in enumerate(values.values()):
+            if numbers is not None:
+                table[at] = numbers
         counts = ((table < self._ranges[:, :1]) | (table > self._ranges[:, 1:])).sum(axis=1)
         return DataIssues(
             {("outside", name): count for name, count in zip(values, counts.tolist(), strict=True) if count}

@@ -141,7 +141,7 @@ class _Found:
                 files = _outside(path, files) | self._of_delta_table(folder, source)
             elif (folder / "_spark_metadata").is_dir():
                 committed = table_logs.streamed_names(folder / "_spark_metadata")
-                files = _outside(path, files) | {at: own for at, own in files.items() if own.place.name in committed}
+                files = _outside(path, files) | {at: file for at, file in files.items() if file.place.name in committed}
             elif path in of_jobs:
                 for name in table_logs.uncommitted_names(folder):
                     files.pop(f"{path}/{name}", None)

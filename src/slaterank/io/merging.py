@@ -35,5 +35,5 @@ def merge_files(files: Sequence[Place], target: Place) -> None:
 
 
 def _with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    columns = [table[own.name] if own.name in table.column_names else pa.nulls(len(table)) for own in schema]
-    return pa.table([column.cast(own.type) for column, own in zip(columns, schema, strict=True)], schema=schema)
+    columns = [table[field.name] if field.name in table.column_names else pa.nulls(len(table)) for field in schema]
+    return pa.table([column.cast(field.type) for column, field in zip(columns, schema, strict=True)], schema=schema)

@@ -22,7 +22,7 @@ def locate(where: str | Place) -> Place:
     if scheme == "file":
         return Path(rest)
     if scheme not in _SCHEMES:
-        known = ", ".join(f"{own}://" for own in _SCHEMES)
+        known = ", ".join(f"{scheme}://" for scheme in _SCHEMES)
         raise ConfigError(f"{scheme}:// is not a place that slaterank reads or writes. Use a path, or one of {known}.")
     bucket, _, key = rest.partition("/")
     return ObjectPath(f"{scheme}://{bucket}", key.strip("/"))

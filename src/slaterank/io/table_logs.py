@@ -68,7 +68,7 @@ def streamed_names(log: Place) -> set[str]:
     for file in log.iterdir():
         if re.fullmatch(r"\d+(\.compact)?", file.name):
             entries = (_parse(line, file) for line in file.read_bytes().splitlines()[1:] if line.strip())
-            names |= {unquote(own["path"]).rpartition("/")[2] for own in entries if own.get("action") != "delete"}
+            names |= {unquote(entry["path"]).rpartition("/")[2] for entry in entries if entry.get("action") != "delete"}
     return names
 
 

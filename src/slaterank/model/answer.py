@@ -123,7 +123,7 @@ class PageRequest:
             encoder = ranker.encoder
             key = ranker.config.columns.item
             rows = {f"the stored item {name}": fields | {key: name} for name, fields in self._past_items.items()}
-            listed = [own for own in encoder.parsers if own.column.name in (key, *encoder.statistics.listed)]
+            listed = [parser for parser in encoder.parsers if parser.column.name in (key, *encoder.statistics.listed)]
             block.past_items = block_of_request({}, rows | {"padding": {}}, listed, ranker.notation)
         return ranker.offers(block)
 
@@ -174,7 +174,7 @@ class PageRequest:
         request = self._request
         unused = (item_fields | set(request.context or {})) - self._used - _role_names(self._ranker.config)
         if unused:
-            unused -= {own.rule.column for own in self._all_rules}
+            unused -= {bound.rule.column for bound in self._all_rules}
         return sorted(unused | set(request.model_extra or {}))
 
 

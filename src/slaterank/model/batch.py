@@ -79,9 +79,9 @@ def ranking_columns(ranker: Ranker) -> list[Column]:
     needed = {ranker.config.columns.boost, *(ranker.config.money.get(term) for term in book.value_terms)}
     columns = feature_columns(encoder.features)
     columns += [replace(view.parser.column, optional=name not in needed) for name, view in encoder.value_views.items()]
-    for own in book.rules:  # a policy serves many files, and a rule with a `when` may be about none of these pages
-        is_optional = own in book.policy_rules or bool(own.rule.when)
-        columns.append(replace(rule_column(ranker.config, own.rule.column), optional=is_optional))
+    for bound in book.rules:  # a policy serves many files, and a rule with a `when` may be about none of these pages
+        is_optional = bound in book.policy_rules or bool(bound.rule.when)
+        columns.append(replace(rule_column(ranker.config, bound.rule.column), optional=is_optional))
     columns += [replace(rule_column(ranker.config, name), optional=True) for name in book.when_columns]
     return optional_where_listed(columns, encoder.catalogue)
 
@@ -102,12 +102,16 @@ class FileOffers:
         columns = [parser.cells(self.offers.block, None, self.encoded.catalogue_rows) for parser in when_parsers]
         contexts = [tuple(tuple(cells[row] or ()) for cells in columns) for row in first_rows]
         numbers = {context: at for at, context in enumerate(dict.fromkeys(contexts))}
-        self.terms = [book.terms(dict(zip(book.when_columns, map(list, own), strict=True))) for own in numbers]
+        self.terms = [
+            book.terms(dict(zip(book.when_columns, map(list, when_values), strict=True))) for when_values in numbers
+        ]
         self._terms_of_row = pages.spread(np.array([numbers[context] for context in contexts]))
         self._count_idle_rules(ranker, columns)
 
     def candidates(self, without: BoundRule | None = None, value: dict[str, float] | None = None) -> Candidates:
-        terms = [Terms([rule for rule in own.rules if rule is not without], value or own.value) for own in self.terms]
+        terms = [
+            Terms([rule for rule in terms.rules if rule is not without], value or terms.value) for terms in self.terms
+        ]
         return self.offers.candidates(self._targets, terms, self._terms_of_row, self._all_rules)
 
     def _count_idle_rules(self, ranker: Ranker, when_cells: list[list[Cell]]) -> None:

@@ -23,11 +23,11 @@ def with_edits_of(place: Place, config: Config) -> Config:
         return config
     manifest = read_manifest(place)
     file = locate_file(place, manifest, CONFIG)
-    own = editable_keys(config)
+    editable = editable_keys(config)
     try:
         served = parse_config(file.read_bytes().decode("utf-8-sig"), str(file))
-        edits = _edits(served, manifest.rank, own)
-        rank = own | edits
+        edits = _edits(served, manifest.rank, editable)
+        rank = editable | edits
         edited = Config(**config.model_dump(mode="json") | {"gate": rank.pop("gate"), "rank": rank})
     except FileNotFoundError:
         return config

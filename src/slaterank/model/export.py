@@ -45,7 +45,8 @@ def export(ranker: Ranker, int8: bool = False) -> Ranker:
         log.info("Quantising to int8.")
         with quiet_libraries():
             graphs = {
-                name: own if name == _KEPT_FLOAT else _quantise(own) for name, own in exported.export.graphs.items()
+                name: graph if name == _KEPT_FLOAT else _quantise(graph)
+                for name, graph in exported.export.graphs.items()
             }
         record = ranker.record.model_copy(update={"int8": True})
         exported = replace(exported, export=replace(exported.export, graphs=graphs), record=record)
@@ -57,7 +58,7 @@ def step_weights(network: Network) -> Arrays:
     """All that `Network.step` uses. Large matrices are in float16, which is ample for a network that runs in 7 bits."""
     if not network.decoder.layers:
         return {}
-    chosen = {name: own for name, own in network.state_dict().items() if name.partition(".")[0] in _STEP_MODULES}
+    chosen = {name: weight for name, weight in network.state_dict().items() if name.partition(".")[0] in _STEP_MODULES}
     chosen[NORM_EPSILON] = torch.tensor([network.decoder.norm.eps])
     if relations := network.relations:
         is_likeness = torch.arange(relations.pair.in_features) < relations.likenesses

@@ -28,7 +28,7 @@ def check_export(original: Ranker, exported: Ranker) -> None:
     """Both backends of an int8 export are checked, since the machine that serves it may have either."""
     candidates = _candidates(original)
     graphs_alone = replace(exported, export=exported.export and replace(exported.export, step_weights={}))
-    scorers = {own.backend.name: own for own in (graphs_alone.scorer, exported.scorer)}
+    scorers = {scorer.backend.name: scorer for scorer in (graphs_alone.scorer, exported.scorer)}
     for name, scorer in scorers.items():
         errors, kept = _compare(original.scorer, scorer, candidates)
         is_int8 = exported.record.int8

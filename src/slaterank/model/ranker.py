@@ -99,7 +99,7 @@ class Ranker:
         return watch
 
     def rule_columns(self, rules: Sequence[BoundRule]) -> list[RuleColumn]:
-        return [RuleColumn(self.config, name) for name in dict.fromkeys(own.rule.column for own in rules)]
+        return [RuleColumn(self.config, name) for name in dict.fromkeys(bound.rule.column for bound in rules)]
 
     def offers(self, block: Block) -> Offers:
         encoded = self.encoder.encode(block)

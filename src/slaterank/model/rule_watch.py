@@ -35,7 +35,7 @@ class _Watched:
 class RuleWatch:
     def __init__(self, book: RuleBook) -> None:
         self._columns: dict[str, _Watched] = {}
-        selectors = [(own.rule.column, own.selector) for own in book.rules if own.selector]
+        selectors = [(bound.rule.column, bound.selector) for bound in book.rules if bound.selector]
         selectors += [entry for condition in book.conditions for entry in condition.selectors.items()]
         for name, selector in selectors:
             self._watch(self._columns.setdefault(name, _Watched(RuleColumn(book.config, name))), selector)
@@ -43,27 +43,31 @@ class RuleWatch:
     @property
     def columns(self) -> list[str]:
         """Those that are still worth a look."""
-        return [name for name, own in self._columns.items() if own.unmatched or own.has_range]
+        return [name for name, watched in self._columns.items() if watched.unmatched or watched.has_range]
 
     @property
     def unmatched_count(self) -> int:
-        return sum(len(own.unmatched) for own in self._columns.values() if own.seen)
+        return sum(len(watched.unmatched) for watched in self._columns.values() if watched.seen)
 
     def unmatched(self, name: str) -> list[str]:
         return list(self._columns[name].unmatched) if name in self._columns else []
 
     def see(self, name: str, texts: Iterable[str]) -> None:
         """`texts` are spelled as rules compare them."""
-        own = self._columns[name]
+        watched = self._columns[name]
         texts = set(texts)
         if texts and texts <= _FLAGS:
             texts = set(_FLAGS)
-        if not own.unmatched.isdisjoint(texts):  # no set is changed in place, since another thread may be reading it
-            own.unmatched = own.unmatched - texts
-        if len(own.seen) < _OFFERED_FROM and not texts <= own.seen:
-            if own.has_range:
-                own.unreadable = own.unreadable | {text for text in texts - own.seen if as_number(text) is None}
-            own.seen = own.seen | set(islice(texts, _OFFERED_FROM))
+        if not watched.unmatched.isdisjoint(
+            texts
+        ):  # no set is changed in place, since another thread may be reading it
+            watched.unmatched = watched.unmatched - texts
+        if len(watched.seen) < _OFFERED_FROM and not texts <= watched.seen:
+            if watched.has_range:
+                watched.unreadable = watched.unreadable | {
+                    text for text in texts - watched.seen if as_number(text) is None
+                }
+            watched.seen = watched.seen | set(islice(texts, _OFFERED_FROM))
 
     def see_values(self, name: str, values: Iterable[Any]) -> None:
         texts: list[str] = []
@@ -98,13 +102,14 @@ class RuleWatch:
 
     def sentences(self, of_unseen_columns: bool = True) -> list[str]:
         found = []
-        for name, own in self._columns.items():
-            if own.unreadable:
-                examples = f"{len(own.unreadable):,} of its values are no numbers, such as {shown(min(own.unreadable))}"
+        for name, watched in self._columns.items():
+            if watched.unreadable:
+                example = shown(min(watched.unreadable))
+                examples = f"{len(watched.unreadable):,} of its values are no numbers, such as {example}"
                 found.append(f"A rule has a range on '{name}', but {examples}. No range holds those.")
-            if own.unmatched and own.seen:
-                found.append(_mismatch(name, own))
-            elif not own.seen and of_unseen_columns:
+            if watched.unmatched and watched.seen:
+                found.append(_mismatch(name, watched))
+            elif not watched.seen and of_unseen_columns:
                 found.append(f"Nothing has had a value in '{name}' so far, which a rule names.")
         return found
 

@@ -107,7 +107,7 @@ def to_files(ranker: Ranker) -> dict[str, Buffer]:
         CONFIG: config_to_yaml(ranker.config),
         STATE: State(network_digest=network_digest(ranker.config), record=ranker.record).model_dump_json().encode(),
         **encoder_to_files(ranker.encoder),
-        **{f"{name}.safetensors": arrays_to_bytes(own) for name, own in arrays.items() if own},
+        **{f"{name}.safetensors": arrays_to_bytes(tensors) for name, tensors in arrays.items() if tensors},
         **{f"{name}.onnx": graph for name, graph in graphs.items()},
     }
 

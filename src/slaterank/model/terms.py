@@ -135,11 +135,11 @@ class Offers:
         applies: dict[BoundRule, np.ndarray | bool] = dict.fromkeys(terms[0].rules, True)
         weights = self.weights(targets, terms[0].value)
         if terms_of_row is not None and len(terms) > 1:
-            holds = {rule: np.array([rule in own.rules for own in terms]) for rule in all_rules}
+            holds = {rule: np.array([rule in of_page.rules for of_page in terms]) for rule in all_rules}
             applies = {rule: of_terms[terms_of_row] for rule, of_terms in holds.items() if of_terms.any()}
-            for at, own in enumerate(terms):
-                if own.value is not terms[0].value:
-                    weights[terms_of_row == at] = self.weights(targets, own.value)[terms_of_row == at]
+            for at, page_terms in enumerate(terms):
+                if page_terms.value is not terms[0].value:
+                    weights[terms_of_row == at] = self.weights(targets, page_terms.value)[terms_of_row == at]
         constraints = Constraints.of(applies, self.cells, self.block.rows)
 
         rule_boosts = constraints.boosts[:, None]
@@ -150,7 +150,7 @@ class Offers:
 
     def empty_columns(self, rules: Sequence[BoundRule]) -> list[str]:
         """The rules' columns in which no row has a value."""
-        return [name for name in dict.fromkeys(own.rule.column for own in rules) if not self.cells(name).any_given]
+        return [name for name in dict.fromkeys(bound.rule.column for bound in rules) if not self.cells(name).any_given]
 
     def cells(self, name: str) -> Cells:
         if name not in self._known_cells:

@@ -96,14 +96,14 @@ class Embedder(nn.Module):
         self.layout = layout
         self.tables = nn.ModuleList(IdTable(name, *shape) for name, shape in layout.tables.items())
         self._table_at = {name: at for at, name in enumerate(layout.tables)}
-        own = [field for field in layout.fields if field.form in ("bucket", "history")]
-        self.own_at = {field.name: at for at, field in enumerate(own)}
-        self.bins = {field.name: layout.config.features[field.name].bins for field in own}
+        with_modules = [field for field in layout.fields if field.form in ("bucket", "history")]
+        self.own_at = {field.name: at for at, field in enumerate(with_modules)}
+        self.bins = {field.name: layout.config.features[field.name].bins for field in with_modules}
         self.own = nn.ModuleList(
             nn.Embedding(self.bins[field.name] + 1, field.width)
             if field.form == "bucket"
             else HistoryAttention(field.width // 2, field.size)
-            for field in own
+            for field in with_modules
         )
 
         # Derived inputs are standardised by what training saw. Vectors are only clipped.

@@ -105,7 +105,7 @@ class Network(nn.Module):
         groups = list(layout.groups.values())
         parts = list(self.parts.values())
         scopes = list(layout.scopes.values())
-        self.groups_of = {scope: [at for at, own in enumerate(scopes) if own == scope] for scope in SCOPES}
+        self.groups_of = {scope: [at for at, of_group in enumerate(scopes) if of_group == scope] for scope in SCOPES}
         self.embedder = Embedder(layout)
         self.tokenizer = (
             GroupTokenizer(groups, model.width, [model.tokens.get(name, 1) for name in self.parts], model.energy_norm)

@@ -45,9 +45,9 @@ class Relations(nn.Module):
             parts.append(F.normalize(vectors, dim=1) * (1 - vectors[:, -1:]))
         return torch.cat(parts, 1)
 
-    def forward(self, own: Tensor, others: Tensor, distances: Tensor) -> Tensor:
+    def forward(self, candidates: Tensor, others: Tensor, distances: Tensor) -> Tensor:
         """Pair features [P, i, ·] and [P, j, ·], where j stands `distances` [i or 1, j] above i -> [P, i, D]"""
-        keys, numbers, *vectors = own.split(self.sizes, -1)
+        keys, numbers, *vectors = candidates.split(self.sizes, -1)
         their_keys, their_numbers, *their_vectors = others.split(self.sizes, -1)
         likeness = [((keys[:, :, None] == their_keys[:, None]) & (keys[:, :, None] > 0)).float()] if self.keys else []
         for vector, theirs in zip(vectors, their_vectors, strict=True):
@@ -69,5 +69,5 @@ class Relations(nn.Module):
             # The mean of the numbers above, not the gap to it: the network would read the item's own number off a gap.
             shares = weights / weights.sum(-1, keepdim=True).clamp(min=1)
             means = (shares.flatten(0, 1) @ their_numbers).unflatten(1, (-1, len(DECAYS)))
-            summary.append(means.expand(-1, own.shape[1], -1, -1))
+            summary.append(means.expand(-1, candidates.shape[1], -1, -1))
         return self.out(torch.cat(summary, -1).transpose(2, 3).flatten(2))

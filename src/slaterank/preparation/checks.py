@@ -93,8 +93,8 @@ def shared_pages(
     shared: dict[str, list[int]] = {key: [] for key in of_valid}
     for shard in train if valid else ():
         trained = read_index(workspace, shard.key)[FINGERPRINT].to_numpy()
-        for key, own in of_valid.items():
-            shared[key] += own[np.isin(own, trained)].tolist()
+        for key, valid_hashes in of_valid.items():
+            shared[key] += valid_hashes[np.isin(valid_hashes, trained)].tolist()
     if count := sum(map(len, shared.values())):
         log.warning(f"{origin}: {count:,} validation pages are also in training, and are left out of the validation.")
     return shared

@@ -168,8 +168,8 @@ class _Counter:
         if queries:
             first_rows = np.unique(rows.item_hashes[:, 0], return_index=True)[1]
             searched = (f for f in self._unlisted if f.name not in (*queries, config.columns.item))
-            terms = {own.name: rows[terms_view(own, self._job.folding)][first_rows] for own in searched}
-            found = {frequency_table_name(name): document_frequencies(own) for name, own in terms.items()}
+            terms = {feature.name: rows[terms_view(feature, self._job.folding)][first_rows] for feature in searched}
+            found = {frequency_table_name(name): document_frequencies(of_feature) for name, of_feature in terms.items()}
             sum_tables(self.counts.documents, found)
 
     def _count_slots(self, pages: Pages, outcomes: np.ndarray) -> None:

@@ -204,29 +204,36 @@ class Merge:
         old = self._old
 
         def chosen(decision: list[str], candidates: Iterable[FeatureKind], fits: Callable[[Any], bool]) -> list[str]:
-            names = [(own.name, own.name in decision if own.name in old.settled else fits(own)) for own in candidates]
+            names = [
+                (candidate.name, candidate.name in decision if candidate.name in old.settled else fits(candidate))
+                for candidate in candidates
+            ]
             return [name for name, is_chosen in names if is_chosen]
 
         varying_pages = sum((Counter(shard.varying_pages) for shard in self.counted), Counter[str]())
         varying = varying_features(varying_pages, sum(shard.examined_pages for shard in self.counted)) | {*old.varying}
-        statistics.varying = sorted(chosen(old.varying, features.all.values(), lambda own: own.name in varying))
+        statistics.varying = sorted(chosen(old.varying, features.all.values(), lambda feature: feature.name in varying))
 
         keys = self.job.catalogue.keys if self.job.catalogue else {}
         statistics.listed = [name for name, feature in features.declared.items() if feature.column.key in keys]
         statistics.rated = [name for name, feature in features.all.items() if feature.nature == "id"]
         of_item = {*statistics.listed, *statistics.varying} - {features.item.name}
         with_ids = features.that_are("id", "set")
-        statistics.queries = [own.name for own in with_ids if own.spec.kind == "text" and own.name not in of_item]
-        statistics.likened = [own.name for own in features.that_are("id", "set", "vector") if own.name in of_item]
+        statistics.queries = [
+            feature.name for feature in with_ids if feature.spec.kind == "text" and feature.name not in of_item
+        ]
+        statistics.likened = [
+            feature.name for feature in features.that_are("id", "set", "vector") if feature.name in of_item
+        ]
         statistics.paired = chosen(
-            old.paired, (own for own in features.that_are("id") if own.name in of_item), _has_few_ids
+            old.paired, (feature for feature in features.that_are("id") if feature.name in of_item), _has_few_ids
         )
         if statistics.queries:
-            searchable = [own for own in (*with_ids, *features.that_are("number")) if own.name in of_item]
+            searchable = [feature for feature in (*with_ids, *features.that_are("number")) if feature.name in of_item]
             if old.queries:
                 statistics.searched = chosen(old.searched, searchable, _is_searchable)
             else:
-                statistics.searched = [own.name for own in searchable if _is_searchable(own)]
+                statistics.searched = [feature.name for feature in searchable if _is_searchable(feature)]
 
     def _document_counts(self, encoder: Encoder, total: ShardCounts) -> CountTables:
         statistics = encoder.statistics

@@ -69,7 +69,9 @@ def prepare(
     check_writable(out, is_folder=True)
     if workers.are_elsewhere:  # and so have working folders of their own
         out = out.absolute()
-        sources = Sources(*(locate(own).absolute() if is_stored(own) else own for own in vars(sources).values()))
+        sources = Sources(
+            *(locate(source).absolute() if is_stored(source) else source for source in vars(sources).values())
+        )
     with locked_folder(out):
         run = _Preparation(config, sources, Workspace(out), workers, start, folding)
         manifest = run.manifest()
@@ -186,7 +188,10 @@ class _Preparation:
         features = {
             name for name in config.features if name != config.columns.item
         }  # one file may lack them, but not all
-        lenient = [replace(own, optional=own.optional or (own.name in features and not own.filled)) for own in columns]
+        lenient = [
+            replace(column, optional=column.optional or (column.name in features and not column.filled))
+            for column in columns
+        ]
         job = ParseJob(self.workspace, config, source, lenient)
         workers = self.workers if is_stored(source) else Workers()
         parts = self.workspace.run("parsed", parse_split, Parsed, job, parse_tasks(job, role), workers)
@@ -276,10 +281,10 @@ class _Preparation:
             key = key_of(job.merged.key, job.from_catalogue, shard.key, counts_key, is_held_out)
             return EncodeTask(key, shard.key, counts_key, is_held_out)
 
-        train = [task(shard, own.key) for shard, own in zip(shards, counted, strict=True) if own.days]
+        train = [task(shard, counts.key) for shard, counts in zip(shards, counted, strict=True) if counts.days]
         valid = [
-            EncodeTask(key_of(job.merged.key, job.from_catalogue, key, own), key, None, left_out=own)
-            for key, own in left_out.items()
+            EncodeTask(key_of(job.merged.key, job.from_catalogue, key, fingerprints), key, None, left_out=fingerprints)
+            for key, fingerprints in left_out.items()
         ]
         valid += [task(shard, None, True) for shard in shards if job.counting.selection.cut_for(shard)]
         results = self.workspace.run("shards", encode_shard, EncodedShard, job, train + valid, self.workers)

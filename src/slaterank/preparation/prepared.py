@@ -56,8 +56,8 @@ def settings_of(config: Config) -> dict[str, Any]:
         "gains": config.model_dump(mode="json")["gains"],
         "groups": [
             [group, name, spec.model_dump(exclude=None if spec.prompt is not None else {"prompt"})]
-            for group, own in config.groups.items()
-            for name, spec in own.items()
+            for group, members in config.groups.items()
+            for name, spec in members.items()
         ],
         "data.csv": config.data.csv.model_dump(),
         "model.derived": sorted(config.model.derived),
@@ -231,7 +231,7 @@ class Prepared:
         chunks = []
         for shard in shards:
             file = self.workspace.file("shards", shard.key, "arrow")
-            for own in (segment for segment in shard.segments if day in (None, segment.day)):
-                shares = own.pages / own.chunks, own.rows / own.chunks, own.weight / own.chunks
-                chunks += [Chunk(file, own.first_chunk + at, *shares) for at in range(own.chunks)]
+            for chosen in (segment for segment in shard.segments if day in (None, segment.day)):
+                shares = chosen.pages / chosen.chunks, chosen.rows / chosen.chunks, chosen.weight / chosen.chunks
+                chunks += [Chunk(file, chosen.first_chunk + at, *shares) for at in range(chosen.chunks)]
         return chunks

@@ -119,7 +119,7 @@ class RunIndex:
 class _DayIndex:
     def __init__(self, batches: list[_Batch]) -> None:
         self._batches = batches
-        self._lows, self._highs, rows = np.array([(own.low, own.high, own.rows) for own in batches]).T
+        self._lows, self._highs, rows = np.array([(batch.low, batch.high, batch.rows) for batch in batches]).T
         self.mean_width = float(np.average((self._highs - self._lows) / _HASH_RANGE, weights=rows))
 
     def overlapping(self, hashes: HashRange) -> list[_Batch]:
@@ -151,7 +151,7 @@ def _merge(workspace: Workspace, task: _MergeTask) -> _Merged:
 
 def _by_file(batches: Iterable[_Batch]) -> Batches:
     in_order = sorted(batches, key=lambda batch: batch.order)
-    return [(key, [batch.at for batch in own]) for key, own in groupby(in_order, lambda batch: batch.key)]
+    return [(key, [batch.at for batch in of_key]) for key, of_key in groupby(in_order, lambda batch: batch.key)]
 
 
 def _within(batch: pa.RecordBatch, hashes: HashRange) -> pa.Table:

@@ -76,8 +76,8 @@ class RecordFormat:
     def pack(self, examples: Examples, catalogue_rows: np.ndarray) -> np.ndarray:
         records = np.zeros(len(catalogue_rows), self.dtype)
         for array, columns in self._stored.items():
-            for stored, own in _runs(enumerate(columns)):
-                values = getattr(examples.inputs, array)[:, own]
+            for stored, in_inputs in _runs(enumerate(columns)):
+                values = getattr(examples.inputs, array)[:, in_inputs]
                 records[array][:, stored] = to_float16(values) if records[array].dtype == np.float16 else values
         records["weight"] = examples.weights
         records["item"] = catalogue_rows
@@ -96,7 +96,7 @@ class RecordFormat:
                 pairs[field.array] += [(start + at, field.start + at) for at in range(field.size)]
         key_names = [field.name for field in self.layout.above_keys]
         pairs["keys"] = [(key_names.index(field.name), at) for at, field in enumerate(layout.above_keys)]
-        return [(array, *run) for array, own in pairs.items() for run in _runs(own)]
+        return [(array, *run) for array, columns in pairs.items() for run in _runs(columns)]
 
 
 def write_shard(file: Place, records: np.ndarray, lengths: np.ndarray, days: np.ndarray) -> list[Segment]:
@@ -111,15 +111,22 @@ def write_shard(file: Place, records: np.ndarray, lengths: np.ndarray, days: np.
     segments: list[Segment] = []
     with replacing(file) as path, pa.ipc.new_file(str(path), batch.schema, options=options) as writer:
         for day, first, count in zip(*np.unique(days, return_index=True, return_counts=True), strict=True):
-            own = records[bounds[first] : bounds[first + count]]
-            chunks = min(count, -(-len(own) // chunk_rows))
+            segment_records = records[bounds[first] : bounds[first + count]]
+            chunks = min(count, -(-len(segment_records) // chunk_rows))
             cuts = bounds[first + np.arange(chunks + 1) * count // chunks]
             for start, stop in pairwise(cuts):
                 writer.write_batch(batch.slice(start, stop - start))
             first_chunk = sum(segment.chunks for segment in segments)
-            weight = own["weight"].sum(dtype=np.float64)
+            weight = segment_records["weight"].sum(dtype=np.float64)
             segments.append(
-                Segment(day=day, first_chunk=first_chunk, chunks=chunks, pages=count, rows=len(own), weight=weight)
+                Segment(
+                    day=day,
+                    first_chunk=first_chunk,
+                    chunks=chunks,
+                    pages=count,
+                    rows=len(segment_records),
+                    weight=weight,
+                )
             )
     return segments
 
@@ -152,8 +159,8 @@ class ShardReader:
     def unpack(self, records: np.ndarray) -> Examples:
         inputs = self._layout.blank(len(records))
         items = records["item"].astype(np.intp)
-        for array, stored, own in self._copies:
-            getattr(inputs, array)[:, own] = records[array][:, stored]
+        for array, stored, in_inputs in self._copies:
+            getattr(inputs, array)[:, in_inputs] = records[array][:, stored]
         for field, table in self._listed:
             getattr(inputs, field.array)[:, field.start : field.start + table.shape[1]] = table[items]
         lengths = np.diff(np.flatnonzero(records["starts_page"]), append=len(records))

@@ -177,7 +177,10 @@ class Journal:
                 self._count("dropped", len(records))
                 return
             day, _, name = path.stem.partition("_")
-            files = [(self._destination / own if own else self._destination) / day / f"{name}.parquet" for own in parts]
+            files = [
+                (self._destination / subfolder if subfolder else self._destination) / day / f"{name}.parquet"
+                for subfolder in parts
+            ]
             for file, (data, _) in zip(files, parts.values(), strict=True):
                 write_bytes(file, data)
             path.unlink()

@@ -83,10 +83,10 @@ class LineupKeeper:
         return self._follow([self._main, *self._of_arms.values()])
 
     def follow_policy(self) -> list[str]:
-        return self._follow([own for own in (self._policy, self._config) if own])
+        return self._follow([followed_file for followed_file in (self._policy, self._config) if followed_file])
 
     def _follow(self, followed: list[Followed]) -> list[str]:
-        results = [result for own in followed if (result := own.poll())]
+        results = [result for source in followed if (result := source.poll())]
         if "ok" in results:
             self._rebuild()
         return results
@@ -121,7 +121,7 @@ class LineupKeeper:
             config = self._config.value if self._config else rankers[MAIN].config
             histories = (config.histories if settings.store else {}) | settings.histories
             self._check_histories(histories, rankers[MAIN].config)
-            used = [_used_fields(own) for own in (config, *(ranker.config for ranker in rankers.values()))]
+            used = [_used_fields(of_arm) for of_arm in (config, *(ranker.config for ranker in rankers.values()))]
             self.lineup = Lineup(
                 rankers=rankers,
                 written_at={arm: model.written_at for arm, model in models.items()},

@@ -96,11 +96,11 @@ def safe_names(names: Collection[str], taken: Collection[str]) -> dict[str, str]
     used = set(map(fold, taken))
     safe = {}
     for name in sorted(names):
-        own = printable(name)[:_NAME_CHARACTERS]
-        while fold(own) in used or not fold(own) or own[0] in "@*^":
-            own = f"request_{own}"
-        used.add(fold(own))
-        safe[name] = own
+        logged_name = printable(name)[:_NAME_CHARACTERS]
+        while fold(logged_name) in used or not fold(logged_name) or logged_name[0] in "@*^":
+            logged_name = f"request_{logged_name}"
+        used.add(fold(logged_name))
+        safe[name] = logged_name
     return safe
 
 
@@ -112,7 +112,7 @@ class _Rows:
         self._rankers_money = rankers[0].config.money.values()
         self._notation = rankers[0].notation
         self._labels = dict.fromkeys(label for ranker in rankers for label in ranker.config.labels)
-        self._types = {name: _TYPES[own.kind] for name, own in self._config.features.items()} | {
+        self._types = {name: _TYPES[spec.kind] for name, spec in self._config.features.items()} | {
             parser.column.name: parser.column.type for ranker in rankers for parser in ranker.encoder.parsers
         }
         self._sources = [source for page in pages for source in page.sources]
@@ -147,10 +147,10 @@ class _Rows:
         values = [page.context.get(name) for page in self._pages]
         of_row = self._page_of_row
         if name in self._of_items:
-            own = [source.get(name) for source in self._sources]
-            has_own = np.array([value is not None for value in own])
-            of_row = np.where(has_own, len(values) + np.arange(len(own)), of_row)
-            values += own
+            of_sources = [source.get(name) for source in self._sources]
+            has_own = np.array([value is not None for value in of_sources])
+            of_row = np.where(has_own, len(values) + np.arange(len(of_sources)), of_row)
+            values += of_sources
         return _Column(_array(values, kind, self._notation), of_row)
 
     def _per_page(self, values: list[Any], kind: pa.DataType = _ARROW_TYPES["id"]) -> _Column:
@@ -185,7 +185,7 @@ class _Rows:
         if roles.visitor:
             columns[roles.visitor] = self._field(roles.visitor, "id")
         for name in self._rankers_money:  # the catalogue's amount of that moment, where the request had none
-            listed = [own or None for page in pages for own in page.money.get(name, [0] * len(page.entries))]
+            listed = [amount or None for page in pages for amount in page.money.get(name, [0] * len(page.entries))]
             columns[name] = _Column(
                 used[name].rows(0, count).cast(pa.float64()).fill_null(pa.array(listed, pa.float64()))
             )
@@ -200,7 +200,7 @@ class _Rows:
             "candidates": self._per_page([page.candidates for page in pages], pa.int32()),
             SHUFFLE_CHANCE: self._per_page([page.shuffle_chance for page in pages], pa.float64()),
             SHUFFLE_SET: self._per_page(
-                [min(own.get("rank", 1) for own in page.entries) for page in pages], pa.int32()
+                [min(entry.get("rank", 1) for entry in page.entries) for page in pages], pa.int32()
             ),
         }
 

@@ -44,20 +44,22 @@ class Monitor:
         self._generation = 0
         if _SHARED_FOLDER in os.environ:
             values.ValueClass = values.MultiProcessValue(self._identifier)
-        self._registry = own = CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
 
         def counter(name: str, text: str, label: str = "", known: Sequence[object] = ()) -> Counter:
-            made = Counter(f"slaterank_{name}", text, [label] if label else [], registry=own)
+            made = Counter(f"slaterank_{name}", text, [label] if label else [], registry=registry)
             for value in known:
                 made.labels(value)
             return made
 
         timed = "Time to build a page, queue included."
-        self._seconds = Histogram("slaterank_request_seconds", timed, buckets=_SECONDS, registry=own)
-        self._arm_seconds = Histogram("slaterank_arm_request_seconds", timed, ["arm"], buckets=_SECONDS, registry=own)
+        self._seconds = Histogram("slaterank_request_seconds", timed, buckets=_SECONDS, registry=registry)
+        self._arm_seconds = Histogram(
+            "slaterank_arm_request_seconds", timed, ["arm"], buckets=_SECONDS, registry=registry
+        )
         predicted = "A page's mean predicted probability."
         self._predictions = Histogram(
-            "slaterank_prediction", predicted, ["arm", "label"], buckets=_PROBABILITIES, registry=own
+            "slaterank_prediction", predicted, ["arm", "label"], buckets=_PROBABILITIES, registry=registry
         )
         self._by_arm = {name: counter(f"arm_{name}", text, "arm") for name, text in _ARM_COUNTS.items()}
         self.requests = counter("requests", "Answers to POST /rank. 499 is a client that left.", "status", _STATUSES)
@@ -99,8 +101,8 @@ class Monitor:
             self._issues[what].labels(name or roles.item)
         for name in ranker.config.money.values() or [roles.item]:
             self._issues["beyond_evidence"].labels(name)
-        for own in ranker.rule_book.rules:
-            self._rule_columns.labels(own.rule.column)
+        for bound in ranker.rule_book.rules:
+            self._rule_columns.labels(bound.rule.column)
         for label in ranker.config.labels:
             self._predictions.labels(arm, label)
 
@@ -126,7 +128,7 @@ class Monitor:
                 self._labelled(self._issues[what], name).inc(rows)
         for column in answer.missing_rule_columns:
             book = ranker.rule_book
-            is_known = column in book.when_columns or any(own.rule.column == column for own in book.rules)
+            is_known = column in book.when_columns or any(bound.rule.column == column for bound in book.rules)
             self._rule_columns.labels(column if is_known else _OTHER_COLUMN).inc()
 
     def restore_files(self) -> None:

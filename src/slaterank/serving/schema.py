@@ -35,7 +35,7 @@ def describe(service: Service) -> Json:
     backend = ranker.scorer.backend.name
     book = ranker.rule_book
     listed = encoder.catalogue.keys if encoder.catalogue else {}
-    versions = {name: own.version for name, own in lineup.rankers.items()}
+    versions = {name: ranker.version for name, ranker in lineup.rankers.items()}
     return {
         "model": ranker.version,
         "backend": backend,
@@ -144,7 +144,11 @@ def request_fields(ranker: Ranker) -> Json:
     encoder = ranker.encoder
     item = ranker.config.columns.item
     fields = {view.parser.column.name: {"type": ["number", "null"]} for view in encoder.value_views.values()}
-    fields |= {own.column.name: own.json_schema() for own in encoder.features.declared.values() if own.name != item}
+    fields |= {
+        feature.column.name: feature.json_schema()
+        for feature in encoder.features.declared.values()
+        if feature.name != item
+    }
     candidate = {"type": "object", "required": [item], "properties": {item: ID_SCHEMA, **fields}}
     slot = {"type": "integer", "minimum": 1, "maximum": limits.REQUEST_PAGE_SIZE}
 
@@ -161,7 +165,7 @@ def request_fields(ranker: Ranker) -> Json:
         "rules": optional(
             "array",
             "Added to the model's.",
-            items={key: own for key, own in _RULE.items() if key != "$defs"},
+            items={key: value for key, value in _RULE.items() if key != "$defs"},
             maxItems=limits.REQUEST_RULES,
         ),
         "value": optional("object", "Weights in place of the model's rank.value.", additionalProperties=_NUMBER),

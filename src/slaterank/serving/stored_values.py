@@ -42,7 +42,9 @@ class StoredValues:
     def __init__(self, store: Store, view_file: Path) -> None:
         self.store = store
         self._view = ItemView(store, view_file)
-        self._users: TTLCache[str, bytes] = TTLCache(_USER_BYTES, _USER_SECONDS, getsizeof=lambda own: len(own) + 200)
+        self._users: TTLCache[str, bytes] = TTLCache(
+            _USER_BYTES, _USER_SECONDS, getsizeof=lambda fields_json: len(fields_json) + 200
+        )
         self._forgotten: list[str] = []  # that the requests' thread has yet to drop from `_users`
         self._is_checked = False
         self._searched: tuple[RuleWatch | None, int] = None, 0
@@ -71,10 +73,14 @@ class StoredValues:
         for of_the_request in (config.columns.time or "time", config.columns.page, config.columns.visitor):
             context.pop(of_the_request, None)
         if stored:
-            context |= {name: stored.histories.get(own, [])[-column_lengths[name] :] for name, own in histories.items()}
+            context |= {
+                name: stored.histories.get(label, [])[-column_lengths[name] :] for name, label in histories.items()
+            }
         past = _history_ids(ranker, sent, context)
         fields, is_whole = self._view.read([*ids, *past], stored.mark if stored else None)
-        past_items = {name: own for name, own in zip(past, fields[len(ids) :], strict=True) if own}
+        past_items = {
+            name: item_fields for name, item_fields in zip(past, fields[len(ids) :], strict=True) if item_fields
+        }
         return Found(fields[: len(ids)], context, past_items, is_whole)
 
     def readable(self, found: Found, parsers: Sequence[ColumnParser], notation: Notation) -> Found:
@@ -93,7 +99,7 @@ class StoredValues:
                     del fields[name]
             return fields
 
-        past_items = {name: cleaned(own) for name, own in found.past_items.items()}
+        past_items = {name: cleaned(item_fields) for name, item_fields in found.past_items.items()}
         return Found(list(map(cleaned, found.items)), cleaned(found.context), past_items, found.is_fresh)
 
     def follow(self, seconds: float) -> None:
@@ -112,7 +118,7 @@ class StoredValues:
         if names := [name for name in watch.columns if watch.unmatched(name) and name != item_column]:
             batch, found = self._view.values_since(batch if watch is searched_watch else 0, names)
             for name in names:
-                watch.see_values(name, (value for own, value in found if own == name))
+                watch.see_values(name, (value for field_name, value in found if field_name == name))
             self._searched = watch, batch
 
     def forget(self, user: str) -> None:
@@ -165,7 +171,7 @@ def complete(context: Fields, items: Collection[Fields], found: Found, spellings
     is_contested = not of_items.isdisjoint(sent | field_names(items))
     for item, stored in zip(items, stored_items, strict=True):
         if is_contested:
-            item.update({name: own for name, own in stored.items() if name not in sent and item.get(name) is None})
+            item.update({name: value for name, value in stored.items() if name not in sent and item.get(name) is None})
         else:
             item.update(stored)
     of_user = {name: value for name, value in stored_context.items() if name not in sent}

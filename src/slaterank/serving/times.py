@@ -17,7 +17,9 @@ def milliseconds(given: list[Any], notation: Notation) -> list[int | None]:
         return [None] * len(given)
     column = time_column("time")
     try:
-        days = column.cast(pl.Series([str(own) if own else None for own in given], dtype=pl.String), column, notation)
+        days = column.cast(
+            pl.Series([str(moment) if moment else None for moment in given], dtype=pl.String), column, notation
+        )
     except BadRow:
         if len(given) == 1:
             return [None]

@@ -40,7 +40,7 @@ _CLOCK_SLACK_MS = 300_000  # an event is not later than its arrival, so a clock 
 def parse_changes(body: bytes, kind: Kind, lineup: Lineup) -> list[Change]:
     """Fields that the model or a rule reads must be readable. Where rows are dated, the latest is written last."""
     ranker = lineup.main
-    rule_columns = [RuleColumn(ranker.config, name) for name in {own.rule.column for own in ranker.rule_book.rules}]
+    rule_columns = [RuleColumn(ranker.config, name) for name in {bound.rule.column for bound in ranker.rule_book.rules}]
     parsers = {fold(parser.column.name): parser for parser in (*rule_columns, *ranker.encoder.parsers)}
     roles = lineup.config.columns
     role, usual_key = ("item", roles.item) if kind == "items" else ("user", roles.user or "user_id")
@@ -90,9 +90,11 @@ def parse_events(body: bytes, lineup: Lineup) -> tuple[int, list[Event], list[Fi
             if typed["status"] == SALE and typed["user"] and typed["item"]:
                 events.append(Event(label, typed["user"], typed["item"], typed["time"]))
             row = {
-                name: own for name, own in posted_rows[at].items() if name in lineup.log_fields or _is_money(name, own)
+                name: value
+                for name, value in posted_rows[at].items()
+                if name in lineup.log_fields or _is_money(name, value)
             }
-            row = {name: own for name, own in row.items() if fold(name) != fold(amount)}
+            row = {name: value for name, value in row.items() if fold(name) != fold(amount)}
             row |= {name: typed[key] for key, name in (names | {"amount": amount}).items() if typed[key] is not None}
             logged.append(row | {"label": label, POSTED: digests[at]})
     return len(posted_rows), events, logged
@@ -165,7 +167,7 @@ def _alike_rows(origin: str, rows: list[Fields]) -> list[PostedRows]:
         places[row["label"] if origin == "events" else None, role_names[names]].append(at)
     if len(places) > limits.WRITE_SHAPES:
         raise DataError(f"{origin}: its rows name their ids and times in over {limits.WRITE_SHAPES} ways. Send fewer.")
-    return [PostedRows(origin, [rows[at] for at in own], own) for own in places.values()]
+    return [PostedRows(origin, [rows[at] for at in indexes], indexes) for indexes in places.values()]
 
 
 def _id(value: Any, where: str) -> str | None:

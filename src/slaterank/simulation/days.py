@@ -41,8 +41,8 @@ class Traffic:
         name = day_name(self.day)
         write_table([self.rows.drop("click", "order")], deployment / "served" / name / "pages.parquet")
         for label, events in (("click", self.clicks), ("order", self.orders)):
-            for (arrival,), own in events.group_by(pl.col("time").dt.date().alias("day"), maintain_order=True):
-                write_table([own], deployment / "events" / label / str(arrival) / f"of-{name}.parquet")
+            for (arrival,), of_day in events.group_by(pl.col("time").dt.date().alias("day"), maintain_order=True):
+                write_table([of_day], deployment / "events" / label / str(arrival) / f"of-{name}.parquet")
 
 
 def visit(
@@ -56,8 +56,8 @@ def visit(
     offers = offers.with_columns(arm=pl.when(is_treated).then(pl.lit("main")).otherwise(pl.lit("old")))
     ranked = offers.filter(arm="old").select("page_id", "item_id", rank="upstream_rank")
     if model and len(treated := offers.filter(arm="main")):
-        own = model.rank(treated, world.size.page, shortlist=SHORTLIST)
-        ranked = pl.concat([ranked, own[ranked.columns]], how="vertical_relaxed")
+        model_pages = model.rank(treated, world.size.page, shortlist=SHORTLIST)
+        ranked = pl.concat([ranked, model_pages[ranked.columns]], how="vertical_relaxed")
     truth = Truth(world, offers)
     ranked = truth.on_page(ranked).sort("page_id", "rank")
     shuffled_pages = offers["page_id"].unique(maintain_order=True).filter(rng.random(pages) < explore)

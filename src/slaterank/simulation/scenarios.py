@@ -93,14 +93,14 @@ class ScenarioShoppers(Shoppers):
         slot = above.shape[1]
         context = self._scenario.context
         interest = self.interest[pages, offers]
-        own = self._category[pages, offers]
+        offer_categories = self._category[pages, offers]
         examined = np.full(offers.shape, (1.0 + slot) ** -self._scenario.bias)
         categories_above = self._category[pages, above]
         if context == "boredom":
-            repeats = (categories_above[:, None, -_BOREDOM_SLOTS:] == own[..., None]).sum(axis=2)
+            repeats = (categories_above[:, None, -_BOREDOM_SLOTS:] == offer_categories[..., None]).sum(axis=2)
             examined *= np.where(repeats >= 2, _BOREDOM, 1)
         elif context == "complements" and slot:
-            interest = interest + _COMPLEMENT_LOGIT * (categories_above[:, -1:] == _partner(own))
+            interest = interest + _COMPLEMENT_LOGIT * (categories_above[:, -1:] == _partner(offer_categories))
         elif context == "cascade":
             buys = sigmoid(self.interest[pages, above]) * sigmoid(self.intent[pages, above])
             examined *= (_CASCADE_PATIENCE * (1 - buys)).prod(axis=1, keepdims=True)
@@ -138,7 +138,7 @@ class ReturningShoppers(ScenarioShoppers):
     def outcomes(self, page: np.ndarray, rng: np.random.Generator) -> Actions:
         outcomes = super().outcomes(page, rng)
         price, extra_units, return_rate = (
-            np.take_along_axis(own, page, 1) for own in (self.price, self._extra_units, self._return_rate)
+            np.take_along_axis(by_offer, page, 1) for by_offer in (self.price, self._extra_units, self._return_rate)
         )
         paid = np.round(outcomes["order"] * price * (1 + rng.poisson(extra_units)), 2)
         return outcomes | {"paid": paid, "revenue": paid * (rng.random(page.shape) >= return_rate)}

@@ -115,7 +115,9 @@ class Shoppers:
     def expected(self, page: np.ndarray, is_shown: np.ndarray | bool = True) -> dict[str, np.ndarray]:
         """True expected clicks, orders and money per page. `is_shown` is false below the end of a shorter page."""
         click, order = (rates * is_shown for rates in self.shown(page))
-        money = {name: (order * np.take_along_axis(own, page, 1)).sum(1) for name, own in self.amounts().items()}
+        money = {
+            name: (order * np.take_along_axis(amounts, page, 1)).sum(1) for name, amounts in self.amounts().items()
+        }
         return {"clicks": click.sum(1), "orders": order.sum(1), **money}
 
     def sorted_page(self, size: int) -> np.ndarray:

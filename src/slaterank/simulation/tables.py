@@ -155,9 +155,9 @@ def traffic(
         return pl.DataFrame(columns)
     if shuffled:
         columns["shuffled"] = is_shuffled[of_page]
-    outcomes = {name: own[is_row] for name, own in shoppers.outcomes(page, rng).items() if name != "paid"}
+    outcomes = {name: outcome[is_row] for name, outcome in shoppers.outcomes(page, rng).items() if name != "paid"}
     return pl.DataFrame({**columns, "position": slots[is_row], **outcomes}).cast(
-        {name: pl.Int8 for name, own in outcomes.items() if own.dtype == bool}
+        {name: pl.Int8 for name, outcome in outcomes.items() if outcome.dtype == bool}
     )
 
 

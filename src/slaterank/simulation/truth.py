@@ -46,7 +46,9 @@ class Truth:
     def outcomes(self, ranked: pl.DataFrame, rng: np.random.Generator, rank: str = "rank") -> pl.DataFrame:
         """`ranked`, with what the shoppers happen to click and order."""
         ordered, page, is_shown = self._offers(ranked, rank)
-        return ordered.with_columns(**{name: own[is_shown] for name, own in self.shoppers.outcomes(page, rng).items()})
+        return ordered.with_columns(
+            **{name: outcome[is_shown] for name, outcome in self.shoppers.outcomes(page, rng).items()}
+        )
 
     def _offers(self, ranked: pl.DataFrame, rank: str) -> tuple[pl.DataFrame, np.ndarray, np.ndarray]:
         """The rows in order; which of its page's offers stands in each slot [pages, slots]; and which slots exist."""

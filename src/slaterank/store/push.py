@@ -45,7 +45,7 @@ def push(store: Store, fields: Mapping[Kind, Source], events: Mapping[str, Sourc
     for table in (table for table in tables if not table.names):
         log.warning(f"{table.origin} has no rows, so nothing is pushed from it.")
     counts: dict[str, int] = {
-        kind: _push_fields(store, kind, own) if own.names else 0 for kind, own in of_fields.items()
+        kind: _push_fields(store, kind, table) if table.names else 0 for kind, table in of_fields.items()
     }
     if counts.get("items"):
         store.mark_filled()
@@ -57,17 +57,21 @@ def _push_fields(store: Store, kind: Kind, table: Table) -> int:
     reader = FieldReader(table, known)
     if not reader.columns:
         raise DataError(f"{table.origin} has no column besides the id, so there is nothing to push.")
-    other_spellings = dict.fromkeys({fold(own.name) for own in reader.columns} - {own.name for own in reader.columns})
+    other_spellings = dict.fromkeys(
+        {fold(column.name) for column in reader.columns} - {column.name for column in reader.columns}
+    )
     table.report()
     are_changes = reader.are_changes
-    total = estimated_rows([own.source for own in whole_files(table.source)]) if is_stored(table.source) else 0
+    total = estimated_rows([file.source for file in whole_files(table.source)]) if is_stored(table.source) else 0
     count = 0
     for batch in track(_batches(reader), f"pushing {kind}", total // _BATCH_ROWS + 1, total > 0):
-        fields = pl.DataFrame({own.name: _as_json(batch[own.key], table, own) for own in reader.columns}).to_dicts()
+        fields = pl.DataFrame(
+            {column.name: _as_json(batch[column.key], table, column) for column in reader.columns}
+        ).to_dicts()
         if are_changes:
-            fields = [{name: value for name, value in own.items() if value is not None} for own in fields]
+            fields = [{name: value for name, value in row.items() if value is not None} for row in fields]
         elif other_spellings:  # a value that was posted under one of those is older, and would hide this one
-            fields = [other_spellings | own for own in fields]
+            fields = [other_spellings | row for row in fields]
         store.write(kind, list(zip(batch.to_series(0).to_list(), fields, strict=True)))
         count += len(batch)
     return count

@@ -153,7 +153,9 @@ class RedisStore:
 
     def changes(self, after: int) -> tuple[Mark, list[ChangedItem]]:
         mark, changed = self._run(_CHANGES, after, *_MARK)
-        return _mark(*mark), [ChangedItem(item.decode(), int(float(number)), own) for item, number, own in changed]
+        return _mark(*mark), [
+            ChangedItem(item.decode(), int(float(number)), fields) for item, number, fields in changed
+        ]
 
     def write(self, kind: Kind, changes: Sequence[Change]) -> None:
         # Indented JSON would put a list's entries on lines of their own, so the fields are joined by hand.

@@ -82,7 +82,7 @@ class SqliteStore:
 
     def items(self, ids: Sequence[str]) -> list[bytes | None]:
         with self._transaction(writes=False) as database:
-            return [own for (own,) in database.execute(_READ_ITEMS, [to_json(ids).decode()])]
+            return [fields for (fields,) in database.execute(_READ_ITEMS, [to_json(ids).decode()])]
 
     def changes(self, after: int) -> tuple[Mark, list[ChangedItem]]:
         query = "SELECT id, number, CAST(fields AS BLOB) FROM items WHERE number > ? ORDER BY number"

@@ -67,7 +67,7 @@ class ItemView:
         is_lost = _is_emptied(mark, progress) if is_replaced else progress.lost_at == mark.filled
         if not is_lost and (is_replaced or mark.number > progress.number or progress.lost_at is not None):
             with suppress(StoreUnavailable):
-                texts = [(own or b"{}").decode() for own in self._store.items(ids)]
+                texts = [(stored or b"{}").decode() for stored in self._store.items(ids)]
                 return self._decode(ids, texts), True
         return self._from_copy(ids), not is_lost
 

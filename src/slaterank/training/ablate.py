@@ -86,7 +86,7 @@ class Runs:
         with process_group("auto") as processes:
             ranker = fit(self.data(config), processes)
         save_ranker(ranker, path)
-        draws = [(label, metric, own.tolist()) for (label, metric, _), own in self.evaluate(ranker).model.items()]
+        draws = [(label, metric, draws.tolist()) for (label, metric, _), draws in self.evaluate(ranker).model.items()]
         run = {"draws": draws, "parameters": ranker.record.parameters, "ms": _latency(ranker, self.prepared)}
         write_bytes(result, json.dumps(run).encode())
         return run

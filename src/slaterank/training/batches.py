@@ -58,9 +58,11 @@ class Batches:
         count = -(-len(chunks) // max(_WINDOW_CHUNKS, self.size // _BATCH_ROWS_PER_CHUNK))
         windows = []
         for at, members in enumerate(np.array_split(order, count)):
-            own = [chunks[index] for index in members]
-            steps = min(sum(chunk.rows for chunk in own) / self.size, sum(chunk.pages for chunk in own))
-            windows.append(Window(own, max(1, int(steps + 1e-6)), [*seed, at]))
+            window_chunks = [chunks[index] for index in members]
+            steps = min(
+                sum(chunk.rows for chunk in window_chunks) / self.size, sum(chunk.pages for chunk in window_chunks)
+            )
+            windows.append(Window(window_chunks, max(1, int(steps + 1e-6)), [*seed, at]))
         return windows
 
     def load(self, plan: list[Window], skipped: int = 0) -> Iterator[Step]:
@@ -75,9 +77,11 @@ class Batches:
             skipped = max(0, skipped - window.steps)
 
     def _window_steps(self, window: Window, skipped: int) -> Iterator[Step]:
-        own = self._processes.share(range(len(window.chunks)))
-        has_chunks = bool(own)  # a process with none still steps, on a page of no weight, or the others would wait
-        parts = {at: self._data.reader.read(window.chunks[at]) for at in (own if has_chunks else [0])}
+        process_share = self._processes.share(range(len(window.chunks)))
+        has_chunks = bool(
+            process_share
+        )  # a process with none still steps, on a page of no weight, or the others would wait
+        parts = {at: self._data.reader.read(window.chunks[at]) for at in (process_share if has_chunks else [0])}
         step_of_page = np.concatenate([self._deal(window, at, part) for at, part in parts.items()])
         records = concatenate_records(list(parts.values()))
         del parts

@@ -44,9 +44,9 @@ class ShuffleCollector:
         total = sum(processes.all_gather(self._total), ShuffleSums.empty(len(self._labels)))
         found = {}
         sums = {}
-        for label, own in zip(self._labels, total.estimates(_theta_noise(self._counts)), strict=True):
+        for label, measured in zip(self._labels, total.estimates(_theta_noise(self._counts)), strict=True):
             name = f"competition/{label}"
-            sums[name] = np.array([own.score, own.information]) + earlier.get(name, 0)
+            sums[name] = np.array([measured.score, measured.information]) + earlier.get(name, 0)
             if (so_far := Competition(*sums[name].tolist())).is_measured:
                 found[label] = so_far.estimate
         return found, sums

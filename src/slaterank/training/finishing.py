@@ -100,7 +100,7 @@ def _fit_on_logged_pages(
     ranker.record.competition, sums = shuffles.fit(processes, earlier)
     ranker.price_evidence, price_sums = prices.fit(processes, start.price_evidence if start else {}, earlier)
     if config.columns.revenue:
-        everyones = [part for own in processes.all_gather(orders) for part in own]
+        everyones = [part for of_process in processes.all_gather(orders) for part in of_process]
         ranker.revenue, revenue_sums = fit_orders(encoder.layout, everyones, earlier)
         sums |= revenue_sums
     return sums | price_sums
@@ -144,6 +144,6 @@ def _arrays(tensors: dict[str, torch.Tensor]) -> Arrays:
 
 def _scored_rows(trainer: Trainer, scorer: Scorer, chunks: Sequence[Chunk]) -> ScoredRows:
     batches = in_batches(trainer.data.reader, trainer.processes.share(_spread(chunks, _SCORED_CHUNKS)))
-    parts = [ScoredRows.of(scorer.layout, own, logits_of(scorer, own)[0]) for own in batches]
+    parts = [ScoredRows.of(scorer.layout, batch, logits_of(scorer, batch)[0]) for batch in batches]
     everyone = [part for own_parts in trainer.processes.all_gather(parts) for part in own_parts]
     return ScoredRows(*map(np.concatenate, zip(*everyone, strict=True)))

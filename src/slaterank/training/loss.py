@@ -121,7 +121,7 @@ class BatchLoss:
         with mixed_precision(self._device, network.layout.config.model.width):
             states = network.encode(batch.inputs, batch.real, tables)
             on_grids = [_on_grid(states, grid) for grid in batch.grids]
-            all_logits = [network.shown(own) for own in on_grids]
+            all_logits = [network.shown(grid) for grid in on_grids]
         losses = []
         outcomes = []
         for grid, page_states, logits in zip(batch.grids, on_grids, all_logits, strict=True):

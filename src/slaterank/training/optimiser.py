@@ -36,9 +36,9 @@ class Optimiser:
         self.average = {name: weight.detach().clone() for name, weight in self.dense.items()}
         self.state = {f"squares/{name}": weight.new_zeros(len(weight)) for name, weight in self.tables.items()}
         for name, weight in self.dense.items():
-            own = {"step": weight.new_zeros(()), **{moment: torch.zeros_like(weight) for moment in _MOMENTS}}
-            self._adam.state[weight] = own
-            self.state |= {f"{kind}/{name}": tensor for kind, tensor in own.items()}
+            adam_state = {"step": weight.new_zeros(()), **{moment: torch.zeros_like(weight) for moment in _MOMENTS}}
+            self._adam.state[weight] = adam_state
+            self.state |= {f"{kind}/{name}": tensor for kind, tensor in adam_state.items()}
 
     def slow_down(self, factor: float) -> None:
         self._rate *= factor

@@ -36,17 +36,17 @@ def fit_pair_effects(
     for at in np.argsort(sizes, kind="stable"):
         name = layout.paired[at].name
         size = sizes[at]
-        own = np.where(
+        categories = np.where(
             (rows.categories[:, at] >= RESERVED) & (rows.categories[:, at] < size), rows.categories[:, at], 0
         )
-        total = _pair_sums(*rows._replace(logits=logits).scores(layout.targets, bias), own, rows.places, size)
+        total = _pair_sums(*rows._replace(logits=logits).scores(layout.targets, bias), categories, rows.places, size)
         if (old := earlier.get(f"pairs/{name}")) is not None and old.shape[-1] == total.shape[-1]:
             total = add_padded(total, old[:, :, :size, :size] * decay)
         sums[f"pairs/{name}"] = total.astype(np.float32)
         table = np.stack([_effects(*total[..., target]) for target in range(total.shape[-1])], axis=-1)
         if table.any():
             effects.tables[name] = table.astype(np.float32)
-            logits = logits + PairEffects({name: table}).shown(own[:, None], rows.places)
+            logits = logits + PairEffects({name: table}).shown(categories[:, None], rows.places)
     return PairEffects(dict(sorted(effects.tables.items())), dict(sorted(repeats.items()))), sums
 
 
@@ -54,20 +54,22 @@ def _fit_repeats(
     layout: Layout, bias: PositionBias, rows: ScoredRows, earlier: Arrays, decay: float
 ) -> tuple[Arrays, Arrays, np.ndarray]:
     """The tables, their sums, and the rows' logits with them. The column with the strongest evidence goes first."""
-    patterns = {own.name: repeat_patterns(rows.keys[:, at], rows.places) for at, own in enumerate(layout.above_keys)}
+    patterns = {
+        field.name: repeat_patterns(rows.keys[:, at], rows.places) for at, field in enumerate(layout.above_keys)
+    }
     tables: Arrays = {}
     sums: Arrays = {}
     logits = rows.logits
     while patterns:
         scores = rows._replace(logits=logits).scores(layout.targets, bias)
         fits = {}
-        for name, own in patterns.items():
-            total = np.array([[np.bincount(own, column, 2**REACH) for column in values.T] for values in scores])
+        for name, pattern in patterns.items():
+            total = np.array([[np.bincount(pattern, column, 2**REACH) for column in values.T] for values in scores])
             if (old := earlier.get(f"repeats/{name}")) is not None and old.shape == total.shape:
                 total += decay * old
             sums[f"repeats/{name}"] = total
             fits[name] = _repeat_effects(*total)
-        name = max(fits, key=lambda own: fits[own][0])
+        name = max(fits, key=lambda candidate: fits[candidate][0])
         if not (table := fits[name][1]).any():
             break
         tables[name] = table.astype(np.float32)
@@ -88,16 +90,16 @@ def _repeat_effects(gradient: np.ndarray, information: np.ndarray) -> tuple[floa
 
 
 def _pair_sums(
-    gradient: np.ndarray, information: np.ndarray, own: np.ndarray, places: np.ndarray, size: int
+    gradient: np.ndarray, information: np.ndarray, categories: np.ndarray, places: np.ndarray, size: int
 ) -> np.ndarray:
     """[2, distance - 1, above, own, targets]"""
     sums = np.zeros((2, REACH, size, size, gradient.shape[1]))
     for distance in range(1, REACH + 1):
-        above = np.where(places >= distance, np.roll(own, distance), 0)
+        above = np.where(places >= distance, np.roll(categories, distance), 0)
         for kind, values in enumerate((gradient, information)):
             for target in range(values.shape[1]):
                 sums[kind, distance - 1, ..., target] = np.bincount(
-                    above * size + own, values[:, target], size**2
+                    above * size + categories, values[:, target], size**2
                 ).reshape(size, size)
     sums[:, :, 0] = sums[:, :, :, 0] = 0
     return sums

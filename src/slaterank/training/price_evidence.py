@@ -54,8 +54,8 @@ class PriceCollector:
         evidence = {}
         sums = {}
         for name in sorted({name for items, _ in everyone for name in items}):
-            items = sum((own[name] for own, _ in everyone if name in own), CountTable.empty(4))
-            parts = [_with_rise(*part, items) for _, own in everyone for part in own.get(name, [])]
+            items = sum((counts[name] for counts, _ in everyone if name in counts), CountTable.empty(4))
+            parts = [_with_rise(*part, items) for _, by_money in everyone for part in by_money.get(name, [])]
             orders = np.vstack([*parts, earlier_sums.get(f"prices/{name}", np.zeros((0, 3)))])[:_KEPT_ORDERS]
             sums[f"prices/{name}"] = orders.astype(np.float32)
             if name in earlier:

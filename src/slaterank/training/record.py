@@ -39,4 +39,4 @@ def _gate_values(network: Network, scorer: Scorer, sample: Examples) -> dict[str
     scorer.shown_logits(sample.inputs.take(np.s_[: lengths.sum()]), lengths)
     for hook in hooks:
         hook.remove()
-    return {name: float(np.mean(own)) for name, own in values.items()}
+    return {name: float(np.mean(openness)) for name, openness in values.items()}

@@ -34,7 +34,7 @@ def fit_orders(layout: Layout, parts: list[Arrays], earlier: Arrays) -> tuple[Re
         return RevenueFactors(), {}
 
     ratios = ratios.clip(0, 2 * np.quantile(ratios[ratios > 0], _CAP_QUANTILE, method="lower"))
-    factors = _factors(ratios, {own.name: orders[f"revenue/{own.name}"] for own in fields}, layout)
+    factors = _factors(ratios, {field.name: orders[f"revenue/{field.name}"] for field in fields}, layout)
     telling = [f"'{name}'" for name in factors.tables if name != MEAN]
     detail = f" It differs by {', '.join(telling)}, and items are valued for that." if telling else ""
     log.info(f"Over {len(ratios):,} orders, the revenue is {ratios.mean():.2f} times the price.{detail}")
@@ -50,16 +50,18 @@ def orders_of(encoder: Encoder, pages: Pages, inputs: Inputs | None = None) -> A
     is_order = targets.positives(pages)[:, targets.last] & (row_weights(pages, config) > 0)
     rows = np.flatnonzero(is_order & (prices > 0) & ~np.isnan(revenue))
     ordered = (inputs or encoder.encode_pages(pages).inputs).take(rows)
-    part = {f"revenue/{own.name}": classes(ordered, own).astype(np.int32) for own in _telling_fields(encoder.layout)}
+    part = {
+        f"revenue/{field.name}": classes(ordered, field).astype(np.int32) for field in _telling_fields(encoder.layout)
+    }
     return part | {_RATIOS: (revenue[rows] / prices[rows]).clip(-1e6, 1e6).astype(np.float32)}
 
 
 def has_enough_orders(parts: list[Arrays]) -> bool:
-    return sum(len(own[_RATIOS]) for own in parts) >= _KEPT_ORDERS
+    return sum(len(part[_RATIOS]) for part in parts) >= _KEPT_ORDERS
 
 
 def _telling_fields(layout: Layout) -> list[Field]:
-    return [own for own in layout.declared.values() if own.form == "category" or own.array == "numbers"]
+    return [field for field in layout.declared.values() if field.form == "category" or field.array == "numbers"]
 
 
 def _factors(ratios: np.ndarray, classes_of: Arrays, layout: Layout) -> RevenueFactors:
@@ -79,10 +81,10 @@ def _factors(ratios: np.ndarray, classes_of: Arrays, layout: Layout) -> RevenueF
     return RevenueFactors(tables)
 
 
-def _shrunk(residuals: np.ndarray, own: np.ndarray) -> tuple[float, np.ndarray]:
+def _shrunk(residuals: np.ndarray, row_classes: np.ndarray) -> tuple[float, np.ndarray]:
     """How clearly the classes' mean residuals differ, in standard errors; and each class's factor."""
-    counts = np.bincount(own)
-    sums = np.bincount(own, residuals - residuals.mean())
+    counts = np.bincount(row_classes)
+    sums = np.bincount(row_classes, residuals - residuals.mean())
     pairs = float((counts * (counts - 1.0)).sum())
     if not pairs or not residuals.any():
         return 0.0, np.ones(len(counts))

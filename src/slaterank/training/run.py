@@ -129,7 +129,7 @@ def fit(
         trainer.network.load_state_dict(trainer.fit())
         ranker = finish(trainer, start, running_sums)
     if rounds := ranker.record.rounds:
-        best = next((own for own in rounds if own["logloss"] == trainer.progress.best), rounds[-1])
+        best = next((measured for measured in rounds if measured["logloss"] == trainer.progress.best), rounds[-1])
         trainer.tracker.send(
             "final", {k: v for k, v in best.items() if k not in ("day", "step")}, trainer.progress.step
         )

@@ -46,6 +46,6 @@ def does_without_rates(ranker: Ranker | None) -> bool:
     rates = ranker.encoder.layout.optional_rates if ranker else None
     if not ranker or not ranker.training or not rates:
         return False
-    moments = [own for name, own in ranker.training.running_sums.items() if name.startswith("moments/@rates/")]
-    had_rates = any(own[2].any() for own in moments)
+    moments = [sums for name, sums in ranker.training.running_sums.items() if name.startswith("moments/@rates/")]
+    had_rates = any(of_field[2].any() for of_field in moments)
     return had_rates and not ranker.training.weights["embedder.gain"][rates].any()

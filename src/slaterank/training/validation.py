@@ -91,7 +91,9 @@ def measure(
         if reranks:
             ndcgs = _ndcgs(scorer, examples, pointwise)
             buckets = (pages_done + np.flatnonzero(~np.isnan(ndcgs))) % _PAGE_BUCKETS
-            quality.ndcgs += [np.bincount(buckets, own, _PAGE_BUCKETS) for own in (ndcgs[~np.isnan(ndcgs)], None)]
+            quality.ndcgs += [
+                np.bincount(buckets, weights, _PAGE_BUCKETS) for weights in (ndcgs[~np.isnan(ndcgs)], None)
+            ]
             pages_done += len(ndcgs)
     return sum(processes.all_gather(quality), Quality.empty())
 
@@ -123,5 +125,5 @@ def _ndcgs(scorer: Scorer, examples: Examples, pointwise: np.ndarray) -> np.ndar
     weights = np.broadcast_to(gains_of_targets, examples.positives.shape)
     candidates = Candidates(examples.inputs, lengths, weights, Constraints.none(len(gains)))
     order = np.lexsort((noise, page_of_rows(lengths)))
-    slots = reranked_slots(lambda own, _: build_pages(scorer, own, Search(TOP)), candidates, order, gains)
+    slots = reranked_slots(lambda candidates, _: build_pages(scorer, candidates, Search(TOP)), candidates, order, gains)
     return ndcg_per_page(slots, gains, lengths)

@@ -131,8 +131,10 @@ def _embedder(network: Network) -> Iterator[Piece]:
     for weight_name, table in id_tables(network).items():
         yield Piece(f"the embeddings of '{table.feature}'", None, weight_name, grows=True)
     for name, at in network.embedder.own_at.items():
-        for own in network.embedder.own[at].state_dict():
-            yield Piece(f"the input '{name}'", own, f"embedder.own.{at}.{own}", grows=own == "recency")
+        for parameter in network.embedder.own[at].state_dict():
+            yield Piece(
+                f"the input '{name}'", parameter, f"embedder.own.{at}.{parameter}", grows=parameter == "recency"
+            )
     for field in network.layout.fields:
         for buffer in ("centre", "gain") if field.is_derived else ():
             yield Piece(f"the group '{field.group}'", (field.name, buffer), f"embedder.{buffer}", field.columns)
@@ -142,8 +144,8 @@ def _tokenizer(network: Network) -> Iterator[Piece]:
     layout = network.layout
     model = network.layout.config.model
     for group, index in _spans(dict.fromkeys(layout.groups, 1)) if model.energy_norm else ():
-        for own in ("scale", "rms"):
-            yield Piece(f"the energy of '{group}'", own, f"tokenizer.norm.{own}", index)
+        for parameter in ("scale", "rms"):
+            yield Piece(f"the energy of '{group}'", parameter, f"tokenizer.norm.{parameter}", index)
     members: dict[str, Counter[tuple[str, str, str]]] = {part: Counter() for part in network.parts}
     for field in layout.fields:
         members[part_of(field, model.tokenizer)][field.group, field.name, field.form] = field.width
@@ -187,9 +189,11 @@ def _head(network: Network) -> Iterator[Piece]:
         chain = tuple(
             name for name, is_ancestor in zip(targets.names, targets.ancestors[:, at], strict=True) if is_ancestor
         )
-        for own in ("weight", "bias"):
-            yield Piece(what, (own, chain, "pointwise"), f"{'pointwise.out' if residual else 'head'}.{own}", index)
+        for parameter in ("weight", "bias"):
+            yield Piece(
+                what, (parameter, chain, "pointwise"), f"{'pointwise.out' if residual else 'head'}.{parameter}", index
+            )
             if residual:
-                yield Piece(what, (own, chain, "correction"), f"head.{own}", index)
+                yield Piece(what, (parameter, chain, "correction"), f"head.{parameter}", index)
         yield Piece(what, ("trend", chain), "position.trend", index)
         yield Piece(what, ("slot", chain), "position.slot", (..., index), grows=True)

@@ -47,7 +47,9 @@ class Memory:
         declared = _fields_of(kind)
         if fields.keys() != declared.keys():
             raise TypeError(f"{kind} has the fields {', '.join(declared)}, and was given {', '.join(fields)}.")
-        structure = ffi.new(f"{kind} *", {name: self._converted(declared[name], own) for name, own in fields.items()})
+        structure = ffi.new(
+            f"{kind} *", {name: self._converted(declared[name], value) for name, value in fields.items()}
+        )
         self._kept.append(structure)
         return structure
 

@@ -35,7 +35,7 @@ class Constraints:
         cls, rules: Mapping[BoundRule, np.ndarray | bool], cells_of: Callable[[str], Cells], rows: int
     ) -> "Constraints":
         """Each rule comes with the rows that it applies to."""
-        own = cls.none(rows)
+        constraints = cls.none(rows)
         ordering = []
         for bound, applies in rules.items():
             cells = cells_of(bound.rule.column)
@@ -46,23 +46,23 @@ class Constraints:
                 if bound.form == "at_least":  # the only form that an item can be missing from
                     ordering.append((bound, np.zeros((rows, 1), np.int32), applies))
             elif bound.form == "exclude":
-                own.excluded |= members & applies
+                constraints.excluded |= members & applies
             elif bound.form == "boost":
-                own.boosts[members & applies] *= bound.rule.boost
+                constraints.boosts[members & applies] *= bound.rule.boost
             else:
                 ordering.append((bound, members[:, None].astype(np.int32), applies))
 
         ordering.sort(key=lambda entry: list(FORMS).index(entry[0].form))
-        own.applies = np.empty((rows, len(ordering)), bool)
+        constraints.applies = np.empty((rows, len(ordering)), bool)
         for at, (bound, keys, applies) in enumerate(ordering):
-            own.rules.append(bound.rule)
-            own.keys.append(keys)
-            own.applies[:, at] = applies
-        return own
+            constraints.rules.append(bound.rule)
+            constraints.keys.append(keys)
+            constraints.applies[:, at] = applies
+        return constraints
 
     def take(self, rows: np.ndarray) -> "Constraints":
         per_row = {name: getattr(self, name)[rows] for name in ("applies", "excluded", "boosts", "pinned_slots")}
-        return replace(self, keys=[own[rows] for own in self.keys], **per_row)
+        return replace(self, keys=[key[rows] for key in self.keys], **per_row)
 
 
 class StackRules:
@@ -112,7 +112,7 @@ class StackRules:
             return names, breaks
         wanted_slots = np.take_along_axis(self._wanted_slots, pages, 1)
         names[wanted_slots != UNPINNED] = PIN
-        names[breaks] = [self.broken_forms(own)[0].rule.name for own in severity[breaks]]
+        names[breaks] = [self.broken_forms(row_severity)[0].rule.name for row_severity in severity[breaks]]
         pin_moved = (wanted_slots != UNPINNED) & (wanted_slots != np.arange(pages.shape[1]))
         names[pin_moved] = PIN
         return names, breaks | pin_moved

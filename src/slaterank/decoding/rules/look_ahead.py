@@ -127,10 +127,10 @@ class LookAhead:
         urgency = np.zeros(len(self._kind_of))
         for form in self.kept:
             self._budget -= _check_cost(form)
-            if (own := form.urgency(partial)) is None:
+            if (form_urgency := form.urgency(partial)) is None:
                 return []
             allowed &= ~form.violations(partial)[0]
-            urgency += own * self._rule_weights.get(form, 1)
+            urgency += form_urgency * self._rule_weights.get(form, 1)
         if self._rng:
             urgency *= self._rng.lognormal(0, _NOISE, len(urgency))
         candidates = np.flatnonzero(allowed)

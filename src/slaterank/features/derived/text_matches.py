@@ -97,9 +97,9 @@ class TextMatches:
                 scores += term_scores + query.match_ngrams(rows[self._ngrams[searched.name]])
             scores += query.match_item(found_anywhere, rows.lengths)
             context.query_coverage = scores[-1]
-            for own, other in self._vectors[feature.name]:
+            for view, other in self._vectors[feature.name]:
                 vectors = rows[other][:, :-1]
-                scores.append(np.einsum("ij,ij->i", rows[own][:, :-1], vectors) / vectors.shape[1])
+                scores.append(np.einsum("ij,ij->i", rows[view][:, :-1], vectors) / vectors.shape[1])
             context.text_scores += scores
             columns += [*scores, np.log(query.length), query.idf.sum(axis=1) / query.length]
         return columns

@@ -38,7 +38,9 @@ class FeatureSet:
 
     def subset(self, config: Config) -> "FeatureSet":
         kept = copy(self)
-        kept.declared = {name: own for name, own in self.declared.items() if own.column.name in config.features}
+        kept.declared = {
+            name: feature for name, feature in self.declared.items() if feature.column.name in config.features
+        }
         kept.all = {self.item.name: self.item} | kept.declared
         return kept
 

@@ -89,10 +89,12 @@ class _Source:
         steps = []
         dense: Arrays = {}
         for at, (module, kind) in enumerate(zip(modules[2:], kinds[2:], strict=True)):
-            own = self._json(f"{module['path']}/config.json", {}) if kind == "Dense" else {}
-            if own.get("use_residual"):
+            dense_config = self._json(f"{module['path']}/config.json", {}) if kind == "Dense" else {}
+            if dense_config.get("use_residual"):
                 raise self._refusal("has a Dense module with a residual")
-            steps.append(own.get("activation_function", "Tanh").rpartition(".")[2] if kind == "Dense" else kind)
+            steps.append(
+                dense_config.get("activation_function", "Tanh").rpartition(".")[2] if kind == "Dense" else kind
+            )
             layer = arrays_of(self.required(f"{module['path']}/{WEIGHTS}")) if kind == "Dense" else {}
             dense |= {f"{at}.{key}": array for key, array in layer.items()}
 

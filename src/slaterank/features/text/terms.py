@@ -42,7 +42,7 @@ _LONGEST_CACHED_WORD = 24
 _CACHED_TEXT_BYTES = 16 << 20
 _TERM_BYTES = 100  # about, with its share of the text
 _stemmer = Stemmer.Stemmer("english", 0)
-_recent_texts: LRUCache = LRUCache(_CACHED_TEXT_BYTES, lambda own: _TERM_BYTES * (3 + len(own[1])) + 4 * own[0])
+_recent_texts: LRUCache = LRUCache(_CACHED_TEXT_BYTES, lambda entry: _TERM_BYTES * (3 + len(entry[1])) + 4 * entry[0])
 
 
 def words_of(text: str, folding: int = FOLDING) -> list[str]:

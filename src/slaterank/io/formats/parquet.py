@@ -40,6 +40,6 @@ def _batch_rows(metadata: pq.FileMetaData, chosen: list[str]) -> int:
     wanted = set(chosen)
     for group in map(metadata.row_group, range(0, metadata.num_row_groups, 1 + metadata.num_row_groups // 16)):
         columns = map(group.column, range(group.num_columns))
-        values = sum(own.num_values for own in columns if own.path_in_schema.partition(".list.")[0] in wanted)
+        values = sum(column.num_values for column in columns if column.path_in_schema.partition(".list.")[0] in wanted)
         values_per_row = max(values_per_row, values / max(group.num_rows, 1))
     return max(1, min(raw.BATCH_ROWS // 2, int(_BATCH_VALUES / values_per_row)))

@@ -70,9 +70,11 @@ class Loaded:
             else:
                 joins.append(f"LEFT JOIN t_{what} ON {self.column(what, KEY)} * 2 + {int(what == 'listed')} = s.row")
             for name in names:
-                own = self.column(what, name)
-                sources.setdefault(name, []).append(own.replace("t_", "v_") if what in ("user", "item") else own)
-        columns = {name: f"coalesce({', '.join(own)})" for name, own in sources.items()}
+                sql_column = self.column(what, name)
+                sources.setdefault(name, []).append(
+                    sql_column.replace("t_", "v_") if what in ("user", "item") else sql_column
+                )
+        columns = {name: f"coalesce({', '.join(expressions)})" for name, expressions in sources.items()}
         for at, name in enumerate(event_types):
             columns[name] = f"(s.row IN (SELECT row FROM joined_{at} WHERE in_time))::TINYINT"
         query = f"SELECT {', '.join(columns.values())} FROM shown s {' '.join(joins)} ORDER BY s.row"

@@ -68,17 +68,19 @@ class _Layout:
         item_lists = [_entries(row[candidates[0]]) for row in rows]
         layout = cls(candidates[0], [], [], False)
         layout.has_label_suffix = all(
-            isinstance(e, str) and _WITH_LABEL.fullmatch(e) and e[-1] in "01" for own in item_lists for e in own
+            isinstance(e, str) and _WITH_LABEL.fullmatch(e) and e[-1] in "01" for entries in item_lists for e in entries
         )
         for name in (name for name in names if name != layout.items):
             lists = [_entries(row[name], quiet=True) for row in rows]
-            pairs = [(own, items) for own, items in zip(lists, item_lists, strict=True) if own]
-            telling = [(own, items) for own, items in pairs if len(items) > 1]
-            is_parallel = sum(len(own) == len(items) for own, items in telling) > len(telling) / 2
+            pairs = [(entries, items) for entries, items in zip(lists, item_lists, strict=True) if entries]
+            telling = [(entries, items) for entries, items in pairs if len(items) > 1]
+            is_parallel = sum(len(entries) == len(items) for entries, items in telling) > len(telling) / 2
             is_label = names_a_label(_label_name(name))
             if is_parallel and (is_label or not NAMES_A_HISTORY.search(words(name))) and not _is_sentence(name, rows):
                 layout.parallel.append(name)
-            elif is_label and all({_item_id(e) for e in own} <= set(map(_item_id, items)) for own, items in pairs):
+            elif is_label and all(
+                {_item_id(e) for e in entries} <= set(map(_item_id, items)) for entries, items in pairs
+            ):
                 layout.id_lists.append(name)
         layout.has_label_suffix &= (
             not any(names_a_label(_singular(name)) for name in (*layout.parallel, *layout.id_lists))
@@ -104,11 +106,15 @@ class _Layout:
         )
         page |= {"time": moment(page["time"], where)} if "time" in page else {}
         for at, entry in enumerate(entries):
-            own = self._item(entry) | {_singular(name): _typed(name, values[at]) for name, values in lists.items()}
-            own = _with_role_names(own, ("position",))
-            labels = {name: int(to_id(own.get("item_id")) in ids) for name, ids in chosen.items()}
+            item_fields = self._item(entry) | {
+                _singular(name): _typed(name, values[at]) for name, values in lists.items()
+            }
+            item_fields = _with_role_names(item_fields, ("position",))
+            labels = {name: int(to_id(item_fields.get("item_id")) in ids) for name, ids in chosen.items()}
             yield Record(
-                "shown", {"page_id": default_page, "item_id": None, "position": at + 1} | page | own | labels, where
+                "shown",
+                {"page_id": default_page, "item_id": None, "position": at + 1} | page | item_fields | labels,
+                where,
             )
 
     def _item(self, entry: Any) -> dict[str, Any]:

@@ -100,7 +100,7 @@ class _Spooled:
         for name, dtype in chain.from_iterable(schema.items() for schema in self.schemas):
             types.setdefault(name, set()).add(dtype)
         for frame in chain.from_iterable(self.batches):
-            yield pl.DataFrame({name: _as(frame, name, own - {pl.Null}) for name, own in types.items()})
+            yield pl.DataFrame({name: _as(frame, name, seen_types - {pl.Null}) for name, seen_types in types.items()})
 
 
 class Collector:

@@ -30,8 +30,10 @@ def _query(document: dict[str, Any], where: str) -> Iterator[Record]:
     if document.get("query_id") is None:  # such as the `index` lines of a bulk file
         return
     shared = _shared_fields(document, where)
-    attributes = {name: own for name, own in _object(document, "query_attributes").items() if name not in _OWN_NAMES}
-    attributes = {name: own for name, own in attributes.items() if not isinstance(own, dict)}
+    attributes = {
+        name: value for name, value in _object(document, "query_attributes").items() if name not in _OWN_NAMES
+    }
+    attributes = {name: value for name, value in attributes.items() if not isinstance(value, dict)}
     yield Record(
         "page",
         {**attributes, "page_id": document["query_id"], **shared, "query": _text(document.get("user_query"))},

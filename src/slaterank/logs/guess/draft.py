@@ -79,8 +79,12 @@ class Draft:
 
 def draft_config(where: Mapping[str, Source], named: Mapping[str, str | None], labels: Sequence[str] = ()) -> Draft:
     """`where` has `train`, and may have `valid` and `items`. `named` gives columns by role; the rest is guessed."""
-    sources = {key: own for key, own in where.items() if own is not None and not (isinstance(own, str) and not own)}
-    sources |= {key: locate(own) for key, own in sources.items() if is_stored(own)}
+    sources = {
+        key: source
+        for key, source in where.items()
+        if source is not None and not (isinstance(source, str) and not source)
+    }
+    sources |= {key: locate(source) for key, source in sources.items() if is_stored(source)}
     given = {role: name for role, name in named.items() if name}
 
     def shows(role: str, names: set[str]) -> bool:
@@ -160,20 +164,20 @@ def _choose_features(
     for name, guess in (log.columns | listed).items():
         if items and name not in (*listed, *taken) and guess.values.is_null().all():  # the catalogue fills it
             guess = listed[name] = items.columns.get(name, guess)
-        own = None if name in listed else shape
-        if own and name not in taken:
-            guess = features.as_history(guess, log.raw[name], own) or guess
+        log_shape = None if name in listed else shape
+        if log_shape and name not in taken:
+            guess = features.as_history(guess, log.raw[name], log_shape) or guess
         if guess.kind and guess.problem:
             draft.warnings.append(f"Training will stop at the column '{name}': {guess.problem}.")
         if name in taken:
             continue
-        is_filled = items and find_name(name, list(items.columns)) and (not own or guess.values.has_nulls())
+        is_filled = items and find_name(name, list(items.columns)) and (not log_shape or guess.values.has_nulls())
         if is_filled and features.sums_up_outcomes(guess):
             draft.left_out[name] = features.OUTCOME_IN_THE_CATALOGUE
-        elif reason := features.reason_to_drop(guess, own, (log if own or not items else items).whole):
+        elif reason := features.reason_to_drop(guess, log_shape, (log if log_shape or not items else items).whole):
             draft.left_out[name] = reason
         else:
-            groups["item" if name == draft.roles.get("price") else features.group_of(guess, own)].append(guess)
+            groups["item" if name == draft.roles.get("price") else features.group_of(guess, log_shape)].append(guess)
     if sum(map(len, groups.values())) > 1 and items is None and not shape.item.is_duplicated().any():
         del groups["item"][0]  # no item comes twice, so its id has nothing to teach
     draft.groups = features.split_large(groups)

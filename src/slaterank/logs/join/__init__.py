@@ -36,7 +36,7 @@ def join_events(source: Source, plan: JoinPlan, out: Place) -> dict[str, int]:
             return files
 
         pages = Table(PAGES, opened(source), plan.naming)
-        tables = [Table(label, opened(own), plan.naming, pages) for label, own in plan.sources.items()]
+        tables = [Table(label, opened(source), plan.naming, pages) for label, source in plan.sources.items()]
         items = None if plan.items is None else Table(ITEMS, dated_by_path(opened(plan.items)), plan.naming, pages)
         check_given_columns(plan.naming, [pages, *tables, *([items] if items else [])])
         readers = [EventReader(table, plan.events[table.name]) for table in tables]

@@ -31,10 +31,12 @@ def dated_by_path(source: Source) -> Source:
     if not isinstance(source, Fetched):
         return source
     found = [_DATE_IN_PATH.findall("/".join(split.source.parts[-2:])) for split in source.splits]
-    if not all(found) or len({own[-1] for own in found}) < 2:
+    if not all(found) or len({dates[-1] for dates in found}) < 2:
         return source
-    dates = [{"day": "-".join(own[-1])} for own in found]
-    splits = [replace(own, partitions=date | own.partitions) for own, date in zip(source.splits, dates, strict=True)]
+    dates = [{"day": "-".join(dates[-1])} for dates in found]
+    splits = [
+        replace(split, partitions=date | split.partitions) for split, date in zip(source.splits, dates, strict=True)
+    ]
     return replace(source, splits=splits)
 
 

@@ -38,8 +38,8 @@ def load_events(
 
 def clock_slack(database: Database, at: int, table: Table, pages: Table) -> float:
     """In days: how much later than its time an event may have been, if its clock is coarser than the pages'."""
-    own, theirs = _clock_unit(database, f"events_{at}", table), _clock_unit(database, "pages", pages, enough=1)
-    return max(0, own - max(theirs, 0.001)) / DAY_SECONDS
+    event_unit, theirs = _clock_unit(database, f"events_{at}", table), _clock_unit(database, "pages", pages, enough=1)
+    return max(0, event_unit - max(theirs, 0.001)) / DAY_SECONDS
 
 
 def _clock_unit(database: Database, name: str, table: Table, enough: int | None = None) -> int:
@@ -81,9 +81,16 @@ def _choose_ids(database: Database, events: str, table: Table, pages: Table) -> 
     for role, beside in (("user", []), ("item", ["user", "page"]), ("page", ["item"])):
         names = table.choices.get(role, [])
         if len(names) > 1:
-            fixed = {other: other for other in [own for own in beside if own in table.roles and own in pages.roles][:1]}
+            fixed = {
+                other: other
+                for other in [
+                    shared_role for shared_role in beside if shared_role in table.roles and shared_role in pages.roles
+                ][:1]
+            }
             candidates = [f"{role}:{at}" for at in range(len(names))]
-            counts = [matches(f'count(DISTINCT e."{own}")', **fixed, **{role: own}) for own in candidates]
+            counts = [
+                matches(f'count(DISTINCT e."{candidate}")', **fixed, **{role: candidate}) for candidate in candidates
+            ]
             counts[0] *= _CLEARLY_BETTER
             best = counts.index(max(counts))
             table.choices[role] = [names[best]]

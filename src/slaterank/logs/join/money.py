@@ -129,7 +129,7 @@ def _list_baskets(database: Database) -> None:
     """The orders of several items. One export may be unlike the others, so a pattern may also be a single day's."""
 
     def holds(condition: str, among: str, fewest: int) -> str:
-        fitting, all_ = (f"count(*) FILTER ({own})" for own in (condition, among))
+        fitting, all_ = (f"count(*) FILTER ({filtered})" for filtered in (condition, among))
         on_the_day = f"{fitting} >= greatest({_MOST} * {all_}, {fewest})"
         return f"{on_the_day} OR sum({fitting}) OVER () >= greatest({_MOST} * sum({all_}) OVER (), {fewest})"
 

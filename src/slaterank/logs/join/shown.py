@@ -96,7 +96,9 @@ class ShownRows:
         kept += [number_column(name, optional=True) for name in self._money_names()]
         for typed in TypedReader(table.source, [*keys.values(), *kept], table.naming.csv):
             frame = _numbered_keys(typed, keys, self.counts["rows"])
-            self._waiting.add(typed.select(*(typed[own.key] for own in dict.fromkeys(kept)), frame["row"].alias(KEY)))
+            self._waiting.add(
+                typed.select(*(typed[column.key] for column in dict.fromkeys(kept)), frame["row"].alias(KEY))
+            )
             self.counts["rows"] += len(typed)
             yield frame
 
@@ -166,7 +168,11 @@ class ShownRows:
         config = self._plan.config
         found = self._table.roles | ({"revenue": "gmv"} if "gmv" in columns else {})
         wanted = {getattr(config.columns, role): name for role, name in found.items()} if config else {}
-        return {own: columns[name] for own, name in wanted.items() if own and not find_name(own, list(columns))}
+        return {
+            role_name: columns[name]
+            for role_name, name in wanted.items()
+            if role_name and not find_name(role_name, list(columns))
+        }
 
 
 def _numbered_keys(typed: pl.DataFrame, keys: dict[str, Column], first_row: int) -> pl.DataFrame:
@@ -190,10 +196,10 @@ def _warn(table: Table, retried: int, repeated: int, unshown: int) -> None:
         )
 
 
-def _own_or(own: pl.Series | None, other: pl.Series) -> pl.Series:
-    if own is None or own.dtype == pl.Null:
+def _own_or(preferred: pl.Series | None, other: pl.Series) -> pl.Series:
+    if preferred is None or preferred.dtype == pl.Null:
         return other
-    if own.dtype == pl.String:
-        own = own.replace("", None)
-    both = pl.concat([own.to_frame("cell"), other.to_frame("cell")], how="vertical_relaxed").to_series()
-    return both.head(len(own)).zip_with(own.is_not_null(), both.slice(len(own)))
+    if preferred.dtype == pl.String:
+        preferred = preferred.replace("", None)
+    both = pl.concat([preferred.to_frame("cell"), other.to_frame("cell")], how="vertical_relaxed").to_series()
+    return both.head(len(preferred)).zip_with(preferred.is_not_null(), both.slice(len(preferred)))

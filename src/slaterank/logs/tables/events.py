@@ -74,7 +74,9 @@ class EventReader:
         columns = [*self._columns.values(), *self.statuses.columns]
         strict = TypedReader(table.source, columns, table.naming.csv)
         lenient = TypedReader(
-            table.source, [replace(own, cast=partial(_or_empty, own.cast)) for own in columns], table.naming.csv
+            table.source,
+            [replace(column, cast=partial(_or_empty, column.cast)) for column in columns],
+            table.naming.csv,
         )
         for number, split in enumerate(whole_files(table.source)):
             reader = lenient if is_stored(split.source) and SERVER_PART.fullmatch(split.source.name) else strict
@@ -102,7 +104,7 @@ class EventReader:
             return found
         if name != AMOUNT:
             raise DataError(f"{table.origin} has no column '{name}' for the amount. {nearest(name, table.names)}")
-        likely = [own for own in table.names if _NAMES_AN_AMOUNT.fullmatch(words(own))]
+        likely = [name for name in table.names if _NAMES_AN_AMOUNT.fullmatch(words(name))]
         if likely and not isinstance(table.source, PostedRows):  # the server logs it, and the config can still name it
             raise DataError(
                 f"{table.origin} has no column '{AMOUNT}', but '{likely[0]}' may be what was paid. Name it in the"

@@ -30,18 +30,18 @@ class FieldReader:
         self._id = key_column(name) if table.name == USERS else id_column(name, filled=True)
         present = set(map(fold, table.names))
         self.columns = [
-            replace(own, optional=own.optional or self.are_changes)
-            for own in known
-            if fold(own.name) != fold(name) and (fold(own.name) in present or not own.optional)
+            replace(column, optional=column.optional or self.are_changes)
+            for column in known
+            if fold(column.name) != fold(name) and (fold(column.name) in present or not column.optional)
         ]
-        named = {fold(own.name) for own in (self._id, *known)}
-        self.columns += [cell_column(own) for own in table.names if fold(own) not in named]
+        named = {fold(column.name) for column in (self._id, *known)}
+        self.columns += [cell_column(name) for name in table.names if fold(name) not in named]
 
     @property
     def are_changes(self) -> bool:
         """A JSON line names only some fields, and the readers cannot tell the others from nulls."""
         source = self._table.source
-        return is_stored(source) and any(format_of(own.source) == "json" for own in whole_files(source))
+        return is_stored(source) and any(format_of(file.source) == "json" for file in whole_files(source))
 
     def __iter__(self) -> Iterator[pl.DataFrame]:
         """Ids that come several times are settled first, so that a conflict is refused before any row is given."""
@@ -57,7 +57,7 @@ class FieldReader:
         table = self._table
         times = [time_column(table.roles["time"], optional=True)] if dated and "time" in table.roles else []
         for typed in TypedReader(table.source, [self._id, *columns, *times], table.naming.csv):
-            frame = pl.DataFrame([typed[key] for key in dict.fromkeys(own.key for own in (self._id, *columns))])
+            frame = pl.DataFrame([typed[key] for key in dict.fromkeys(column.key for column in (self._id, *columns))])
             if dated:
                 frame = frame.with_columns((typed[times[0].key] if times else pl.lit(None, pl.Float64)).alias(_TIME))
             yield frame.drop_nulls(self._id.key)

@@ -118,16 +118,19 @@ class Table:
 
     def given(self, role: str) -> list[str] | None:
         """None if nothing was said of this table. A role alone holds for each table that has the column."""
-        own = self.naming.given(f"{self.name}.{role}")
-        found = self._spelled(own or self.naming.given(role))
-        if found or own == [NO_COLUMN]:
+        table_setting = self.naming.given(f"{self.name}.{role}")
+        found = self._spelled(table_setting or self.naming.given(role))
+        if found or table_setting == [NO_COLUMN]:
             return found[:1]
-        if own and self.names:
-            problem = f"{self.origin} has no such column. {nearest(own[0], self.names)}"
-            raise ConfigError(f"--column {self.name}.{role}={own[0]}: {problem}")
+        if table_setting and self.names:
+            problem = f"{self.origin} has no such column. {nearest(table_setting[0], self.names)}"
+            raise ConfigError(f"--column {self.name}.{role}={table_setting[0]}: {problem}")
         event = self.naming.config.events.get(self.name) if self.naming.config else None
         return (
-            self._spelled([name for own, name in (event.columns or {}).items() if own == role] if event else []) or None
+            self._spelled(
+                [name for given_role, name in (event.columns or {}).items() if given_role == role] if event else []
+            )
+            or None
         )
 
     def _expected(self, role: str) -> list[str]:
@@ -160,11 +163,11 @@ class Table:
             return [*(name for name in self.names if _NAMES_A_VERSION.fullmatch(words(name))), *usual]
         times = [name for name in self.names if re.fullmatch(_TIME_ENDING, words(name))]
         times = [name for name in times if not _NAMES_A_LOAD.fullmatch(words(name))]
-        own = [name for name in times if words(name).startswith((words(self.name), "created_"))]
-        own.sort(key=lambda name: words(name).startswith("created_"))
+        named_times = [name for name in times if words(name).startswith((words(self.name), "created_"))]
+        named_times.sort(key=lambda name: words(name).startswith("created_"))
         if self.name == PAGES:
             return usual
-        return [*usual, *own] or (times if len(times) == 1 and self._may_be_the_time(times[0]) else [])
+        return [*usual, *named_times] or (times if len(times) == 1 and self._may_be_the_time(times[0]) else [])
 
     def _may_be_the_time(self, name: str) -> bool:
         """A posted event needs no time, so its only one may be another, such as when its user signed up."""
@@ -182,7 +185,9 @@ class Table:
 
     def _page_fault(self, name: str) -> int:
         within = self.roles.get("position") or self.roles.get("item") or name
-        return page_fault(*(self._first_values(id_column(own, optional=True)) for own in (name, within)))
+        return page_fault(
+            *(self._first_values(id_column(column_name, optional=True)) for column_name in (name, within))
+        )
 
     def _first_values(self, column: Column) -> pl.Series:
         key = raw_column(self.roles.get("user" if self.name == USERS else "item", column.name))  # marks the header

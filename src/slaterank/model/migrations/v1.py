@@ -109,7 +109,7 @@ def _training_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
         "seen": {"fingerprints": seen["marks"], "times": seen["times"], "until": seen["until"]},
         "position-bias": {"logits": logits, "examination": np.ones(1)},
     }
-    return {f"{name}.safetensors": arrays_to_bytes(own) for name, own in arrays.items()}
+    return {f"{name}.safetensors": arrays_to_bytes(tensors) for name, tensors in arrays.items()}
 
 
 def made_up_rows(layout: Layout) -> Inputs:

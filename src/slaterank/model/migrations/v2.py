@@ -30,7 +30,7 @@ def upgrade_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
 
     if "native.safetensors" in files:
         weights = arrays_of(files["native.safetensors"])
-        weights = {name: own for name, own in weights.items() if name.partition(".")[0] in _STEP_MODULES}
+        weights = {name: weight for name, weight in weights.items() if name.partition(".")[0] in _STEP_MODULES}
         weights["decoder.norm.epsilon"] = np.array([_NORM_EPSILON], np.float32)
         upgraded["native.safetensors"] = arrays_to_bytes(weights)
     return upgraded
@@ -61,6 +61,6 @@ def _digest(config: Config) -> str:
     ]
     sizes = (model.width, model.layers, model.heads, model.hidden, model.tokenizer, model.mixer, model.energy_norm)
     options = (model.funnel, sorted(model.gates), sorted(model.tokens.items()), sorted(model.derived), model.residual)
-    gains = sorted((label, sorted(own.items())) for label, own in config.gains.items())
+    gains = sorted((label, sorted(gains.items())) for label, gains in config.gains.items())
     described = (config.columns.item, config.labels, gains, features, sizes, options)
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()
