@@ -77,7 +77,7 @@ def errors(preset: str, competition: float | str, seed: int = HELD_OUT_SEEDS[0])
 
 def coverage() -> None:
     presets = ("no-context", "rare-no-context", "cascade", "choosing", "forced-choice", "returns", "strong-bias")
-    cases = [*((preset, "auto") for preset in (*presets, "complements")), ("choosing", 0), ("forced-choice", 0)]
+    cases = [*((preset, "auto") for preset in (*presets, "complements")), ("choosing", 0.0), ("forced-choice", 0.0)]
     header = ["shop", "measure", "true lift", "bias, points", "width, points", "covered", "to within 2 points"]
     table(f"{_LOGS} logs each, with 6,000 shuffled pages", header, (row for case in cases for row in errors(*case)))
 
