@@ -21,8 +21,9 @@ import torch
 
 import slaterank as sr
 from slaterank.config import resolve
-from slaterank.preparation.prepare import Sources, prepare
+from slaterank.preparation.prepare import prepare
 from slaterank.preparation.prepared import Prepared
+from slaterank.preparation.sources import Sources
 from slaterank.simulation import tables
 from slaterank.simulation.simulate import simulate
 from slaterank.simulation.truth import Truth, world_of

@@ -48,7 +48,9 @@ def lambdamart(data: Prepared, test: TestPages) -> dict[str, np.ndarray]:
     parts = Table.train_and_valid(data)
     features = Features(data.encoder.layout, parts[0])
     gains = Targets(data.encoder.config).gains[:, 0]
-    setups = {"LambdaMART": ""} | ({"LambdaMART, without rates": "@rates"} if data.encoder.statistics.queries else {})
+    setups = {"LambdaMART": ""} | (
+        {"LambdaMART, without rates": "@rates"} if data.encoder.statistics.query_features else {}
+    )
     results = {}
     for name, without in setups.items():
         xs = [features.engineered(part, page_ranks=True, without=without) for part in (*parts, test.table)]

@@ -16,7 +16,7 @@ import torch
 import slaterank as sr
 from benchmarks.common import COMMAND, RUNS, as_request, paired, post, run_parts, seconds, server, shop, table, true_gmv
 from slaterank.config import changed
-from slaterank.features.block import block_of_request
+from slaterank.features.block import RequestReader
 from slaterank.features.encoder import Encoded
 from slaterank.io.notation import Notation
 from slaterank.model.export import export
@@ -66,8 +66,8 @@ def requests(every_input: bool = False) -> list[dict]:
 
 
 def encode(ranker: Ranker, request: dict) -> Encoded:
-    items = dict(enumerate(request["items"]))
-    return ranker.encoder.encode(block_of_request(request["context"], items, ranker.encoder.parsers, Notation()))
+    reader = RequestReader(ranker.encoder.parsers, Notation())
+    return ranker.encoder.encode(reader.block(request["context"], request["items"], str))
 
 
 @torch.inference_mode()

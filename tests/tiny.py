@@ -12,10 +12,11 @@ import yaml
 
 import slaterank as sr
 from slaterank.config import parse_config, resolve
-from slaterank.features.block import block_of_request
+from slaterank.features.block import RequestReader
 from slaterank.io.notation import Notation
 from slaterank.model.export import export
-from slaterank.preparation.prepare import Sources, prepare
+from slaterank.preparation.prepare import prepare
+from slaterank.preparation.sources import Sources
 from slaterank.workers import Workers
 
 ITEMS = 40
@@ -95,7 +96,7 @@ def exported(model, int8=False):
 
 def encode(model, items, **context):
     encoder = model.internal.encoder
-    return encoder.encode(block_of_request(context, dict(enumerate(items)), encoder.parsers, Notation()))
+    return encoder.encode(RequestReader(encoder.parsers, Notation()).block(context, list(items), str))
 
 
 def with_rank(folder, **keys):

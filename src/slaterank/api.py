@@ -49,7 +49,7 @@ def train(
     track: Literal["tensorboard", "mlflow"] | None = None,
 ) -> Model:
     """Train a model. A path or table given here replaces the config's own. `start` continues from an earlier model."""
-    from slaterank.preparation.prepare import Sources
+    from slaterank.preparation.sources import Sources
     from slaterank.training.run import Options, run
 
     if prepared and any(source is not None for source in (train, valid, items)):

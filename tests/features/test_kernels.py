@@ -47,7 +47,7 @@ def find_case(rng):
 def interpolate_case(rng):
     knots = np.unique(np.append(rng.normal(size=rng.integers(70)), [-0.5, 0.5])) * 10.0 ** rng.choice([-310, 0, 150])
     values = np.concatenate([knots, knots * rng.normal(1, 0.3, len(knots)), [np.nan, 0, -1.7e308, 1.7e308]])
-    return values, knots, np.linspace(0, 1, len(knots))
+    return np.tile(values, (3, 1)), np.tile(knots, (3, 1)), np.array([len(knots), rng.integers(2), 2])
 
 
 def to_float16_case(rng):
@@ -111,3 +111,27 @@ def test_a_compiled_kernel_gives_the_numpy_kernels_result(compiled, case, tolera
 def test_an_array_of_the_wrong_type_is_refused(compiled):
     with pytest.raises(TypeError):
         compiled.loops.find(IDS, IDS, np.empty(len(IDS), np.int32))
+
+
+def test_the_compiled_row_hashes_are_numpys(compiled):
+    rng = np.random.default_rng(0)
+    arguments = rng.normal(size=(9, 7)).astype(np.float32), np.array([5, 0, 2]), rng.integers(2**63, size=3) | 1
+    found, expected = np.ones((2, 9), np.int64)
+    compiled.add_row_hashes(*arguments, found)
+    reference.add_row_hashes(*arguments, expected)
+    assert found.tolist() == expected.tolist() and len(set(found)) == 9
+
+
+def test_the_compiled_reader_of_fields_gives_pythons_result(compiled):
+    rng = np.random.default_rng(0)
+    values = [1.5, -2, True, None, float("inf"), float("nan"), 2**70, 10**400, "3", [1]]
+    names = [f"field {at}" for at in range(600)]
+    wanted = {name: at for at, name in enumerate(names[::2])}
+    for count in range(6):
+        items = [
+            {names[at]: values[rng.integers(len(values))] for at in np.flatnonzero(rng.random(600) < 0.95)}
+            for _ in range(count)
+        ]
+        found, expected = compiled.read_fields(items, wanted), reference.read_fields(items, wanted)
+        assert found.names == expected.names and found.are_plain.tolist() == expected.are_plain.tolist()
+        np.testing.assert_array_equal(found.numbers[found.are_plain], expected.numbers[found.are_plain])

@@ -11,7 +11,8 @@ from polars.testing import assert_frame_equal
 
 import slaterank as sr
 from slaterank.config import resolve
-from slaterank.preparation.prepare import Sources, prepare
+from slaterank.preparation.prepare import prepare
+from slaterank.preparation.sources import Sources
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from slaterank.workers import Workers

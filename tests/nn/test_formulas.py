@@ -11,6 +11,7 @@ from slaterank.logs.labels import Targets
 from slaterank.nn import GroupEnergyNorm, GroupTokenizer, PageDecoder, SelfGatedAttention
 from slaterank.nn.attention import FARTHEST
 from slaterank.nn.embedder import HistoryAttention
+from slaterank.nn.inputs import DeviceInputs
 from slaterank.nn.mixers import AttentionMixer, LinearMixer, RankMixer
 from slaterank.nn.network import PositionTerm
 from slaterank.training.loss import LISTWISE, PageLoss
@@ -146,9 +147,12 @@ def test_history_attention_ignores_padding():
     item = torch.randn(1, 4)
     history = torch.randn(1, 3, 4)
     real = history[0, :2].numpy()
+    one_page = DeviceInputs(None, None, None, torch.tensor([0]), torch.tensor([0]), {})
     found = softmax(real @ linear(module.query, item.numpy())[0] + module.recency[:2].numpy()) @ real
     assert_allclose(
-        module(item, history, torch.tensor([[True, True, False]]))[0], [*found, *found * item[0].numpy() * 2], atol=1e-5
+        module(item, history, torch.tensor([[True, True, False]]), one_page)[0],
+        [*found, *found * item[0].numpy() * 2],
+        atol=1e-5,
     )
 
 

@@ -102,26 +102,31 @@ def test_training_hides_part_of_a_wide_vector_and_keeps_its_mean(width, share):
     config = sr.Config(columns={"page": "page", "item": "item"}, labels=["click"], groups={"g": {"vec": "vector"}})
     config.model.derived = []
     (features := FeatureSet(config)).declared["vec"].load(SavedState({"centre": [0] * width, "scale": 1}))
-    layout = Layout(config, Statistics(varying=["vec"]), features)
+    layout = Layout(config, Statistics(varying_features=["vec"]), features)
     (inputs := layout.blank(500)).dense[:] = 1
     embedder = Embedder(layout)
     gathered = embedder.gather(DeviceInputs.of(layout, inputs, CPU))
-    seen = embedder(gathered, "row")
+    seen = embedder(gathered, "pair")["g"]
     assert (seen[:, :-1] > 0).float().mean().item() == pytest.approx(share, abs=0.01)
     assert seen.mean().item() == pytest.approx(1, abs=0.03) and (seen[:, -1] == 1).all()
-    assert (embedder.eval()(gathered, "row") == 1).all()
+    assert (embedder.eval()(gathered, "pair")["g"] == 1).all()
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_groups_computed_once_for_a_page_give_the_states_and_energy_of_the_plain_network(model, training, monkeypatch):
+def test_the_three_shares_give_the_states_and_energy_of_the_plain_network(model, training, monkeypatch):
     monkeypatch.setattr("slaterank.nn.embedder.ID_DROPOUT", 0)
     monkeypatch.setattr("slaterank.nn.embedder.EMBEDDING_DROPOUT", 0)
     encoder = model.internal.encoder
-    everything_varies = encoder.statistics.model_copy(update={"varying": list(encoder.features.all)})
-    plain_layout = copy.copy(encoder.layout)
-    plain_layout.scopes = dict.fromkeys(encoder.layout.scopes, "row")
-    plain_layout.lookups = encoder.changed(encoder.config, everything_varies).layout.lookups
-    assert set(encoder.layout.scopes.values()) == {"page", "catalogue", "row"}
+    layout = encoder.layout
+    plain_layout = copy.copy(layout)
+    plain_layout.is_additive = False
+    plain_layout.scopes = dict.fromkeys(layout.scopes, "pair")
+    plain_layout.lookups = {
+        name: plain_layout._lookup_of(field) for name, field in layout.declared.items() if field.table
+    }
+    plain_layout.lookups[layout.item] = layout.lookups[layout.item]
+    scopes = [{scope for field, scope in layout.scopes.items() if field.group == group} for group in layout.groups]
+    assert {"page"} in scopes and {"item"} in scopes and any(len(of_group) > 1 for of_group in scopes)
 
     pages = tiny.log(3).partition_by("page")
     inputs = Inputs.concatenate(tiny.encode(model, page.drop("time").to_dicts()).inputs for page in pages)

@@ -4,7 +4,8 @@ import pytest
 
 import slaterank as sr
 from slaterank.config import resolve
-from slaterank.preparation.prepare import Sources, prepare
+from slaterank.preparation.prepare import prepare
+from slaterank.preparation.sources import Sources
 from slaterank.simulation import tables
 from slaterank.simulation.scenarios import SCENARIOS
 from slaterank.simulation.simulate import simulate

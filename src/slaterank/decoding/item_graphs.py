@@ -1,7 +1,6 @@
 """An exported item tower: id rows are gathered from tables that the workers share, and traced graphs do the rest."""
 
 import threading
-from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -9,90 +8,96 @@ from slaterank.decoding.backend import ItemStates
 from slaterank.decoding.onnx_backend import Graph, input_widths
 from slaterank.errors import ModelError
 from slaterank.features.layout import Inputs, Layout
-from slaterank.io.arrays import Arrays, Buffer
+from slaterank.io.arrays import Arrays
 
-CATALOGUE_TERM = "catalogue_term"
-_CACHE_BYTES = 32 << 20  # per worker; 32,768 items at a width of 256
+SHARE_PORT = "catalogue_"  # how the names of the ports for the item's share begin
+TOWER_STATES = ("vector", "pair_features", "pointwise")
+_CACHE_BYTES = 64 << 20  # per worker; 16,384 items in the `reference` preset
 
 
-def embedding_ports(layout: Layout) -> dict[str, str]:
-    """The graphs' name for each lookup. A feature's own name may be one that ONNX cannot take."""
-    return {name: f"embeddings_{at}" for at, name in enumerate(layout.lookups)}
+def lookup_ports(layout: Layout) -> dict[str, tuple[str, str]]:
+    """The graphs' names for each lookup's ids and embeddings. A feature's own name may be one that ONNX cannot take."""
+    return {name: (f"ids_{at}", f"embeddings_{at}") for at, name in enumerate(layout.lookups)}
 
 
 class ItemGraphs:
-    def __init__(self, layout: Layout, graphs: Mapping[str, Buffer], tables: Arrays, threads: int | None) -> None:
+    """A state that its graph does not give is one column of zeros."""
+
+    def __init__(self, layout: Layout, tower: Graph, catalogue: Graph | None, tables: Arrays) -> None:
         shapes = {name: table.shape for name, table in tables.items()}
         if shapes != layout.tables:
             raise ModelError(f"its id tables have the shapes {shapes}, and its config needs {layout.tables}.")
-        self._tables = tables
-        self._lookups = {port: layout.lookups[name] for name, port in embedding_ports(layout).items()}
+        tower.check_widths(input_widths(layout))
         self._layout = layout
-        self._states = Graph(graphs["states"], threads)
-        self._states.check_widths(input_widths(layout))
-        self._catalogue_terms = None
-        if fields := layout.fields_of("catalogue"):
-            catalogue = Graph(graphs["catalogue"], threads)
-            self._catalogue_terms = TermCache(
-                lambda inputs: catalogue(self._ports(catalogue, inputs))[0],
-                _column_arrays(layout.columns_of(fields) | {"keys": []}),
-                layout.config.model.width,
-            )
+        self._tower = tower
+        self._catalogue = catalogue
+        self._lookups = [
+            (name, tables[layout.lookups[name].table], *ports) for name, ports in lookup_ports(layout).items()
+        ]
+        self._share_ports = [port for port in tower.ports if port.startswith(SHARE_PORT)]
+        self._cache = ShareCache([int(tower.ports[port][-1]) for port in self._share_ports]) if catalogue else None
 
     def __call__(self, inputs: Inputs) -> ItemStates:
-        ports = self._ports(self._states, inputs)
-        if self._catalogue_terms:
-            ports[CATALOGUE_TERM] = self._catalogue_terms(inputs)
-        return ItemStates(*self._states(ports))
+        ports = self._ports(self._tower, inputs)
+        ports.update(zip(self._share_ports, self._item_shares(inputs), strict=True))
+        states = dict(zip(self._tower.outputs, self._tower(ports), strict=True))
+        unused = np.zeros((len(inputs.ids), 1), np.float32)
+        return ItemStates(*(states.get(f"item_{name}", unused) for name in ItemStates._fields))
+
+    def _item_shares(self, inputs: Inputs) -> list[np.ndarray]:
+        if not (self._catalogue and self._cache):
+            return []
+        keys = self._layout.hash_item_fields(inputs)
+        shares, missed = self._cache.get(keys)
+        if len(missed):
+            computed = self._catalogue(self._ports(self._catalogue, inputs.take(missed)))
+            self._cache.put(keys[missed], computed)
+            for share, of_missed in zip(shares, computed, strict=True):
+                share[missed] = of_missed
+        return shares
 
     def _ports(self, graph: Graph, inputs: Inputs) -> Arrays:
         """The fields of `Gathered` in nn/embedder.py, as far as the graph takes them."""
         first_rows, page_of_row = self._layout.page_bounds(inputs)
         ports = inputs._asdict() | {"first_rows": first_rows, "page_of_row": page_of_row}
-        page_ids = inputs.ids[first_rows]
-        for port, (table, columns, per_page) in self._lookups.items():
-            if port in graph.ports:
-                ports[port] = self._tables[table].take((page_ids if per_page else inputs.ids)[:, columns], axis=0)
+        ids = self._layout.looked_up_ids(inputs, first_rows)
+        for name, table, ids_port, embeddings_port in self._lookups:
+            if embeddings_port in graph.ports:
+                ports[ids_port] = ids[name]
+                ports[embeddings_port] = table.take(ids[name], axis=0)
         return ports
 
 
-class TermCache:
-    """The catalogue's term of recent items, in a direct-mapped cache.
+class ShareCache:
+    """The shares of recent items. The oldest entry makes room for a new one.
 
-    The key is a hash of the inputs themselves, and not the item's id. So an entry cannot outlive a change of the item.
+    The key is a hash of the item fields' inputs, and not the item's id. So an entry cannot outlive a change of the
+    item, whether that comes from the catalogue, the store or the request.
     """
 
-    def __init__(self, compute: Callable[[Inputs], np.ndarray], columns: dict[str, np.ndarray], width: int) -> None:
-        self._compute = compute
-        self._columns = columns
-        rng = np.random.default_rng(0)
-        self._multipliers = {name: rng.integers(2**63, size=len(indexes)) | 1 for name, indexes in columns.items()}
-        capacity = _CACHE_BYTES // (4 * width)
-        self._keys = np.zeros(capacity, np.int64)  # 0 marks an empty place
-        self._terms = np.zeros((capacity, width), np.float32)
+    def __init__(self, widths: list[int]) -> None:
+        self._capacity = _CACHE_BYTES // (4 * sum(widths))
+        self._shares = [np.zeros((self._capacity, width), np.float32) for width in widths]
+        self._key_at: list[int | None] = [None] * self._capacity
+        self._place_of: dict[int | None, int] = {}
+        self._next = 0
         self._lock = threading.Lock()
 
-    def __call__(self, inputs: Inputs) -> np.ndarray:
-        keys = self._hashes(inputs)
-        places = (keys >> 32) % len(self._keys)
+    def get(self, keys: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """And the rows that it lacks."""
         with self._lock:
-            terms = self._terms.take(places, axis=0)
-            missed = np.flatnonzero(self._keys[places] != keys)
-        if len(missed):
-            terms[missed] = self._compute(inputs.take(missed))
-            stored = missed[np.unique(places[missed], return_index=True)[1]]  # two items may want one place
-            with self._lock:
-                self._keys[places[stored]] = keys[stored]
-                self._terms[places[stored]] = terms[stored]
-        return terms
+            places = np.array([self._place_of.get(key, -1) for key in keys.tolist()])
+            return [share.take(places, axis=0) for share in self._shares], (places < 0).nonzero()[0]
 
-    def _hashes(self, inputs: Inputs) -> np.ndarray:
-        hashes = np.ones(len(inputs.ids), np.int64)
-        for name, columns in self._columns.items():
-            bits = getattr(inputs, name).take(columns, axis=1).view(np.int32)
-            hashes += np.einsum("ij,j->i", bits, self._multipliers[name])
-        return hashes
-
-
-def _column_arrays(columns: dict[str, list[int]]) -> dict[str, np.ndarray]:
-    return {name: np.array(indexes) for name, indexes in columns.items() if indexes}
+    def put(self, keys: np.ndarray, shares: list[np.ndarray]) -> None:
+        row_of_key = dict(zip(keys.tolist(), range(self._capacity), strict=False))
+        with self._lock:
+            places = (self._next + np.arange(len(row_of_key))) % self._capacity
+            self._next += len(places)
+            for place in places.tolist():
+                self._place_of.pop(self._key_at[place], None)
+            for key, place in zip(row_of_key, places.tolist(), strict=True):
+                self._key_at[place] = key
+                self._place_of[key] = place
+            for kept, share in zip(self._shares, shares, strict=True):
+                kept[places] = share[list(row_of_key.values())]

@@ -30,6 +30,7 @@ class Graph:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # several sessions share the cores
         self.session = ort.InferenceSession(bytes(graph), options, providers=["CPUExecutionProvider"])
         self.ports: dict[str, list[int | str]] = {port.name: port.shape for port in self.session.get_inputs()}
+        self.outputs: list[str] = [port.name for port in self.session.get_outputs()]
 
     def check_widths(self, widths: Mapping[str, int]) -> None:
         """Refuse a graph that was traced for inputs of other widths."""
@@ -41,20 +42,32 @@ class Graph:
                 )
 
     def __call__(self, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        return self.session.run(None, {name: np.ascontiguousarray(arrays[name]) for name in self.ports})
+        return self.session.run(self.outputs, {name: np.ascontiguousarray(arrays[name]) for name in self.ports})
 
 
 class OnnxBackend:
-    def __init__(self, layout: Layout, item_tower: Callable[[Inputs], ItemStates], step: Graph, int8: bool) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        item_tower: Callable[[Inputs], ItemStates],
+        first_layer: Graph | None,
+        step: Graph,
+        int8: bool,
+    ) -> None:
         self.name = "onnx-int8" if int8 else "onnx"
         self.one_page_per_call = int8  # activations are scaled per call
         self.cache_widths = cache_widths(layout)
         self.item_tower = item_tower
+        self._first_layer = first_layer
         self._step = step
         step.check_widths(dict(zip(CACHE_PORTS, self.cache_widths, strict=True)))
 
     def encode(self, inputs: Inputs) -> ItemStates:
-        return self.item_tower(inputs)
+        states = self.item_tower(inputs)
+        if not self._first_layer:
+            return states
+        query, key, value, out_gate = self._first_layer({"vector": states.vector})
+        return states._replace(query=query, key=key, value=value, out_gate=out_gate)
 
     def shown(self, states: ItemStates, rows: np.ndarray) -> np.ndarray:
         return shown_by_steps(self, states, rows)

@@ -65,6 +65,9 @@ def usual_prices(counts: np.ndarray) -> np.ndarray:
 
 def page_medians(values: np.ndarray, lengths: np.ndarray, fewest: int = 1) -> np.ndarray:
     """[rows]: the lower median of each row's page. It is NaN where the page has too few values."""
+    if len(lengths) == 1:  # a request
+        count = len(values) - np.count_nonzero(np.isnan(values))
+        return np.full(len(values), np.sort(values)[(count - 1) // 2] if count >= fewest else np.nan)
     starts = page_starts(lengths)
     in_order = values[np.lexsort((values, page_of_rows(lengths)))]
     counts = np.add.reduceat(~np.isnan(values), starts, dtype=int)

@@ -104,7 +104,7 @@ class _Eraser:
         ranker = open_ranker(place)
         encoder = ranker.encoder
         roles = self._config.columns
-        of_items = {roles.item, *encoder.statistics.varying, *encoder.statistics.listed}
+        of_items = {roles.item, *encoder.statistics.varying_features, *encoder.statistics.catalogue_features}
         has_changed = False
         for name, feature in encoder.features.all.items():
             if not isinstance(feature, Category) or feature.spec.kind != "category" or name in of_items:

@@ -16,7 +16,7 @@ from slaterank.logs.roles import outcome_columns
 from slaterank.model.batch import ranking_columns
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import read_newer_catalogue, use_catalogue, with_config
-from slaterank.preparation.prepare import Sources
+from slaterank.preparation.sources import Sources
 from slaterank.training.revenue import fit_orders, has_enough_orders, orders_of
 from slaterank.training.run import Options, run
 

@@ -82,7 +82,7 @@ class _Judge:
     def judgement(self) -> Judgement:
         ranker = self._ranker
         encoded = self._encoded
-        encoded.issues.update(ranker.encoder.count_outliers(self._offers.block, encoded))
+        encoded.issues.update(ranker.encoder.count_outliers(encoded))
         result = Judgement(money=encoded.money, issues=encoded.issues)
         demand = self._candidates.demand_of(np.s_[:])
         slots = shown_slots(ranker, self._pages)

@@ -1,12 +1,8 @@
 """Typed columns as plain NumPy: the one form that the encoder takes, from a file or from a request."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import starmap
-from operator import itemgetter
-from struct import Struct
-from struct import error as StructError
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from slaterank.errors import BadValue, DataError, shown
+from slaterank.features.kernels import read_fields
+from slaterank.io.cast import number_column
 from slaterank.io.columns import Column
 from slaterank.io.notation import Notation
 from slaterank.io.string_views import array_of
@@ -97,11 +95,10 @@ class Block:
 
     lengths: np.ndarray
     columns: dict[str, Values]
-    complete: set[str] = field(default_factory=set)  # keys of columns that are known to lack no value
     fields: set[str] = field(default_factory=set)  # of a request's items, whether used or not
     past_items: "Block | None" = None  # the histories' items, where the store has values for some of them
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return int(self.lengths.sum())
 
@@ -121,31 +118,55 @@ def block_of_frame(frame: pl.DataFrame, lengths: np.ndarray, parsers: Iterable[C
     return block
 
 
-def block_of_request(
-    context: Fields, items: Mapping[Any, Fields], parsers: Iterable[ColumnParser], notation: Notation
-) -> Block:
-    """`items` go by their place in the request, which errors name. An item's own value wins over the context's."""
-    item_fields = field_names(items.values())
-    block = Block(np.array([len(items)]), {}, fields=item_fields)
-    parsers = list(parsers)
-    number_names = [parser.column.name for parser in parsers if parser.column.type == "number"]
-    numbers = plain_numbers(items.values(), [name for name in dict.fromkeys(number_names) if name in item_fields])
-    are_complete = bool(numbers) and not np.isnan(list(numbers.values())).any()
-    for parser in parsers:
+class RequestReader:
+    """Reads requests into blocks. It works out once where each field goes."""
+
+    def __init__(self, parsers: Iterable[ColumnParser], notation: Notation) -> None:
+        self._notation = notation
+        self._parsers = [(parser, parser.column.name, parser.column.key) for parser in parsers]
+        numbers = dict.fromkeys(name for parser, name, _ in self._parsers if parser.column.type == "number")
+        self._number_at = {name: at for at, name in enumerate(numbers)}
+        self._number_at_key = {number_column(name).key: at for name, at in self._number_at.items()}
+
+    def block(
+        self,
+        context: Fields,
+        items: list[Fields],
+        where: Callable[[int], str],
+        more_parsers: Iterable[ColumnParser] = (),
+        known: dict[str, Values] | None = None,
+    ) -> Block:
+        """An item's own value wins over the context's. `where` names a row in errors. `known` columns are not read."""
+        numbers, are_plain, item_fields = read_fields(items, self._number_at)
+        is_plain = are_plain.tolist()
+        columns = known or {}
+        more = [(parser, parser.column.name, parser.column.key) for parser in more_parsers]
+        for parser, name, key in self._parsers + more:
+            shared = context.get(name)
+            if key in columns or (shared is None and name not in item_fields):
+                continue
+            at = self._number_at_key.get(key)
+            if shared is None and at is not None and is_plain[at]:
+                columns[key] = numbers[at]
+                continue
+            cells = [parse_field(shared, f"context.{name}", parser.parse, self._notation)]
+            if name in item_fields:
+                cells = self._item_cells(parser, items, cells[0], where)
+            columns[key] = parser.from_cells(cells)
+        return Block(np.array([len(items)]), columns, item_fields)
+
+    def _item_cells(
+        self, parser: ColumnParser, items: list[Fields], shared: Any, where: Callable[[int], str]
+    ) -> list[Any]:
         name = parser.column.name
-        key = parser.column.key
-        if parser.column.type == "number" and name in numbers:
-            block.columns[key] = numbers[name]
-            if are_complete:
-                block.complete.add(key)
-        elif key in block.columns:
-            continue
-        elif name in item_fields:
-            block.columns[key] = _item_values(parser, context, items, notation)
-        elif context.get(name) is not None:
-            cell = parse_field(context[name], f"context.{name}", parser.parse, notation)
-            block.columns[key] = parser.from_cells([cell])
-    return block
+        cells: list[Any] = []
+        for item in items:
+            value = item.get(name)
+            try:
+                cells.append(shared if value is None else parser.parse(value, self._notation))
+            except BadValue as error:
+                raise DataError(f"{where(len(cells))}.{name}: {shown(value)} {error}.") from None
+        return cells
 
 
 def field_names(items: Iterable[Fields]) -> set[str]:
@@ -163,37 +184,3 @@ def parse_field(value: Any, where: str, parse: Callable[..., Any], *arguments: A
         return parse(value, *arguments)
     except BadValue as error:
         raise DataError(f"{where}: {shown(value)} {error}.") from None
-
-
-def plain_numbers(items: Collection[Fields], names: list[str]) -> dict[str, np.ndarray]:
-    """Numbers are most of a large request. If every item has them all, as JSON numbers, they are read in one pass.
-
-    Otherwise the result is empty, and the caller reads them one by one.
-    """
-    if len(names) < 2:
-        return {}
-    try:
-        packed = b"".join(starmap(Struct(f"{len(names)}d").pack, map(itemgetter(*names), items)))
-    except (KeyError, StructError, OverflowError):
-        return {}
-    table = np.frombuffer(packed).reshape(len(items), -1).T.copy()
-    table[np.isinf(table)] = np.nan
-    return dict(zip(names, table, strict=True))
-
-
-def _item_values(parser: ColumnParser, context: Fields, items: Mapping[Any, Fields], notation: Notation) -> Values:
-    name = parser.column.name
-    given = [item.get(name) for item in items.values()]
-    if parser.column.type == "number" and set(map(type, given)) <= {float, int, bool}:
-        try:
-            return parser.from_cells(given)
-        except OverflowError:
-            pass
-    shared = parse_field(context.get(name), f"context.{name}", parser.parse, notation)
-    with suppress(BadValue):  # the pass below is only there to name the item
-        return parser.from_cells([shared if value is None else parser.parse(value, notation) for value in given])
-    cells = [
-        shared if value is None else parse_field(value, f"{where}.{name}", parser.parse, notation)
-        for where, value in zip(items, given, strict=True)
-    ]
-    return parser.from_cells(cells)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from slaterank.features.block import Block, ColumnParser, Values, is_given
-from slaterank.features.hashing import hash_ids
+from slaterank.features.hashing import distinct_runs, hash_ids
 from slaterank.features.kernels import find
 from slaterank.features.kinds.protocol import FeatureKind
 from slaterank.io.arrays import Arrays, Buffer, table_of, table_to_bytes
@@ -143,12 +143,17 @@ class CodedRows:
         coded = self.compact(view)
         return coded if len(coded) == self.count else coded.repeat(self.count, axis=0)
 
+    def runs(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """As `distinct_runs`."""
+        coded = self.compact(view)
+        return (coded, np.zeros(self.count, int)) if len(coded) == 1 else distinct_runs(coded)
+
     def _resolve(self, view: View) -> np.ndarray:
         key = view.parser.column.key
         given_column = self.block.columns.get(key)
         if self.catalogue is None or key not in self.catalogue.keys:
             return view.code(view.parser.from_cells([None]) if given_column is None else given_column)
-        if given_column is not None and (key in self.block.complete or (given := is_given(given_column)).all()):
+        if given_column is not None and (given := is_given(given_column)).all():
             return view.code(given_column)
         listed = self.catalogue.coded(view).take(self.catalogue_rows, axis=0)
         if given_column is None or not given.any():

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from slaterank.logs.roles import holds_ids, rule_column, rule_values
 
 Cell = list[str] | None  # one row's values, as `rule_value` spells them
 _LONGEST_REMEMBERED = 64  # characters
+_REMEMBERED_ROWS = 50_000
 _remembered_rule_values = lru_cache(maxsize=1 << 14, typed=True)(rule_values)
 
 
@@ -36,10 +37,13 @@ class Cells:
 
     @classmethod
     def of(cls, cells: Sequence[Cell]) -> "Cells":
-        index: dict[str, int] = {}
-        codes = [index.setdefault(text, len(index)) for cell in cells if cell for text in cell]
-        rows = np.repeat(np.arange(len(cells)), [len(cell) if cell else 0 for cell in cells])
-        return cls(list(index), rows, np.array(codes, int), len(cells), any(cell is not None for cell in cells))
+        texts = [text for cell in cells if cell for text in cell]
+        index = {text: code for code, text in enumerate(dict.fromkeys(texts))}
+        codes = np.fromiter(map(index.__getitem__, texts), int, len(texts))
+        rows = np.arange(len(cells))
+        if len(texts) != len(cells) or not all(cells):
+            rows = rows.repeat([len(cell) if cell else 0 for cell in cells])
+        return cls(list(index), rows, codes, len(cells), any(cell is not None for cell in cells))
 
 
 class RuleColumn:
@@ -49,6 +53,7 @@ class RuleColumn:
         self.column = rule_column(config, name)
         self._is_single = self.column.size == 1
         self._is_id = holds_ids(config, name)
+        self._remembered: tuple[Catalogue | None, dict[int, Cell]] = None, {}  # a catalogue, and its cells by row
 
     def from_array(self, array: pa.Array) -> Values:
         return self.from_cells(array.to_pylist())
@@ -57,6 +62,8 @@ class RuleColumn:
         """An id has one spelling already. Other values mostly repeat, such as true and false."""
         if type(value) is int:
             return [repr(value)]
+        if type(value) is float:
+            return _remembered_rule_values(value, self._is_single, self._is_id)
         if isinstance(value, list | dict) or (isinstance(value, str) and len(value) > _LONGEST_REMEMBERED):
             return rule_values(value, self._is_single, self._is_id)
         return _remembered_rule_values(value, self._is_single, self._is_id)
@@ -73,12 +80,21 @@ class RuleColumn:
         key = catalogue.key_of(self.column.name) if catalogue else None
         if catalogue is None or key is None or None not in row_cells:
             return row_cells
-        listed = catalogue.take(key, catalogue_rows).to_pylist()
-        return [
-            self.parse(fallback) if cell is None else cell for cell, fallback in zip(row_cells, listed, strict=True)
-        ]
+        listed = self._listed_cells(catalogue, key, catalogue_rows.tolist())
+        return [fallback if cell is None else cell for cell, fallback in zip(row_cells, listed, strict=True)]
+
+    def _listed_cells(self, catalogue: Catalogue, key: str, rows: list[int]) -> list[Cell]:
+        remembered_of, remembered = self._remembered
+        if remembered_of is not catalogue or len(remembered) > _REMEMBERED_ROWS:
+            remembered = {}
+            self._remembered = catalogue, remembered
+        if new_rows := list(set(rows).difference(remembered)):
+            values = catalogue.take(key, np.array(new_rows)).to_pylist()
+            remembered.update(zip(new_rows, map(self.parse, values), strict=True))
+        return [remembered[row] for row in rows]
 
 
+@cache
 def raw_number_view(name: str) -> View:
     """A price or a boost, which is used as it is."""
     return View(f"raw:{name}", Number(name, Feature(kind="number")), np.asarray)

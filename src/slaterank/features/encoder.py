@@ -1,7 +1,9 @@
 """Blocks to arrays. Training, files and HTTP all pass through here, so they cannot drift apart."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +16,13 @@ from slaterank.features.derived.counts import CountTables
 from slaterank.features.derived.family import Context, Family
 from slaterank.features.derived.history_matches import HistoryMatches
 from slaterank.features.derived.rates import Rates
-from slaterank.features.derived.relative import Feedback, RegressedWeights, Relative
+from slaterank.features.derived.relative import Feedback, Relative
 from slaterank.features.derived.text_matches import TextGaps, TextMatches
 from slaterank.features.kernels.reference import SMALLEST_WEIGHT
 from slaterank.features.kinds import FeatureSet
-from slaterank.features.kinds.number import Number, UpstreamRank
+from slaterank.features.kinds.number import UpstreamRank
 from slaterank.features.layout import MISSING_NUMBER, Field, Inputs, Layout
+from slaterank.features.numbers import NumberRows, Numbers
 from slaterank.features.statistics import Statistics
 from slaterank.features.vocabulary import MISSING, UNKNOWN, UNSEEN
 from slaterank.logs.pages import Pages
@@ -44,7 +47,16 @@ class Encoded:
     boosts: np.ndarray
     item_hashes: np.ndarray
     catalogue_rows: np.ndarray
-    issues: DataIssues
+    given_numbers: np.ndarray  # as in `NumberRows`
+    money_issues: DataIssues
+    count_input_issues: Callable[[], DataIssues]
+
+    @cached_property
+    def issues(self) -> DataIssues:
+        """They are counted when they are first asked for, which a server does after it has answered."""
+        issues = self.count_input_issues()
+        issues.update(self.money_issues)
+        return issues
 
 
 class Encoder:
@@ -64,12 +76,13 @@ class Encoder:
         self.families = [family for family in _families(config, features, statistics) if family.fields]
         self.layout = Layout(config, statistics, features, [f for family in self.families for f in family.fields])
         self.value_views = value_views(config)
-        self._regressed_weights = RegressedWeights(features, statistics.shown_order)
+        self._numbers = Numbers(features)
         self._views = {name: View.of(feature) for name, feature in features.declared.items()}
         self.views = [*self._views.values(), *self.value_views.values(), *(v for f in self.families for v in f.views)]
-        ranged = [feature for feature in features.declared.values() if type(feature) is Number and len(feature.knots)]
-        self._ranged_keys = {feature.name: feature.column.key for feature in ranged}
-        self._ranges = np.array([feature.knots[[0, -1]] for feature in ranged]).reshape(-1, 2)
+        self._other_fields = [field for field in self.layout.declared.values() if field.array != "numbers"]
+        self._key_views = [self._views[field.name] for field in self.layout.above_keys]
+        self._money_columns = config.money
+        self._valued_money = config.value.keys() & config.money.keys()
         parsers = (features.item, *(view.parser for view in self.views))
         self.parsers: list[ColumnParser] = list({parser.column.key: parser for parser in parsers}.values())
 
@@ -81,21 +94,34 @@ class Encoder:
         rows = CodedRows(block, self.features.item, self.catalogue)
         inputs = self.layout.blank(rows.count)
         inputs.ids[:, :1] = self.features.item.to_inputs(rows.item_hashes)
-        for name, view in self._views.items():
-            self._write(inputs, self.layout.declared[name], rows.compact(view))
-        for at, field in enumerate(self.layout.above_keys):
-            hashes = rows.compact(self._views[field.name])[:, 0]
+        for field in self._other_fields:
+            values = self.features.declared[field.name].to_inputs(rows.compact(self._views[field.name]))
+            getattr(inputs, field.array)[:, field.start : field.start + values.shape[1]] = values
+        for at, view in enumerate(self._key_views):
+            hashes = rows.compact(view)[:, 0]
             inputs.keys[:, at] = (hashes % _FLOAT32_INTEGERS + 1) * (hashes != 0)
-        issues = self._count_issues(inputs, rows)
-        _mark_missing(inputs)
+        is_unseen = inputs.ids == UNSEEN
+        inputs.ids[is_unseen] = UNKNOWN
+        numbers = self._numbers.of(rows)
+        inputs.numbers[:, : len(numbers.coded)] = np.fmax(numbers.coded, MISSING_NUMBER).T
 
-        context = Context(rows, self.counts | (counts or {}), periods, self._apply_rank_prior(inputs, rows))
+        reference = self._apply_rank_prior(inputs, rows, numbers)
+        context = Context(rows, numbers.coded, self.counts | (counts or {}), periods, reference)
         derived = [column.reshape(rows.count, -1) for family in self.families for column in family.compute(context)]
         if derived:
             np.concatenate(derived, axis=1, out=inputs.dense[:, self.layout.first_derived :])
-        money = self._money(rows, issues)
-        boosts = self._boosts(rows)
-        return Encoded(inputs, block.lengths, money, boosts, rows.item_hashes[:, 0], rows.catalogue_rows, issues)
+        money_issues = DataIssues()
+        return Encoded(
+            inputs=inputs,
+            lengths=block.lengths,
+            money=self._money(rows, money_issues),
+            boosts=self._boosts(rows),
+            item_hashes=rows.item_hashes[:, 0],
+            catalogue_rows=rows.catalogue_rows,
+            given_numbers=numbers.given,
+            money_issues=money_issues,
+            count_input_issues=partial(self._count_issues, inputs, numbers.coded, is_unseen, rows.catalogue_rows),
+        )
 
     def money(self, pages: Pages) -> Money:
         parsers = [self.features.item, *(view.parser for view in self.value_views.values())]
@@ -103,19 +129,12 @@ class Encoder:
         rows = CodedRows(block, self.features.item, self.catalogue)
         return Money(self._money(rows, DataIssues()), rows.item_hashes[:, 0])
 
-    def count_outliers(self, block: Block, encoded: Encoded) -> DataIssues:
+    def count_outliers(self, encoded: Encoded) -> DataIssues:
         """Per number, the rows outside its training range. Of the catalogue's, only prices are kept uncoded."""
-        values = {name: block.columns.get(key) for name, key in self._ranged_keys.items()}
-        if (price := self.config.columns.price) in values:
-            values[price] = np.where(encoded.money["gmv"] > 0, encoded.money["gmv"], np.nan)
-        table = np.full((len(values), block.rows), np.nan)
-        for at, numbers in enumerate(values.values()):
-            if numbers is not None:
-                table[at] = numbers
-        counts = ((table < self._ranges[:, :1]) | (table > self._ranges[:, 1:])).sum(axis=1)
-        return DataIssues(
-            {("outside", name): count for name, count in zip(values, counts.tolist(), strict=True) if count}
-        )
+        given = encoded.given_numbers.copy()
+        if (price := self.config.columns.price) in self._numbers.index:
+            given[self._numbers.index[price]] = np.where(encoded.money["gmv"] > 0, encoded.money["gmv"], np.nan)
+        return DataIssues({("outside", name): count for name, count in self._numbers.count_outside(given).items()})
 
     def catalogue_inputs(self, field: Field) -> np.ndarray:
         """One feature's inputs for every catalogue row, and a last row for unlisted items."""
@@ -130,29 +149,29 @@ class Encoder:
         features = self.features.subset(config)
         return Encoder(config, statistics or self.statistics, features, self.counts, self.catalogue)
 
-    def _apply_rank_prior(self, inputs: Inputs, rows: CodedRows) -> np.ndarray | None:
+    def _apply_rank_prior(self, inputs: Inputs, rows: CodedRows, numbers: NumberRows) -> np.ndarray | None:
         """Deepen the coded ranks that the log cannot speak for, and give the reference weights."""
         prior = self.statistics.rank_prior
         field = self.layout.upstream_rank
-        if prior is None or field is None:
-            return self._regressed_weights(rows)
-        if rows.lengths.max() <= prior.page_length:
-            return None
-        rank = self.features.declared[field.name]
-        assert isinstance(rank, UpstreamRank)
-        depths = rank.depth_of(rows[raw_number_view(field.name)])
-        inputs.numbers[:, field.start] += prior.steepening(depths, rows.lengths)
-        return np.maximum(prior.reference_weights(depths, rows.lengths), SMALLEST_WEIGHT)
+        weights = None
+        if prior and field:
+            if rows.lengths.max() > prior.page_length:
+                rank = self.features.declared[field.name]
+                assert isinstance(rank, UpstreamRank)
+                depths = rank.depth_of(rows[raw_number_view(field.name)])
+                inputs.numbers[:, field.start] += prior.steepening(depths, rows.lengths)
+                weights = prior.reference_weights(depths, rows.lengths)
+        elif regression := self.statistics.slot_regression:
+            by_name = dict(zip(self._numbers.index, numbers.coded, strict=True))
+            weights = regression.reference_weights(by_name, rows.lengths)
+        return None if weights is None else np.maximum(weights, SMALLEST_WEIGHT)
 
-    def _write(self, inputs: Inputs, field: Field, coded: np.ndarray) -> None:
-        values = self.features.declared[field.name].to_inputs(coded)
-        getattr(inputs, field.array)[:, field.start : field.start + values.shape[1]] = values
-
-    def _count_issues(self, inputs: Inputs, rows: CodedRows) -> DataIssues:
-        missing_numbers = np.isnan(inputs.numbers).sum(axis=0).tolist()
+    def _count_issues(
+        self, inputs: Inputs, numbers: np.ndarray, is_unseen: np.ndarray, catalogue_rows: np.ndarray
+    ) -> DataIssues:
+        missing_numbers = np.isnan(numbers).sum(axis=1).tolist()
         missing_ids = (inputs.ids == MISSING).sum(axis=0).tolist()
-        is_unseen = inputs.ids == UNSEEN
-        any_unseen = is_unseen.any(axis=0).tolist()
+        any_unseen = np.any(is_unseen, axis=0).tolist()
         issues = DataIssues({("unknown", self.layout.item): int(is_unseen[:, 0].sum())})
         for name, field in self.layout.declared.items():
             if field.array == "numbers":
@@ -164,17 +183,17 @@ class Encoder:
                 has_unseen = any(any_unseen[field.columns])
                 issues["unknown", name] = int(is_unseen[:, field.columns].any(axis=1).sum()) if has_unseen else 0
         if self.catalogue:
-            issues["unlisted", self.layout.item] = int((rows.catalogue_rows == UNLISTED).sum())
+            issues["unlisted", self.layout.item] = int((catalogue_rows == UNLISTED).sum())
         return issues
 
     def _money(self, rows: CodedRows, issues: DataIssues) -> dict[str, np.ndarray]:
         money = {}
-        for name, column in self.config.money.items():
+        for name, column in self._money_columns.items():
             amounts = rows[self.value_views[column]]
             is_usable = amounts >= 0 if name == "gmv" else ~np.isnan(amounts)
-            money[name] = np.where(is_usable, amounts, 0).clip(-_LARGEST_FACTOR, _LARGEST_FACTOR)
-            if name in self.config.value:
-                issues["unpriced" if name == "gmv" else "no amount", column] = int((~is_usable).sum())
+            money[name] = np.maximum(np.minimum(np.where(is_usable, amounts, 0), _LARGEST_FACTOR), -_LARGEST_FACTOR)
+            if name in self._valued_money:
+                issues["unpriced" if name == "gmv" else "no amount", column] = int(np.count_nonzero(~is_usable))
         return money
 
     def _boosts(self, rows: CodedRows) -> np.ndarray:
@@ -182,11 +201,6 @@ class Encoder:
             return np.ones(rows.count)
         boosts = rows[self.value_views[self.config.columns.boost]]
         return np.where(np.isnan(boosts), 1, boosts).clip(-_LARGEST_FACTOR, _LARGEST_FACTOR)
-
-
-def _mark_missing(inputs: Inputs) -> None:
-    inputs.numbers[np.isnan(inputs.numbers)] = MISSING_NUMBER
-    inputs.ids[inputs.ids == UNSEEN] = UNKNOWN
 
 
 def _families(config: Config, features: FeatureSet, statistics: Statistics) -> list[Family]:

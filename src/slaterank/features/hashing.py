@@ -11,7 +11,7 @@ _ODD_MULTIPLIER = 0x5851F42D4C957F2D  # of Knuth's 64-bit linear congruential ge
 def hash_ids(ids: Sequence[str]) -> np.ndarray:
     """XXH64 is a fixed specification, so stored hashes stay valid under every version of its library."""
     hashes = np.fromiter(map(xxh64_intdigest, map(str.encode, ids)), np.uint64, len(ids))
-    return (hashes >> 1).astype(np.int64) | 1
+    return (hashes >> 1).view(np.int64) | 1
 
 
 def combine(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -9,15 +9,17 @@ import numpy as np
 
 from slaterank.config import Config
 from slaterank.features.derived.family import DerivedField
+from slaterank.features.kernels import add_row_hashes
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.kinds.protocol import InputArray, InputShape
 from slaterank.features.statistics import Statistics
 from slaterank.logs.labels import Targets
 
 MISSING_NUMBER = -1
+PAGE_RUN = 32  # rows. A longer page counts as several, so that a grid of pages has little padding
 
-# How often a group's token must be computed: once for a page, once for a catalogue item, or for every row.
-Scope = Literal["page", "catalogue", "row"]
+# What a field depends on: the page alone, the item alone, or both.
+Scope = Literal["page", "item", "pair"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)
 
 
@@ -70,6 +72,24 @@ class Lookup(NamedTuple):
     per_page: bool
 
 
+class _RowHashes:
+    """One hash per row, of some of the inputs' columns."""
+
+    def __init__(self, columns: dict[str, list[int]]) -> None:
+        rng = np.random.default_rng(0)
+        self._columns = [
+            (array, np.array(indexes), rng.integers(2**63, size=len(indexes)) | 1)
+            for array, indexes in columns.items()
+            if indexes and array != "keys"  # those only repeat the categories
+        ]
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        hashes = np.zeros(len(inputs.ids), np.int64)
+        for array, indexes, multipliers in self._columns:
+            add_row_hashes(getattr(inputs, array), indexes, multipliers, hashes)
+        return hashes
+
+
 class Layout:
     def __init__(
         self, config: Config, statistics: Statistics, features: FeatureSet, derived: Iterable[DerivedField] = ()
@@ -92,27 +112,29 @@ class Layout:
             self._add(field.group, field.name, InputShape("derived", "dense", field.size, field.size))
 
         # In search, rates remember which items earlier queries were about. That misleads if new ones are about others.
-        rates = [field for field in self.fields if field.group == "@rates" and statistics.queries]
+        rates = [field for field in self.fields if field.group == "@rates" and statistics.query_features]
         self.optional_rates = slice(rates[0].start, rates[-1].columns.stop) if rates else None
 
         # What a candidate is compared on with the items above it. The upstream rank is left out: in a log in that
         # order, the ranks above only repeat the slot, and on a re-ranked page they would mislead.
-        compared = statistics.varying if "above" in config.model.derived and config.model.layers else []
+        compared = statistics.varying_features if "above" in config.model.derived and config.model.layers else []
         compared = [name for name in compared if name not in (self.item, config.columns.upstream_rank)]
         self.above_keys, self.above_numbers, self.above_vectors = (
             [self.declared[feature.name] for feature in features.that_are(nature) if feature.name in compared]
             for nature in ("id", "number", "vector")
         )
-        self.paired = [field for field in self.above_keys if field.name in statistics.paired]
+        self.paired = [field for field in self.above_keys if field.name in statistics.pair_effect_features]
         self.sizes["keys"] = len(self.above_keys)
 
-        self.scopes = {group: self._scope_of(group, statistics) for group in self.groups}
+        # Only under the linear mixer is an item's vector a sum, to which each group adds a term of its own.
+        self.is_additive = (config.model.tokenizer, config.model.mixer) == ("group", "linear")
+        self.scopes = {field: self._scope_of(field, statistics) for field in self.fields}
         self.lookups = {field.name: self._lookup_of(field) for field in self.declared.values() if field.table}
         if self.item in self.tables:  # histories need the item's embedding, even if it is no feature
             self.lookups[self.item] = Lookup(self.item, slice(0, 1), per_page=False)
         histories = [field for field in self.fields if field.form == "history"]
-        page_columns = self.columns_of([*self.fields_of("page"), *histories])
-        self._page_columns = {array: np.array(columns) for array, columns in page_columns.items() if columns}
+        self._hash_page_fields = _RowHashes(self.columns_of([*self.fields_of("page"), *histories]))
+        self.hash_item_fields = _RowHashes(self.columns_of(self.fields_of("item")))
 
     @property
     def groups(self) -> dict[str, int]:
@@ -127,16 +149,27 @@ class Layout:
         return bool(self.above_keys or self.above_numbers or self.above_vectors)
 
     def fields_of(self, scope: Scope) -> list[Field]:
-        return [field for field in self.fields if self.scopes[field.group] == scope]
+        return [field for field in self.fields if self.scopes[field] == scope]
 
     def page_bounds(self, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
-        """Each page's first row, and each row's page. A page here is a run of rows with equal page inputs."""
-        opens_page = np.zeros(len(inputs.ids), bool)
-        opens_page[0] = True
-        for array, columns in self._page_columns.items():
-            shared = getattr(inputs, array).take(columns, axis=1)
-            opens_page[1:] |= (shared[1:] != shared[:-1]).any(axis=1)
-        return np.flatnonzero(opens_page), opens_page.cumsum() - 1
+        """Each page's first row, and each row's page. A page here is a run of rows with equal page inputs.
+
+        It goes by the values, since a request or an explanation may give one item a page field of its own.
+        """
+        hashes = self._hash_page_fields(inputs)
+        rows = np.arange(len(hashes))
+        run_starts = rows.copy()
+        run_starts[1:] *= hashes[1:] != hashes[:-1]
+        opens_page = (rows - np.maximum.accumulate(run_starts)) % PAGE_RUN == 0
+        return rows[opens_page], opens_page.cumsum() - 1
+
+    def looked_up_ids(self, inputs: Inputs, first_rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Per lookup, [rows or pages, ids]."""
+        page_ids = inputs.ids[first_rows]
+        return {
+            name: (page_ids if lookup.per_page else inputs.ids)[:, lookup.columns]
+            for name, lookup in self.lookups.items()
+        }
 
     def blank(self, rows: int) -> Inputs:
         """Zeros to fill in. No array is narrower than 1, which spares ONNX the empty ones."""
@@ -154,22 +187,18 @@ class Layout:
                 columns["ids"].append(0)
         return columns
 
-    def _scope_of(self, group: str, statistics: Statistics) -> Scope:
-        """Only under the linear mixer does each group add a term of its own to the item's vector."""
-        model = self.config.model
-        fields = [field for field in self.fields if field.group == group]
-        depends_on_both = any(field.is_derived or field.form == "history" for field in fields)
-        if (model.tokenizer, model.mixer) != ("group", "linear") or depends_on_both:
-            return "row"
-        names = {field.name for field in fields}
-        of_catalogue = {*statistics.listed, self.item}
-        if names <= of_catalogue and names != {self.item}:
-            return "catalogue"
-        return "page" if names.isdisjoint({*of_catalogue, *statistics.varying}) else "row"
+    def _scope_of(self, field: Field, statistics: Statistics) -> Scope:
+        if not self.is_additive or field.is_derived or field.form == "history":
+            return "pair"
+        if field.name == self.item:
+            return "item" if statistics.catalogue_features else "pair"  # alone, its embedding is not worth a cache
+        if field.name in statistics.catalogue_features:
+            return "item"
+        return "pair" if field.name in statistics.varying_features else "page"
 
     def _lookup_of(self, field: Field) -> Lookup:
         assert field.table
-        return Lookup(field.table, field.columns, field.form == "history" or self.scopes[field.group] == "page")
+        return Lookup(field.table, field.columns, field.form == "history" or self.scopes[field] == "page")
 
     def _add(self, group: str, name: str, shape: InputShape) -> None:
         start = self.sizes[shape.array]

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from slaterank.logs.pages import page_of_rows, page_starts
 
 SLOPE_SPAN = 3  # a slope is that of the ranks from a third of the trusted depth down to it
+_LOGISTIC_SCALE = 1.7  # a logistic curve of this slope is close to the normal distribution's
 
 
 class RankPrior(BaseModel):
@@ -41,6 +42,25 @@ class RankPrior(BaseModel):
 
     def _is_in_list(self, lengths: np.ndarray) -> np.ndarray:
         return (lengths > self.page_length).repeat(lengths)
+
+
+class SlotRegression(BaseModel):
+    """Reference weights from a regression of the slot on the coded numbers. Only stored models have one."""
+
+    length: int  # of the longest logged page
+    weights: dict[str, float]
+    noise: float
+
+    def reference_weights(self, numbers: dict[str, np.ndarray], lengths: np.ndarray) -> np.ndarray | None:
+        names = [name for name in self.weights if name in numbers]
+        if not names or lengths.max() <= self.length:
+            return None
+        coded = np.array([numbers[name] for name in names])
+        predicted_slots = np.array([self.weights[name] for name in names]) @ np.where(np.isnan(coded), 0.5, coded)
+        ordered = predicted_slots[np.lexsort((predicted_slots, page_of_rows(lengths)))]
+        last_shown = ordered[page_starts(lengths) + np.minimum(lengths, self.length) - 1]
+        excess = _LOGISTIC_SCALE * (predicted_slots - last_shown.repeat(lengths)) / self.noise
+        return np.where((lengths > self.length).repeat(lengths), 1 / (1 + np.exp(np.minimum(excess, 30))), 1)
 
 
 def _list_sizes(depths: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -52,7 +52,7 @@ def catalogue_of_files(files: Files) -> Catalogue | None:
 
 def encoder_of_files(config: Config, files: Files) -> Encoder:
     stored = json.loads(bytes(files[FEATURES]))
-    features = FeatureSet(config, stored.get("folding", 1))
+    features = FeatureSet(config, stored["folding"])
     for name, feature in features.all.items():
         entry = stored["features"][name]
         feature.load(SavedState(entry["values"], {ending: files[file] for ending, file in entry["files"].items()}))

@@ -2,28 +2,19 @@
 
 from pydantic import BaseModel
 
-from slaterank.features.rank_prior import RankPrior
-
-
-class ShownOrder(BaseModel):
-    """What a model of format 2 has in place of a `RankPrior`: a regression of the slot on the coded numbers."""
-
-    length: int  # of the longest logged page
-    weights: dict[str, float]
-    noise: float
+from slaterank.features.rank_prior import RankPrior, SlotRegression
 
 
 class Statistics(BaseModel):
-    # Features, by name.
-    varying: list[str] = []  # they differ within a page
-    listed: list[str] = []  # the catalogue supplies them
-    rated: list[str] = []  # they have label rates
-    queries: list[str] = []  # texts that belong to the page
-    searched: list[str] = []  # what the queries are matched with
-    likened: list[str] = []  # compared with the rest of the candidates
-    paired: list[str] = []  # categories with a table of pair effects
+    varying_features: list[str] = []  # they differ within a page
+    catalogue_features: list[str] = []  # the catalogue supplies them
+    rate_features: list[str] = []  # they have label rates
+    query_features: list[str] = []  # texts that belong to the page
+    searched_features: list[str] = []  # what the queries are matched with
+    likeness_features: list[str] = []  # compared with the rest of the candidates
+    pair_effect_features: list[str] = []  # categories with a table of pair effects
 
-    settled: list[str] = []  # a warm start decides nothing anew about these
+    decided_features: list[str] = []  # a warm start decides nothing anew about these
 
     priors: list[float] = []  # each target's rate
     slot_rates: list[list[float]] = []  # [slots, targets]
@@ -35,7 +26,7 @@ class Statistics(BaseModel):
     assumed_examination: list[float] = []  # θ as first assumed on such a log. It stands until shuffles measure it
     shuffle_clicks: list[list[float]] = []  # `ShuffleCounts` of all the days so far
     shuffle_pages: list[list[float]] = []
-    shown_order: ShownOrder | None = None
     rank_prior: RankPrior | None = None
+    slot_regression: SlotRegression | None = None  # in place of that prior
     half_life: float = 0  # of rates and distributions, in days
     last_day: int | None = None  # that the rates have counted

@@ -1,21 +1,19 @@
 """One request in, one page out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from slaterank.config import Config
 from slaterank.decoding.given_order import build_in_order
 from slaterank.decoding.rules.shuffling import shuffle_page
 from slaterank.decoding.search import Candidates, Placed, build_pages
-from slaterank.features.block import Fields, block_of_request, parse_field
-from slaterank.features.columns import RuleColumn
+from slaterank.features.block import Fields
 from slaterank.features.encoder import DataIssues
-from slaterank.features.kinds.number import Number
 from slaterank.model.explain import explain
 from slaterank.model.ranker import Ranker
-from slaterank.model.request import CandidateList, RankRequest, check_against
+from slaterank.model.request import RankRequest, RequestItems, check_against
 from slaterank.model.terms import Offers, Terms
 
 
@@ -36,7 +34,8 @@ class Answer:
     ignored: list[str] = field(default_factory=list)
     missing_rule_columns: list[str] = field(default_factory=list)
     candidate_count: int = 0
-    issues: DataIssues = field(default_factory=DataIssues)
+    unpriced: int = 0
+    count_issues: Callable[[], DataIssues] = DataIssues  # for the metrics, once the answer has gone
 
 
 class PageRequest:
@@ -46,7 +45,7 @@ class PageRequest:
         self,
         ranker: Ranker,
         request: RankRequest,
-        listed: CandidateList | None = None,
+        listed: RequestItems | None = None,
         past_items: dict[str, Fields] | None = None,
     ) -> None:
         """`past_items` has the current fields of the histories' items, where they differ from the catalogue's."""
@@ -55,24 +54,22 @@ class PageRequest:
         self._ranker = ranker
         self._request = request
         self._past_items = past_items
-        self._listed = listed or CandidateList.of(request, config.columns.item)
+        self._listed = listed or RequestItems.of(request, config.columns.item)
         self._pinned_slots = self._listed.pinned_slots(request)
         self._earlier = len(self._listed.shown)
         self._last_slot = request.page_size and self._earlier + request.page_size
-        _fill_upstream_ranks(ranker, self._listed)
+        self._plan = ranker.request_plan
+        self._plan.fill_upstream_ranks(self._listed)
 
-        book = ranker.rule_book.with_request(request.rules, request.value)
-        context = {name: self._context_cell(name) for name in book.when_columns}
-        self._terms = book.terms(context)
+        self._book = ranker.rule_book.with_request(request.rules, request.value)
+        context = self._plan.when_cells(request, self._book)
+        self._terms = self._book.terms(context)
         self._absent_from_context = [name for name, cell in context.items() if cell is None]
-        self._parsers = [*ranker.encoder.parsers, *ranker.rule_columns(self._terms.rules)]
-        self._used = {*(parser.column.name for parser in self._parsers), *book.when_columns}
-        self._all_rules = book.rules
 
     def answer(self, beam: int = 1, shortlist: int = 0, exploration: Exploration | None = None) -> Answer:
         ranker = self._ranker
         if not self._listed.ids:
-            return Answer(ignored=self._ignored(set()))
+            return Answer(ignored=self._plan.ignored(self._request, self._book, set()))
         offers = self._offers()
         candidates = self._candidates(offers, self._terms)
         placed = build_pages(ranker.scorer, candidates, ranker.search(self._last_slot, beam, shortlist))
@@ -96,7 +93,7 @@ class PageRequest:
         """
         ranker = self._ranker
         if not self._listed.ids:
-            return Answer(ignored=self._ignored(set()))
+            return Answer(ignored=self._plan.ignored(self._request, self._book, set()))
         offers = self._offers()
         of_policy = set(ranker.rule_book.policy_rules)
         terms = self._terms._replace(rules=[rule for rule in self._terms.rules if rule in of_policy])
@@ -110,22 +107,10 @@ class PageRequest:
         )
         return self._answer(offers, terms, placed, scores, shuffled[self._earlier :])
 
-    def _context_cell(self, name: str) -> list[str] | None:
-        """A caller that sends its shared values with every item, as a file has them, is understood too."""
-        holders = (self._request.context or {}, *self._request.items[:1])
-        given = next((fields[name] for fields in holders if fields.get(name) is not None), None)
-        return parse_field(given, f"context.{name}", RuleColumn(self._ranker.config, name).parse)
-
     def _offers(self) -> Offers:
-        ranker = self._ranker
-        block = block_of_request(self._request.context or {}, self._listed.items, self._parsers, ranker.notation)
-        if self._past_items:
-            encoder = ranker.encoder
-            key = ranker.config.columns.item
-            rows = {f"the stored item {name}": fields | {key: name} for name, fields in self._past_items.items()}
-            listed = [parser for parser in encoder.parsers if parser.column.name in (key, *encoder.statistics.listed)]
-            block.past_items = block_of_request({}, rows | {"padding": {}}, listed, ranker.notation)
-        return ranker.offers(block)
+        context = self._request.context or {}
+        block = self._plan.block(context, self._listed, self._book, self._terms.rules, self._past_items or {})
+        return self._ranker.offers(block)
 
     def _candidates(self, offers: Offers, terms: Terms) -> Candidates:
         candidates = offers.candidates(self._ranker.encoder.layout.targets, [terms])
@@ -152,30 +137,25 @@ class PageRequest:
         is_scored = scores["value"].dtype != object
         if terms.rules or (self._request.pins and is_scored):
             columns |= {"breaks_rule": placed.breaks_rule, "rule": placed.rule}
-        candidates = list(self._listed.items.values())
+        candidates = self._listed.fields
         sources = [candidates[row] for row in placed.row.tolist()]
         ids = (item[config.columns.item] for item in sources)
         entries = zip(ids, *(values.tolist() for values in columns.values()), strict=True)
 
         encoded = offers.encoded
-        encoded.issues.update(self._ranker.encoder.count_outliers(offers.block, encoded))
+        encoder = self._ranker.encoder
+        names = (config.columns.item, *columns)
         return Answer(
-            items=[dict(zip((config.columns.item, *columns), entry, strict=True)) for entry in entries],
+            items=[dict(zip(names, entry, strict=True)) for entry in entries],
             sources=sources,
             places=self._listed.places[placed.row].tolist(),
             money={config.money[name]: amounts[placed.row].tolist() for name, amounts in encoded.money.items()},
-            ignored=self._ignored(offers.block.fields),
+            ignored=self._plan.ignored(self._request, self._book, offers.block.fields),
             missing_rule_columns=list(dict.fromkeys(offers.empty_columns(terms.rules) + self._absent_from_context)),
             candidate_count=len(candidates),
-            issues=encoded.issues,
+            unpriced=encoded.money_issues["unpriced", config.columns.price or ""],
+            count_issues=lambda: encoded.issues + encoder.count_outliers(encoded),
         )
-
-    def _ignored(self, item_fields: set[str]) -> list[str]:
-        request = self._request
-        unused = (item_fields | set(request.context or {})) - self._used - _role_names(self._ranker.config)
-        if unused:
-            unused -= {bound.rule.column for bound in self._all_rules}
-        return sorted(unused | set(request.model_extra or {}))
 
 
 def answer_request(
@@ -188,25 +168,6 @@ def answer_request(
     return PageRequest(ranker, request).answer(beam, shortlist, exploration)
 
 
-def _fill_upstream_ranks(ranker: Ranker, listed: CandidateList) -> None:
-    """Where the config has that role, and no item that was sent has a rank, the caller's order is the rank.
-
-    An earlier page's item that comes as a bare id stood above all that are left.
-    """
-    name = ranker.config.columns.upstream_rank
-    if name is None:
-        return
-    sent = [item.get(name) for where, item in listed.items.items() if where.startswith("items")]
-    are_ranked = any(rank is not None for rank in sent)
-    if are_ranked and not listed.shown:
-        return
-    feature = ranker.encoder.features.declared.get(name)
-    first = 0 if isinstance(feature, Number) and len(feature.knots) > 0 and feature.knots[0] == 0 else 1
-    for (where, item), place in zip(listed.items.items(), listed.places.tolist(), strict=True):
-        if item.get(name) is None and (where.startswith("shown") or not are_ranked):
-            item[name] = first + place
-
-
 def _scored_again(ranker: Ranker, candidates: Candidates, placed: Placed) -> Placed:
     """A shuffled page, as it will be shown."""
     decoded = min(len(placed.row), ranker.config.rank.depth)
@@ -214,8 +175,3 @@ def _scored_again(ranker: Ranker, candidates: Candidates, placed: Placed) -> Pla
     logits[:decoded] = ranker.scorer.shown_logits(candidates.inputs.take(placed.row[:decoded]), np.array([decoded]))
     probabilities = ranker.scorer.probabilities(logits, placed.slot) * candidates.demand_of(placed.row)
     return placed._replace(logits=logits, probabilities=probabilities)
-
-
-def _role_names(config: Config) -> set[str | None]:
-    roles = config.columns
-    return {roles.upstream_rank, roles.user or "user_id", roles.page, roles.time or "time"}

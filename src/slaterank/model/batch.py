@@ -13,7 +13,7 @@ from slaterank.decoding.rules.matching import BoundRule
 from slaterank.decoding.search import Candidates, build_pages
 from slaterank.errors import ConfigError
 from slaterank.features.block import block_of_frame
-from slaterank.features.columns import Cell, RuleColumn, feature_columns, optional_where_listed
+from slaterank.features.columns import Cell, feature_columns, optional_where_listed
 from slaterank.features.encoder import DataIssues
 from slaterank.io.columns import Column
 from slaterank.io.external_sort import KEY, ExternalSort
@@ -91,8 +91,8 @@ class FileOffers:
 
     def __init__(self, ranker: Ranker, pages: Pages) -> None:
         book = ranker.rule_book
-        when_parsers = [RuleColumn(ranker.config, name) for name in book.when_columns]
-        parsers = [*ranker.encoder.parsers, *ranker.rule_columns(book.rules), *when_parsers]
+        when_parsers = [book.column(name) for name in book.when_columns]
+        parsers = [*ranker.encoder.parsers, *book.columns_of(book.rules), *when_parsers]
         self.offers = ranker.offers(block_of_frame(pages.frame, pages.lengths, parsers))
         self.encoded = self.offers.encoded
         self._targets = ranker.encoder.layout.targets

@@ -11,9 +11,9 @@ import torch
 
 from slaterank.decoding.native.weights import NORM_EPSILON
 from slaterank.decoding.torch_backend import TorchBackend
-from slaterank.errors import ModelError
 from slaterank.io.arrays import Arrays, Buffer
 from slaterank.model.export_check import check_export
+from slaterank.model.migrations.graphs import check_quantisable
 from slaterank.model.parts import Export
 from slaterank.model.ranker import Ranker
 from slaterank.model.tracing import quiet_libraries, trace
@@ -24,7 +24,7 @@ from slaterank.nn.tables import id_tables
 log = logging.getLogger(__name__)
 
 SMALLEST_INT8 = 4_096  # weights; below this, quantising the input costs more than it saves
-# In int8 a row's result depends on the others, and a cached catalogue term must not.
+# In int8 a row's result depends on the others, and an item's cached share must not.
 _KEPT_FLOAT = "catalogue"
 _STEP_MODULES = ("decoder", "head", "relations")
 
@@ -40,8 +40,7 @@ def export(ranker: Ranker, int8: bool = False) -> Ranker:
         check_export(ranker, exported)
     if int8 and not ranker.record.int8:
         assert exported.export
-        if ranker.record.graph_format:
-            raise ModelError("This export is of release 0.2 or earlier. For --int8, export the trained folder again.")
+        check_quantisable(exported.export)
         log.info("Quantising to int8.")
         with quiet_libraries():
             graphs = {

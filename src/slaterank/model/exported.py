@@ -22,11 +22,11 @@ def open_exported(
     threads: int | None,
 ) -> Scorer:
     """The compiled module is used only if it scores the `sample` as the graphs do."""
-    if record.graph_format:
-        backend, bias = earlier_backend(record.graph_format, layout, export.graphs, record.int8, bias, threads)
-    else:
-        item_tower = ItemGraphs(layout, export.graphs, export.tables, threads)
-        backend = OnnxBackend(layout, item_tower, Graph(export.graphs["step"], threads), record.int8)
+    backend, bias = earlier_backend(layout, export, record.int8, bias, threads)
+    if backend is None:
+        graphs = {name: Graph(graph, threads) for name, graph in export.graphs.items()}
+        item_tower = ItemGraphs(layout, graphs["tower"], graphs.get("catalogue"), export.tables)
+        backend = OnnxBackend(layout, item_tower, graphs.get("first-layer"), graphs["step"], record.int8)
     assert bias
 
     scorer = Scorer(backend, layout, bias, pair_effects)

@@ -24,7 +24,6 @@ class Record(BaseModel):
     shortlist: int = 0  # that a deployment's export was checked with, and that its server uses
     competition: dict[str, tuple[float, float]] = {}  # per label: λ as the shuffles measured it, and its standard error
     exclusivity: float = 0  # how far the log's pages hold one order at most; see `OrderPairs`
-    graph_format: int | None = None  # set where the graphs were exported by an earlier release
 
 
 @dataclass

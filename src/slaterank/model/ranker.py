@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,14 +15,13 @@ from slaterank.decoding.decode import Search
 from slaterank.decoding.pair_effects import PairEffects
 from slaterank.decoding.price_evidence import PriceEvidence
 from slaterank.decoding.revenue import RevenueFactors
-from slaterank.decoding.rules.matching import BoundRule
 from slaterank.decoding.scorer import PositionBias, Scorer
 from slaterank.features.block import Block
-from slaterank.features.columns import RuleColumn
 from slaterank.features.encoder import Encoded, Encoder
 from slaterank.features.layout import Inputs
 from slaterank.io.notation import Notation
 from slaterank.model.parts import Export, Record, TrainingState
+from slaterank.model.plan import RequestPlan
 from slaterank.model.rule_watch import RuleWatch
 from slaterank.model.terms import Offers, RuleBook
 
@@ -69,6 +67,10 @@ class Ranker:
     def rule_book(self) -> RuleBook:
         return RuleBook(self.config, self.policy)
 
+    @cached_property
+    def request_plan(self) -> RequestPlan:
+        return RequestPlan(self.encoder, self.rule_book, self.notation)
+
     @property
     def competition(self) -> float:
         """The λ that items are charged by. Too high a one costs more than too low a one, so `auto` is cautious."""
@@ -88,6 +90,7 @@ class Ranker:
         ranker = copy(self)
         ranker.policy = policy
         ranker.rule_book = RuleBook(self.config, policy)
+        ranker.request_plan = RequestPlan(self.encoder, ranker.rule_book, self.notation)
         for problem in ranker.rule_book.skipped:
             log.warning(f"The policy's {problem.rstrip('.')}. That entry is skipped, and the rest holds.")
         return ranker
@@ -97,9 +100,6 @@ class Ranker:
         watch = RuleWatch(self.rule_book)
         watch.see_model(self.encoder)
         return watch
-
-    def rule_columns(self, rules: Sequence[BoundRule]) -> list[RuleColumn]:
-        return [RuleColumn(self.config, name) for name in dict.fromkeys(bound.rule.column for bound in rules)]
 
     def offers(self, block: Block) -> Offers:
         encoded = self.encoder.encode(block)
@@ -111,7 +111,7 @@ class Ranker:
         if "gmv" in encoded.money:
             money = {"gmv": encoded.money["gmv"] * self.revenue.of(encoded.inputs, self.encoder.layout)} | money
         charge = ChargeRule(self.competition, self.exclusivity)
-        return Offers(self.config, block, encoded, self.encoder.catalogue, money, self.demand(encoded), charge)
+        return Offers(self.rule_book, block, encoded, self.encoder.catalogue, money, self.demand(encoded), charge)
 
     def demand(self, encoded: Encoded) -> np.ndarray | None:
         """[rows, targets]: the factor on the probabilities, if some price lies beyond the evidence."""
@@ -134,7 +134,7 @@ class Ranker:
         if name not in self.price_evidence or name not in encoded.money:
             return 1.0
         factors = self.price_evidence[name].demand(encoded.money[name], encoded.item_hashes, encoded.lengths)
-        encoded.issues["beyond_evidence", self.config.money[name]] = int((factors < 1).sum())
+        encoded.money_issues["beyond_evidence", self.config.money[name]] = int(np.count_nonzero(factors < 1))
         return factors
 
     def _open_scorer(self, threads: int | None) -> Scorer:

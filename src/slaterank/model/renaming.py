@@ -28,10 +28,10 @@ def with_feature_renamed(ranker: Ranker, old: str, new: str) -> Ranker:
     for name, feature in renamed(earlier.features.all).items():
         features.all[name].load(feature.save())
     stored = earlier.statistics.model_dump()
-    lists = ("varying", "listed", "searched", "settled")
+    lists = ("varying_features", "catalogue_features", "searched_features", "decided_features")
     stored |= {key: [new if name == old else name for name in stored[key]] for key in lists}
-    if stored["shown_order"]:
-        stored["shown_order"]["weights"] = renamed(stored["shown_order"]["weights"])
+    if stored["slot_regression"]:
+        stored["slot_regression"]["weights"] = renamed(stored["slot_regression"]["weights"])
     rates = {key: renamed(getattr(ranker.record, key)) for key in ("missing_rates", "unknown_rates")}
     return replace(
         ranker,

@@ -1,7 +1,7 @@
 """The body of POST /rank, checked."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, StrictBool, StrictFloat, ValidationError
@@ -62,43 +62,45 @@ def parse_request(body: bytes) -> RankRequest:
         raise DataError(_describe(error.errors()[0])) from None
 
 
-class _Entry(NamedTuple):
-    place: int  # in the caller's order
-    where: str  # in the request, such as `items[3]`
-    fields: Fields
-
-
 @dataclass
-class CandidateList:
+class RequestItems:
     """A request's distinct items, with those that earlier pages showed, in the order of their ids.
 
     Whole numbers go by size, and then text.
     """
 
     ids: list[str]
-    items: dict[str, Fields]  # in that order, each under its place in the request, such as `items[3]`
+    fields: list[Fields]
     places: np.ndarray  # each one's place in the caller's order, from 0. Shown items that it lacks come first
     shown: list[str]
+    described_in_shown: dict[str, int]  # the ids whose fields come from `shown`, with their places there
+    unsent_count: int  # of shown items that `items` lacks
 
     @classmethod
-    def of(cls, request: RankRequest, item_column: str) -> "CandidateList":
-        sent: dict[str, _Entry] = {}
-        for at, item in enumerate(request.items):
-            sent.setdefault(_id_of(item, "items", at, item_column), _Entry(at, f"items[{at}]", item))
-        earlier: dict[str, tuple[str, Fields]] = {}
-        for at, entry in enumerate(request.shown or []):
-            item = entry if isinstance(entry, dict) else {item_column: entry}
-            earlier.setdefault(_id_of(item, "shown", at, item_column), (f"shown[{at}]", item))
+    def of(cls, request: RankRequest, item_column: str) -> "RequestItems":
+        sent_ids = _ids_of(request.items, "items", item_column)
+        place_of = dict(zip(reversed(sent_ids), range(len(sent_ids) - 1, -1, -1), strict=True))  # the first one counts
+        fields_of = {text: request.items[place] for text, place in place_of.items()}
 
-        absent = [text for text in earlier if text not in sent]
-        for text, (where, item) in earlier.items():
-            if text in sent and len(item) > 1:
-                sent[text] = _Entry(sent[text].place, where, sent[text].fields | item)
-        sent |= {text: _Entry(at - len(absent), *earlier[text]) for at, text in enumerate(absent)}
-        ids = sorted(sent, key=lambda text: (0, len(text), text) if text.isdigit() and text.isascii() else (1, 0, text))
-        entries = [sent[text] for text in ids]
-        places = np.array([entry.place for entry in entries], int) + len(absent)
-        return cls(ids, {entry.where: entry.fields for entry in entries}, places, list(earlier))
+        earlier = [entry if isinstance(entry, dict) else {item_column: entry} for entry in request.shown or []]
+        shown_at: dict[str, int] = {}
+        for at, text in enumerate(_ids_of(earlier, "shown", item_column)):
+            shown_at.setdefault(text, at)
+        unsent = [text for text in shown_at if text not in place_of]
+        described = {text: at for text, at in shown_at.items() if text not in place_of or len(earlier[at]) > 1}
+        fields_of |= {text: fields_of.get(text, {}) | earlier[at] for text, at in described.items()}
+        place_of |= {text: at - len(unsent) for at, text in enumerate(unsent)}
+
+        in_order = sorted(place_of)
+        numbers = [text for text in in_order if text.isdigit() and text.isascii()]
+        ids = list(dict.fromkeys(sorted(numbers, key=len) + in_order))
+        places = np.array([place_of[text] for text in ids], int) + len(unsent)
+        return cls(ids, [fields_of[text] for text in ids], places, list(shown_at), described, len(unsent))
+
+    def where(self, row: int) -> str:
+        """In the request, such as `items[3]`."""
+        at = self.described_in_shown.get(self.ids[row])
+        return f"items[{self.places[row] - self.unsent_count}]" if at is None else f"shown[{at}]"
 
     def pinned_slots(self, request: RankRequest) -> dict[int, int]:
         """The slot, from 0, of each candidate that an earlier page or a pin places."""
@@ -124,10 +126,13 @@ class CandidateList:
         return slots
 
 
-def _id_of(item: Fields, field: str, at: int, item_column: str) -> str:
-    given = item.get(item_column)
-    if type(given) is int:  # the usual case, which is spared the cost of naming its place
-        return str(given)
+def _ids_of(items: list[Fields], field: str, item_column: str) -> list[str]:
+    """A whole number is the usual case, which is spared the cost of naming its place."""
+    given = [item.get(item_column) for item in items]
+    return [str(id) if type(id) is int else _id_of(id, field, at, item_column) for at, id in enumerate(given)]
+
+
+def _id_of(given: Any, field: str, at: int, item_column: str) -> str:
     text = parse_field(given, f"{field}[{at}].{item_column}", to_id)
     if text is None:
         raise DataError(f"{field}[{at}].{item_column}: is missing. Every item needs its id.")
@@ -135,6 +140,8 @@ def _id_of(item: Fields, field: str, at: int, item_column: str) -> str:
 
 
 def check_against(config: Config, request: RankRequest) -> None:
+    if not request.value and not request.rules:
+        return
     try:
         check_value(config, request.value or {}, "value")
         check_servable(config, request.rules or [], "rules")

@@ -15,7 +15,7 @@ from slaterank.config.policy import Policy
 from slaterank.config.rules import Rule
 from slaterank.decoding.competition import Charge, ChargeRule
 from slaterank.decoding.rules.constraints import Constraints
-from slaterank.decoding.rules.matching import BoundRule, Condition, Context, as_number
+from slaterank.decoding.rules.matching import BoundRule, Condition, Context, RuleIndex, as_number
 from slaterank.decoding.search import Candidates
 from slaterank.errors import ConfigError, shown
 from slaterank.features.block import Block
@@ -59,23 +59,34 @@ class RuleBook:
                 self.skipped.append(str(error))
         self._values.append((Condition(None, config), config.value))
         self.rules += self.policy_rules
+        self._index = RuleIndex(self.rules)
+        self._request_rules: list[BoundRule] = []
         self.when_columns = self._when_columns()
+        names = {*self.when_columns, *(bound.rule.column for bound in self.rules)}
+        self._columns = {name: RuleColumn(config, name) for name in names}
+
+    def column(self, name: str) -> RuleColumn:
+        return self._columns.get(name) or RuleColumn(self.config, name)
+
+    def columns_of(self, rules: Sequence[BoundRule]) -> list[RuleColumn]:
+        return [self.column(name) for name in dict.fromkeys(bound.rule.column for bound in rules)]
 
     @property
     def value_terms(self) -> set[str]:
         return {term for _, value in self._values for term in value}
 
     def with_request(self, rules: Sequence[Rule] | None, value: dict[str, float] | None) -> "RuleBook":
-        book = copy(self)
+        book = copy(self) if rules or value else self
         if value:
             book._values = [(Condition(None, self.config), value)]  # noqa: SLF001
         if rules:
-            book.rules = [*self.rules, *(BoundRule(rule, self.config) for rule in rules)]
+            book._request_rules = [BoundRule(rule, self.config) for rule in rules]  # noqa: SLF001
+            book.rules = self.rules + book._request_rules  # noqa: SLF001
             book.when_columns = list({*self.when_columns, *(name for rule in rules for name in rule.when or {})})
         return book
 
     def terms(self, context: Context) -> Terms:
-        rules = [rule for rule in self.rules if rule.condition.holds(context)]
+        rules = self._index.holding(context) + [rule for rule in self._request_rules if rule.condition.holds(context)]
         return Terms(rules, next(value for condition, value in self._values if condition.holds(context)))
 
     @property
@@ -106,7 +117,7 @@ def check_servable(config: Config, rules: Sequence[Rule], where: str) -> None:
 class Offers:
     """Encoded pages, with all that their rules and values may ask of them."""
 
-    config: Config
+    book: RuleBook
     block: Block  # it holds the rules' columns
     encoded: Encoded
     catalogue: Catalogue | None
@@ -118,7 +129,8 @@ class Offers:
 
     def weights(self, targets: Targets, value: dict[str, float]) -> np.ndarray:
         """[rows, targets]: what makes a slot's value of its probabilities, before any boost or charge."""
-        weights = np.tile(targets.gains.dot([value.get(label, 0.0) for label in targets.labels]), (self.block.rows, 1))
+        of_labels = targets.gains.dot([value.get(label, 0.0) for label in targets.labels])
+        weights = of_labels[None].repeat(self.block.rows, axis=0)
         for name, amounts in self.money.items():
             if weight := value.get(name):
                 weights[:, targets.last] += weight * amounts
@@ -154,6 +166,6 @@ class Offers:
 
     def cells(self, name: str) -> Cells:
         if name not in self._known_cells:
-            column = RuleColumn(self.config, name)
+            column = self.book.column(name)
             self._known_cells[name] = Cells.of(column.cells(self.block, self.catalogue, self.encoded.catalogue_rows))
         return self._known_cells[name]

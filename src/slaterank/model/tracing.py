@@ -1,4 +1,4 @@
-"""The network's calls as ONNX graphs: the catalogue's term, the rest of the item tower, and one step of the decoder."""
+"""The network's calls as ONNX graphs: the item's share, the item tower, the first layer, and one step."""
 
 import contextlib
 import copy
@@ -7,6 +7,7 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,13 @@ from torch import Tensor, nn
 from torch._dynamo import config as dynamo_config
 
 from slaterank.decoding.backend import cache_widths
-from slaterank.decoding.item_graphs import CATALOGUE_TERM, embedding_ports
+from slaterank.decoding.item_graphs import SHARE_PORT, TOWER_STATES, lookup_ports
 from slaterank.decoding.onnx_backend import CACHE_PORTS
 from slaterank.features.layout import Inputs
 from slaterank.io.arrays import Buffer
+from slaterank.nn.attention import Projections
 from slaterank.nn.embedder import Gathered
+from slaterank.nn.inputs import DeviceInputs
 from slaterank.nn.network import ItemStates, KVCache, Network
 
 log = logging.getLogger(__name__)
@@ -54,13 +57,20 @@ def trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
     network = copy.deepcopy(network, {id(layout): layout, id(network.embedder.tables): nn.ModuleList()})
     item_ports = _item_ports(network, sample)
     calls: dict[str, tuple[Callable[[Network, Ports], Sequence[Tensor]], Ports, list[str]]] = {}
-    if network.groups_of["catalogue"]:
-        calls["catalogue"] = (_catalogue_term, dict(item_ports), ["term"])
-        item_ports[CATALOGUE_TERM] = torch.zeros(_PAGES * _ROWS_PER_PAGE, layout.config.model.width)
-    calls["states"] = (_item_states, item_ports, [f"item_{name}" for name in ItemStates._fields])
-
+    share_groups = {}
     with torch.no_grad():
-        states = _item_states(network, item_ports)
+        if layout.fields_of("item"):
+            share = network.item_share(_gathered(network, item_ports))
+            share_groups = {f"{SHARE_PORT}{at}": group for at, group in enumerate(share)}
+            calls["catalogue"] = (_item_share, dict(item_ports), list(share_groups))
+            item_ports |= {port: share[group] for port, group in share_groups.items()}
+        tower = partial(_item_tower, share_groups)
+        vectors, pair_features, pointwise = tower(network, item_ports)
+        states = ItemStates(vectors, *network.first_layer(vectors), pair_features, pointwise)
+    calls["tower"] = (tower, item_ports, [f"item_{name}" for name in TOWER_STATES])
+    if network.decoder.layers:
+        calls["first-layer"] = (_first_layer, {"vector": vectors}, [f"item_{name}" for name in Projections._fields])
+
     step_ports = {name: part.unflatten(0, (_PAGES, -1)).clone() for name, part in states._asdict().items()}
     for name, width in zip(CACHE_PORTS, cache_widths(layout), strict=True):
         step_ports[name] = torch.zeros(_PAGES, _PLACED, width)
@@ -79,28 +89,35 @@ def trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
 def _item_ports(network: Network, sample: Inputs) -> Ports:
     layout = network.layout
     rows = sample.take(np.arange(_PAGES * _ROWS_PER_PAGE) % len(sample.ids))
-    ports = {name: torch.from_numpy(array) for name, array in rows._asdict().items()}
+    ports = {name: torch.from_numpy(getattr(rows, name)) for name in ("numbers", "dense", "keys")}
     ports["first_rows"] = torch.arange(_PAGES) * _ROWS_PER_PAGE
     ports["page_of_row"] = torch.arange(_PAGES).repeat_interleave(_ROWS_PER_PAGE)
-    for name, port in embedding_ports(layout).items():
+    for name, (ids_port, embeddings_port) in lookup_ports(layout).items():
         table, columns, per_page = layout.lookups[name]
-        count = _PAGES if per_page else len(rows.ids)
-        ports[port] = torch.zeros(count, columns.stop - columns.start, layout.tables[table][1])
+        shape = _PAGES if per_page else len(rows.ids), columns.stop - columns.start
+        ports[ids_port] = torch.zeros(shape, dtype=torch.int32)
+        ports[embeddings_port] = torch.zeros(*shape, layout.tables[table][1])
     return ports
 
 
 def _gathered(network: Network, ports: Ports) -> Gathered:
-    embeddings = {name: ports[port] for name, port in embedding_ports(network.layout).items()}
-    arrays = {name: ports[name] for name in Gathered._fields if name in ports}
-    return Gathered(**arrays, embeddings=embeddings)
+    lookups = lookup_ports(network.layout).items()
+    ids = {name: ports[port] for name, (port, _) in lookups}
+    inputs = DeviceInputs(**{name: ports[name] for name in DeviceInputs._fields if name != "ids"}, ids=ids)
+    return Gathered(inputs, {name: ports[port] for name, (_, port) in lookups})
 
 
-def _catalogue_term(network: Network, ports: Ports) -> Sequence[Tensor]:
-    return [network.term(_gathered(network, ports), "catalogue")]
+def _item_share(network: Network, ports: Ports) -> Sequence[Tensor]:
+    return list(network.item_share(_gathered(network, ports)).values())
 
 
-def _item_states(network: Network, ports: Ports) -> ItemStates:
-    return network.item_states(_gathered(network, ports), ports.get(CATALOGUE_TERM))
+def _item_tower(share_groups: dict[str, str], network: Network, ports: Ports) -> Sequence[Tensor]:
+    share = {group: ports[port] for port, group in share_groups.items()}
+    return network.item_tower(_gathered(network, ports), share or None)
+
+
+def _first_layer(network: Network, ports: Ports) -> Sequence[Tensor]:
+    return network.first_layer(ports["vector"])
 
 
 def _step(network: Network, ports: Ports) -> Sequence[Tensor]:

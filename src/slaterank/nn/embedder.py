@@ -1,4 +1,4 @@
-"""From encoded arrays to one wide row, group after group. Each `Field.form` has its embedding here."""
+"""From encoded arrays to each group's embedded inputs. Each `Field.form` has its embedding here."""
 
 import math
 from typing import NamedTuple, cast
@@ -6,9 +6,9 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from slaterank.features.layout import SCOPES, Field, Layout, Scope
+from slaterank.features.layout import PAGE_RUN, SCOPES, Field, Layout, Scope
 from slaterank.features.vocabulary import MISSING, UNKNOWN
-from slaterank.nn.inputs import DeviceInputs
+from slaterank.nn.inputs import DeviceInputs, take_columns
 from slaterank.nn.tables import IdTable, TableRows
 
 # These two rates are those of rare ids. Common ones are dropped less, by `IdTable.rarity`.
@@ -26,12 +26,7 @@ _DISTINCT_MASKS = 97  # drawing one for every row would take longer than the vec
 class Gathered(NamedTuple):
     """A batch's inputs, with its rows of the id tables. All that follows needs no table, and is served as a graph."""
 
-    numbers: Tensor  # these four are `Inputs`, [R, ·]
-    ids: Tensor
-    dense: Tensor
-    keys: Tensor
-    first_rows: Tensor  # [P], by `Layout.page_bounds`
-    page_of_row: Tensor  # [R]
+    inputs: DeviceInputs  # in training, with some ids hidden
     embeddings: dict[str, Tensor]  # per `Layout.lookups`: [R or P, ids, dim]
     draws: Tensor | None = None  # [R, 1]: in training, uniform numbers for the dropout of all of a row's embeddings
 
@@ -44,10 +39,16 @@ class HistoryAttention(nn.Module):
         self.query = nn.Linear(dim, dim)
         self.recency = nn.Parameter(torch.zeros(length))
 
-    def forward(self, item: Tensor, history: Tensor, real: Tensor) -> Tensor:
-        """[R, dim], [R, length, dim], [R, length] -> [R, 2 dim]: the pooled history, and its product with the item."""
-        scores = (self.query(item)[:, None] @ history.transpose(1, 2))[:, 0] + self.recency[: real.shape[1]]
-        pooled = (scores.masked_fill(~real, -1e4).softmax(-1)[:, None] @ history)[:, 0]
+    def forward(self, item: Tensor, history: Tensor, real: Tensor, inputs: DeviceInputs) -> Tensor:
+        """[R, dim], [P, length, dim], [P, length] -> [R, 2 dim]: the pooled history, and its product with the item."""
+        rows = torch.arange(item.shape[0], device=item.device)
+        grid = inputs.first_rows[:, None] + torch.arange(PAGE_RUN, device=item.device)
+        cells = inputs.page_of_row * PAGE_RUN + rows - inputs.first_rows.index_select(0, inputs.page_of_row)
+
+        queries = nn.functional.embedding(torch.minimum(grid, rows[-1:]), self.query(item))
+        scores = queries @ history.transpose(1, 2) + self.recency[: real.shape[1]]
+        weights = scores.masked_fill(~real[:, None], -1e4).softmax(-1)
+        pooled = (weights @ history).flatten(0, 1).index_select(0, cells)
         return torch.cat([pooled, pooled * item * math.sqrt(item.shape[1])], -1)
 
 
@@ -70,17 +71,14 @@ class Ramps(nn.Module):
 
     def forward(self, numbers: Tensor) -> Tensor:
         """[R, numbers] -> [R, sum of the fields' widths]"""
-        if not torch.compiler.is_exporting():
-            values = numbers.index_select(1, self.source)
-        else:  # ONNX Runtime gathers rows several times as fast as columns
-            values = numbers.T.index_select(0, self.source).T
+        values = take_columns(numbers, self.source)
         return torch.where(values < 0, self.is_flag, (values * self.slope + self.offset).clamp(-1, 1))
 
 
 class _Span(NamedTuple):
-    """Neighbouring fields that are one slice of the ramps, or of the dense inputs."""
+    """Neighbouring fields that are one slice of the ramps, of the vectors or of the derived inputs."""
 
-    of_ramps: bool
+    source: str
     start: int
     stop: int
 
@@ -89,7 +87,6 @@ class Embedder(nn.Module):
     centre: Tensor
     gain: Tensor
     keep_rates: Tensor
-    hidden_ids: Tensor
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -114,13 +111,8 @@ class Embedder(nn.Module):
         for field in self._wide_vectors:
             self.keep_rates[field.start : field.columns.stop - 1] = VECTOR_COMPONENTS / (field.size - 1)
 
-        # What a hidden id becomes. A list loses it, since an unknown id in its place would give the length away.
-        self.register_buffer("hidden_ids", torch.full((layout.sizes["ids"],), UNKNOWN), persistent=False)
-        for field in layout.fields:
-            if field.form in _LIST_FORMS:
-                self.hidden_ids[field.columns] = MISSING
-
-        self._pieces = {scope: _pieces(layout.fields_of(scope)) for scope in SCOPES}
+        self._lists = {field.name for field in layout.fields if field.form in _LIST_FORMS}
+        self._pieces = {scope: _pieces(layout.fields_of(scope), layout.first_derived) for scope in SCOPES}
         ramped = {scope: [f for f in layout.fields_of(scope) if f.form in _RAMPED_FORMS] for scope in SCOPES}
         self.ramps = nn.ModuleDict({scope: Ramps(fields) for scope, fields in ramped.items() if fields})
 
@@ -130,105 +122,114 @@ class Embedder(nn.Module):
             name: TableRows(self.table(name).weight, self.table(name).rarity) for name in self._table_at
         }
         draws = torch.rand_like(inputs.dense[:, :1]) if self.training else None
-        ids = self._with_some_hidden(inputs.ids, tables) if self.training else inputs.ids
-        page_ids = ids.index_select(0, inputs.first_rows)
+        ids = dict(inputs.ids)
         embeddings = {}
-        for name, (table, columns, per_page) in self.layout.lookups.items():
-            looked_up = (page_ids if per_page else ids)[:, columns][:, : inputs.list_lengths[name]]
-            embeddings[name] = nn.functional.embedding(looked_up, tables[table].weight, padding_idx=MISSING)
-        pages = inputs.first_rows, inputs.page_of_row
-        return Gathered(inputs.numbers, ids, inputs.dense, inputs.keys, *pages, embeddings, draws)
+        for name, lookup in self.layout.lookups.items():
+            table = tables[lookup.table]
+            if self.training:
+                ids[name] = self._with_some_hidden(name, ids[name], table.rarity)
+            embeddings[name] = nn.functional.embedding(ids[name], table.weight, padding_idx=MISSING)
+        return Gathered(inputs._replace(ids=ids), embeddings, draws)
 
-    def forward(self, gathered: Gathered, scope: Scope) -> Tensor:
-        """-> [R or P, sum of the widths of that scope's groups]"""
-        if scope == "page":
+    def forward(self, gathered: Gathered, scope: Scope) -> dict[str, Tensor]:
+        """Per group with fields of that scope -> [R or P, the sum of their widths]"""
+        if scope == "page" and self._pieces[scope]:
             gathered = _first_rows_only(gathered)
-        ramps = self.ramps[scope](gathered.numbers) if scope in self.ramps else gathered.numbers
-        parts = []
-        for piece in self._pieces[scope]:
-            if isinstance(piece, _Span):
-                columns = slice(piece.start, piece.stop)
-                parts.append(ramps[:, columns] if piece.of_ramps else self._standardised(gathered.dense, columns))
-            elif piece.table and gathered.draws is not None:
-                rate = EMBEDDING_DROPOUT * self.table(piece.table).mean_rarity
-                parts.append(self._embed(piece, gathered) * ((gathered.draws >= rate) / (1 - rate)))
-            else:
-                parts.append(self._embed(piece, gathered))
-        return torch.cat(parts, 1)
+        numbers = gathered.inputs.numbers
+        sources = {"vector": gathered.inputs.dense}
+        if scope in self.ramps:
+            sources["ramps"] = self.ramps[scope](numbers)
+        if scope == "pair" and self.layout.first_derived < self.layout.sizes["dense"]:
+            sources["derived"] = self._standardised(gathered.inputs.dense)
+        embedded = {}
+        for group, pieces in self._pieces[scope].items():
+            parts = [self._piece(piece, gathered, sources) for piece in pieces]
+            embedded[group] = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        return embedded
 
     def table(self, feature: str) -> IdTable:
         return cast(IdTable, self.tables[self._table_at[feature]])
 
-    def _with_some_hidden(self, ids: Tensor, tables: dict[str, TableRows]) -> Tensor:
-        rarity = torch.ones(ids.shape, device=ids.device)
-        for table, columns, _ in self.layout.lookups.values():
-            rarity[:, columns] = tables[table].rarity[ids[:, columns]]
-        is_hidden = (torch.rand_like(rarity) < ID_DROPOUT * rarity) & (ids != MISSING)
-        return torch.where(is_hidden, self.hidden_ids, ids)
+    def _with_some_hidden(self, name: str, ids: Tensor, rarity: Tensor) -> Tensor:
+        """A list loses a hidden id, since an unknown id in its place would give the length away."""
+        is_hidden = (torch.rand(ids.shape, device=ids.device) < ID_DROPOUT * rarity[ids]) & (ids != MISSING)
+        return ids.masked_fill(is_hidden, MISSING if name in self._lists else UNKNOWN)
+
+    def _piece(self, piece: Field | _Span, gathered: Gathered, sources: dict[str, Tensor]) -> Tensor:
+        if isinstance(piece, _Span):
+            columns = slice(piece.start, piece.stop)
+            source = sources[piece.source]
+            return self._vectors(source, columns) if piece.source == "vector" else source[:, columns]
+        if piece.table and gathered.draws is not None:
+            rate = EMBEDDING_DROPOUT * self.table(piece.table).mean_rarity
+            return self._embed(piece, gathered) * ((gathered.draws >= rate) / (1 - rate))
+        return self._embed(piece, gathered)
 
     def _embed(self, field: Field, gathered: Gathered) -> Tensor:
         match field.form:
             case "bucket":
-                values = gathered.numbers[:, field.start]
+                values = gathered.inputs.numbers[:, field.start]
                 bins = self.bins[field.name]
                 buckets = torch.where(values < 0, bins, (values * bins).long().clamp(max=bins - 1))
                 return self.own[self.own_at[field.name]](buckets)
             case "category":
                 return gathered.embeddings[field.name].flatten(1)
             case "tags":
-                count = (gathered.ids[:, field.columns] != MISSING).float().sum(1, keepdim=True)
+                count = (gathered.inputs.ids[field.name] != MISSING).float().sum(1, keepdim=True)
                 return gathered.embeddings[field.name].sum(1) / count.clamp(min=1).sqrt()
             case "history":
-                history = gathered.embeddings[field.name]
-                page_ids = gathered.ids[:, field.start : field.start + history.shape[1]][gathered.first_rows]
                 item = gathered.embeddings[self.layout.item].flatten(1)
-                own_history = history.index_select(0, gathered.page_of_row)
-                real = page_ids.index_select(0, gathered.page_of_row) != MISSING
-                return self.own[self.own_at[field.name]](item, own_history, real)
+                real = gathered.inputs.ids[field.name] != MISSING
+                return self.own[self.own_at[field.name]](item, gathered.embeddings[field.name], real, gathered.inputs)
         raise ValueError(f"The form '{field.form}' has no embedding.")
 
-    def _standardised(self, dense: Tensor, columns: slice) -> Tensor:
-        values = ((dense[:, columns] - self.centre[columns]) * self.gain[columns]).clamp(-DENSE_CLIP, DENSE_CLIP)
-        if not self.training:
-            return values
-        if any(columns.start <= field.start < columns.stop for field in self._wide_vectors):
-            values = values * _component_mask(len(values), self.keep_rates[columns])
-        rates = self.layout.optional_rates
-        if rates and columns.start <= rates.start < columns.stop:
-            values[: int(len(values) * RATES_DROPOUT), rates.start - columns.start : rates.stop - columns.start] = 0
+    def _vectors(self, dense: Tensor, columns: slice) -> Tensor:
+        values = dense[:, columns].clamp(-DENSE_CLIP, DENSE_CLIP)
+        if self.training and any(columns.start <= field.start < columns.stop for field in self._wide_vectors):
+            values *= _component_mask(len(values), self.keep_rates[columns])
+        return values
+
+    def _standardised(self, dense: Tensor) -> Tensor:
+        """All derived inputs."""
+        first = self.layout.first_derived
+        values = ((dense[:, first:] - self.centre[first:]) * self.gain[first:]).clamp(-DENSE_CLIP, DENSE_CLIP)
+        if self.training and (rates := self.layout.optional_rates):
+            values[: int(len(values) * RATES_DROPOUT), rates.start - first : rates.stop - first] = 0
         return values
 
 
 def _first_rows_only(gathered: Gathered) -> Gathered:
-    rows = gathered.first_rows
-    draws = None if gathered.draws is None else gathered.draws[rows]
-    numbers, ids, dense = (array.index_select(0, rows) for array in (gathered.numbers, gathered.ids, gathered.dense))
-    return gathered._replace(numbers=numbers, ids=ids, dense=dense, draws=draws)
+    inputs = gathered.inputs
+    rows = inputs.first_rows
+    inputs = inputs._replace(numbers=inputs.numbers.index_select(0, rows), dense=inputs.dense.index_select(0, rows))
+    return gathered._replace(inputs=inputs, draws=None if gathered.draws is None else gathered.draws[rows])
 
 
 def _component_mask(rows: int, keep_rates: Tensor) -> Tensor:
     """Inverted dropout of the components of wide vectors."""
     draws = torch.rand(min(rows, _DISTINCT_MASKS), len(keep_rates), device=keep_rates.device)
     masks = (draws < keep_rates) / keep_rates
-    return masks[torch.randint(len(masks), (rows,), device=masks.device)]
+    return masks.index_select(0, torch.randint(len(masks), (rows,), device=masks.device))
 
 
-def _pieces(fields: list[Field]) -> list[Field | _Span]:
-    """The fields in order, with neighbours that are slices of one tensor joined into one slice."""
-    pieces: list[Field | _Span] = []
+def _pieces(fields: list[Field], first_derived: int) -> dict[str, list[Field | _Span]]:
+    """Each group's fields in order, with neighbours that are slices of one tensor joined into one slice."""
+    pieces: dict[str, list[Field | _Span]] = {}
     ramps_used = 0
     for field in fields:
+        of_group = pieces.setdefault(field.group, [])
         if field.form in _RAMPED_FORMS:
-            span = _Span(of_ramps=True, start=ramps_used, stop=ramps_used + field.width)
+            span = _Span("ramps", ramps_used, ramps_used + field.width)
             ramps_used += field.width
         elif field.form in _DENSE_FORMS:
-            span = _Span(of_ramps=False, start=field.start, stop=field.columns.stop)
+            start = field.start - first_derived if field.is_derived else field.start
+            span = _Span(field.form, start, start + field.size)
         else:
-            pieces.append(field)
+            of_group.append(field)
             continue
-        last = pieces[-1] if pieces else None
-        if isinstance(last, _Span) and (last.of_ramps, last.stop) == (span.of_ramps, span.start):
-            pieces[-1] = last._replace(stop=span.stop)
+        last = of_group[-1] if of_group else None
+        if isinstance(last, _Span) and (last.source, last.stop) == (span.source, span.start):
+            of_group[-1] = last._replace(stop=span.stop)
         else:
-            pieces.append(span)
+            of_group.append(span)
     return pieces

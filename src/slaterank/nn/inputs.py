@@ -11,24 +11,35 @@ from torch import Tensor
 
 from slaterank.features.layout import Inputs, Layout
 from slaterank.features.vocabulary import RESERVED
+from slaterank.io.arrays import Arrays
 
 
 class DeviceInputs(NamedTuple):
-    numbers: Tensor  # these four are `Inputs`, [R, ·]
-    ids: Tensor
+    numbers: Tensor  # these three are those of `Inputs`, [R, ·]
     dense: Tensor
     keys: Tensor
-    first_rows: Tensor  # these two are `Layout.page_bounds`
-    page_of_row: Tensor
-    list_lengths: dict[str, int]  # per `Layout.lookups`. Lists are padded at the end, and that need not be looked up
+    first_rows: Tensor  # [P]. These two are `Layout.page_bounds`
+    page_of_row: Tensor  # [R]
+    ids: dict[str, Tensor]  # per `Layout.lookups`, [R or P, ids]
 
     @classmethod
     def of(cls, layout: Layout, inputs: Inputs, device: torch.device) -> "DeviceInputs":
-        is_used = inputs.ids.max(axis=0) > 0
-        lengths = {name: max(1, int(is_used[lookup.columns].sum())) for name, lookup in layout.lookups.items()}
-        numbers, ids, dense, keys = (to_device(array, device) for array in inputs)
-        first_rows, page_of_row = (to_device(array, device) for array in layout.page_bounds(inputs))
-        return cls(numbers, ids, dense, keys, first_rows, page_of_row, lengths)
+        return _on_device(*_arrays(layout, inputs), device)
+
+
+def with_local_ids(layout: Layout, inputs: Inputs, device: torch.device) -> tuple[DeviceInputs, Arrays]:
+    """The inputs with places among each table's distinct rows in this batch as their ids, and those rows.
+
+    The reserved rows always come first, so they keep their ids.
+    """
+    arrays, ids = _arrays(layout, inputs)
+    table_rows = {}
+    for table in layout.tables:
+        names = [name for name, lookup in layout.lookups.items() if lookup.table == table]
+        rows = np.unique(np.concatenate([np.arange(RESERVED), *(ids[name].ravel() for name in names)]))
+        ids |= {name: rows.searchsorted(ids[name]) for name in names}
+        table_rows[table] = rows
+    return _on_device(arrays, ids, device), table_rows
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -36,17 +47,20 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def with_local_ids(layout: Layout, inputs: Inputs) -> tuple[Inputs, dict[str, np.ndarray]]:
-    """Each table's distinct rows in a batch, and the inputs with places among those as their ids.
+def take_columns(x: Tensor, columns: Tensor) -> Tensor:
+    """ONNX Runtime gathers rows several times as fast as columns."""
+    return x.T.index_select(0, columns).T if torch.compiler.is_exporting() else x.index_select(1, columns)
 
-    The reserved rows always come first, so they keep their ids.
-    """
-    ids = inputs.ids.copy()
-    table_rows = {}
-    for table in layout.tables:
-        columns = [lookup.columns for lookup in layout.lookups.values() if lookup.table == table]
-        rows = np.unique(np.concatenate([np.arange(RESERVED), *(inputs.ids[:, part].ravel() for part in columns)]))
-        for part in columns:
-            ids[:, part] = rows.searchsorted(inputs.ids[:, part])
-        table_rows[table] = rows
-    return inputs._replace(ids=ids), table_rows
+
+def _arrays(layout: Layout, inputs: Inputs) -> tuple[list[np.ndarray], Arrays]:
+    """Lists are padded at the end, and what is padding in every row need not be looked up."""
+    first_rows, page_of_row = layout.page_bounds(inputs)
+    padded = layout.looked_up_ids(inputs, first_rows)
+    ids = {name: lists[:, : max(1, lists.any(axis=0).sum())].astype(np.int64) for name, lists in padded.items()}
+    return [inputs.numbers, inputs.dense, inputs.keys, first_rows, page_of_row], ids
+
+
+def _on_device(arrays: list[np.ndarray], ids: Arrays, device: torch.device) -> DeviceInputs:
+    numbers, dense, keys, first_rows, page_of_row = (to_device(array, device) for array in arrays)
+    id_tensors = {name: to_device(array, device) for name, array in ids.items()}
+    return DeviceInputs(numbers, dense, keys, first_rows, page_of_row, id_tensors)

@@ -50,12 +50,6 @@ class LinearMixer(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         return self.linear(tokens.flatten(1))
 
-    def term(self, tokens: Tensor, chosen: list[int]) -> Tensor:
-        """[R, chosen, D] -> [R, D]: what these tokens add. The mixer's result is the sum of all terms, and its bias."""
-        width = self.linear.out_features
-        columns = [self.linear.weight[:, token * width : (token + 1) * width] for token in chosen]
-        return F.linear(tokens.flatten(1), torch.cat(columns, 1))
-
 
 class AttentionMixer(nn.Module):
     """One pre-norm Transformer block over the tokens, then their mean. `own_weights` tokens share none."""

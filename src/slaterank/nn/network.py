@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slaterank.features.layout import SCOPES, Field, Layout, Scope
+from slaterank.features.layout import SCOPES, Field, Layout
 from slaterank.nn.attention import Projections, page_distances, step_distances
 from slaterank.nn.decoder import PageDecoder
 from slaterank.nn.embedder import Embedder, Gathered
 from slaterank.nn.inputs import DeviceInputs
 from slaterank.nn.mixers import LinearMixer, make_mixer
 from slaterank.nn.relations import Relations
+from slaterank.nn.shares import Share, Shares
 from slaterank.nn.tables import TableRows
 from slaterank.nn.tokenizer import GroupTokenizer, PartTokenizer
 
@@ -104,8 +105,6 @@ class Network(nn.Module):
             self.parts[part_of(field, model.tokenizer)] += field.width
         groups = list(layout.groups.values())
         parts = list(self.parts.values())
-        scopes = list(layout.scopes.values())
-        self.groups_of = {scope: [at for at, of_group in enumerate(scopes) if of_group == scope] for scope in SCOPES}
         self.embedder = Embedder(layout)
         self.tokenizer = (
             GroupTokenizer(groups, model.width, [model.tokens.get(name, 1) for name in self.parts], model.energy_norm)
@@ -113,6 +112,10 @@ class Network(nn.Module):
             else PartTokenizer(groups, parts, model.width, model.energy_norm, silu=model.tokenizer == "flat")
         )
         self.mixer = make_mixer(model, sum(self.tokenizer.project.tokens))
+        self.shares = None
+        if layout.is_additive:
+            assert isinstance(self.tokenizer, GroupTokenizer) and isinstance(self.mixer, LinearMixer)
+            self.shares = Shares(layout, self.tokenizer, self.mixer)
         self.pointwise = PointwiseHead(model.width, targets) if model.residual else None
         rank = layout.upstream_rank if model.residual else None
         self.extrapolation = RankExtrapolation(rank.start, targets) if rank else None
@@ -140,30 +143,34 @@ class Network(nn.Module):
     ) -> ItemStates:
         """Inputs [R, ·] -> states [R, ·]. `real` [R] is false for rows that are only padding."""
         gathered = self.embedder.gather(inputs, tables)
-        catalogue_term = self.term(gathered, "catalogue", real) if self.groups_of["catalogue"] else None
-        return self.item_states(gathered, catalogue_term, real)
+        vectors, pair_features, pointwise = self.item_tower(gathered, real=real)
+        return ItemStates(vectors, *self.first_layer(vectors), pair_features, pointwise)
 
-    def term(self, gathered: Gathered, scope: Scope, counts: Tensor | None = None) -> Tensor:
-        """[R or P, D]: what one scope's groups add to the item's vector, under the linear mixer."""
-        assert isinstance(self.mixer, LinearMixer)
-        groups = self.groups_of[scope]
-        tokens = self.tokenizer.project(self._normed(gathered, scope, counts), self.tokenizer.activation, groups)
-        return self.mixer.term(tokens, self.tokenizer.project.tokens_of(groups))
+    def item_share(self, gathered: Gathered) -> Share:
+        """What the item fields add to the tokens."""
+        assert self.shares
+        return self.shares.of("item", self.embedder(gathered, "item"))
 
-    def item_states(self, gathered: Gathered, catalogue_term: Tensor | None, real: Tensor | None = None) -> ItemStates:
-        """The item tower. The catalogue's term is given, since a server keeps it from one request to the next."""
-        x = self._item_vectors(gathered, catalogue_term, real)
+    def item_tower(
+        self, gathered: Gathered, item_share: Share | None = None, real: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The items' vectors, pair features and pointwise logits. A server gives the `item_share` from its cache."""
+        inputs = gathered.inputs
+        x = self._item_vectors(gathered, item_share, real)
         unused = torch.zeros_like(x[:, :1])
-        first = self.decoder.blocks[0].project(x) if self.decoder.layers else Projections(unused, unused, unused)
-        out_gate = unused if first.out_gate is None else first.out_gate
-
         pair_features = unused
         if self.relations:
-            pair_features = self.relations.pair_features(gathered.numbers, gathered.dense, gathered.keys)
+            pair_features = self.relations.pair_features(inputs.numbers, inputs.dense, inputs.keys)
         pointwise = self.pointwise(x) if self.pointwise else unused.repeat(1, len(self.layout.targets))
         if self.extrapolation:
-            pointwise = pointwise + self.extrapolation(gathered.numbers)
-        return ItemStates(x, first.query, first.key, first.value, out_gate, pair_features, pointwise)
+            pointwise = pointwise + self.extrapolation(inputs.numbers)
+        return x, pair_features, pointwise
+
+    def first_layer(self, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The query, key, value and output gate of the decoder's first layer, which no slot changes."""
+        unused = torch.zeros_like(vectors[:, :1])
+        first = self.decoder.blocks[0].project(vectors) if self.decoder.layers else Projections(unused, unused, unused)
+        return first.query, first.key, first.value, unused if first.out_gate is None else first.out_gate
 
     def shown(self, states: ItemStates) -> Tensor:
         """Pages [P, S, ·] -> logits [P, S, L], each item given those above it"""
@@ -187,21 +194,19 @@ class Network(nn.Module):
         new_values = torch.cat([projected.value for projected in projections] or [states.value], -1)
         return self._logits(x, states), KVCache(new_keys, new_values, states.pair_features)
 
-    def _item_vectors(self, gathered: Gathered, catalogue_term: Tensor | None, real: Tensor | None) -> Tensor:
-        if not self.groups_of["page"] and catalogue_term is None:
-            return self.mixer(self.tokenizer.project(self._normed(gathered, "row", real), self.tokenizer.activation))
-        assert isinstance(self.mixer, LinearMixer)
-        x: Tensor = self.mixer.linear.bias
-        if self.groups_of["page"]:
-            counts = _real_rows_per_page(gathered, real) if self.training else None
-            x = (x + self.term(gathered, "page", counts)).index_select(0, gathered.page_of_row)
-        if self.groups_of["row"]:
-            x = x + self.term(gathered, "row", real)
-        return x if catalogue_term is None else x + catalogue_term
+    def _item_vectors(self, gathered: Gathered, item_share: Share | None, real: Tensor | None) -> Tensor:
+        scopes = SCOPES if item_share is None else ("page", "pair")
+        embedded = {scope: self.embedder(gathered, scope) for scope in scopes}
+        if not self.shares:
+            row = torch.cat(list(embedded["pair"].values()), 1)
+            normed = self.tokenizer.norm(row, real) if self.tokenizer.norm else row
+            return self.mixer(self.tokenizer.project(normed, self.tokenizer.activation))
 
-    def _normed(self, gathered: Gathered, scope: Scope, counts: Tensor | None) -> Tensor:
-        row = self.embedder(gathered, scope)
-        return self.tokenizer.norm.of_groups(row, self.groups_of[scope], counts) if self.tokenizer.norm else row
+        if self.training:
+            self.shares.observe_energy(embedded, gathered.inputs, real)
+        shares = {scope: self.shares.of(scope, of_scope) for scope, of_scope in embedded.items()}
+        of_item = shares["item"] if item_share is None else item_share
+        return self.shares.vectors(shares["page"], of_item, shares["pair"], gathered.inputs.page_of_row)
 
     def _logits(self, decoded: Tensor, states: ItemStates) -> Tensor:
         """Ours: with `residual` the decoder corrects the pointwise logit, which also has a loss of its own.
@@ -224,8 +229,3 @@ def _in_float32(head: nn.Linear, x: Tensor) -> Tensor:
         return head(x)
     with torch.autocast(x.device.type, enabled=False):
         return head(x.float())
-
-
-def _real_rows_per_page(gathered: Gathered, real: Tensor | None) -> Tensor:
-    rows = torch.ones_like(gathered.page_of_row) if real is None else real.long()
-    return torch.zeros_like(gathered.first_rows).index_add_(0, gathered.page_of_row, rows)

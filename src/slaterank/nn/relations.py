@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from slaterank.features.layout import Layout
+from slaterank.nn.inputs import take_columns
 
 DECAYS = (0.3, 0.75, 1.0)  # an item d slots above weighs decay ** (d - 1): the neighbour, the last few, and all
 PAIR_UNITS = 16
@@ -38,11 +39,12 @@ class Relations(nn.Module):
         """[R, sum(sizes)]: what is compared. Category keys, then centred numbers, then unit vectors."""
         parts = [keys] if self.keys else []
         if self.numbers:
-            chosen = numbers.index_select(1, self.number_columns)
+            chosen = take_columns(numbers, self.number_columns)
             parts.append(torch.where(chosen < 0, 0.0, 4 * chosen - 2))
         for columns in self.vector_columns:
             vectors = dense[:, columns]
-            parts.append(F.normalize(vectors, dim=1) * (1 - vectors[:, -1:]))
+            norms = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
+            parts.append(vectors * ((1 - vectors[:, -1:]) / norms.clamp(min=1e-12)))
         return torch.cat(parts, 1)
 
     def forward(self, candidates: Tensor, others: Tensor, distances: Tensor) -> Tensor:

@@ -1,9 +1,8 @@
 """From an item's inputs to its tokens."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from typing import cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -33,26 +32,24 @@ class GroupEnergyNorm(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """[..., sum(dims)] -> the same. `mask` [...] is true for real rows, and false for padding."""
-        return self.of_groups(x, range(len(self.dims)), None if mask is None else mask.bool())
-
-    def of_groups(self, x: Tensor, groups: Sequence[int], counts: Tensor | None = None) -> Tensor:
-        """For `x` that holds only these groups. `counts` [...] says how many real rows each of its rows stands for."""
-        starts = [0, *accumulate(self.dims)]
-        group_of = torch.cat([self.group_of_column[starts[group] : starts[group + 1]] for group in groups])
         if self.training:
-            self._observe(x.detach(), group_of, counts)
+            squares = x.detach().reshape(-1, x.shape[-1]).float().square()
+            if mask is not None:
+                squares = torch.where(mask.bool().reshape(-1, 1), squares, 0)
+            of_groups = squares.new_zeros(len(self.dims)).index_add_(0, self.group_of_column, squares.sum(0))
+            self.observe(of_groups, len(squares) if mask is None else mask.bool().sum())
+        return x * self.factors().index_select(0, self.group_of_column)
+
+    def factors(self) -> Tensor:
+        """[groups]: what each is multiplied by."""
         rms = torch.where(self.rms > 0, self.rms, 1.0)  # a group that was always zero passes unscaled
-        return x * (self.scale / (rms + self.eps)).index_select(0, group_of)
+        return self.scale / (rms + self.eps)
 
     @torch.no_grad()
-    def _observe(self, x: Tensor, group_of: Tensor, counts: Tensor | None) -> None:
-        """A group that is absent from `x`, or all zero in it, keeps its running RMS."""
-        squares = x.reshape(-1, x.shape[-1]).float().square()
-        if counts is not None:
-            counts = counts.reshape(-1, 1)
-            squares = torch.where(counts > 0, squares * counts, 0)
-        totals = squares.new_zeros(len(self.dims) + 1).index_add_(0, group_of, squares.sum(0))
-        totals[-1:] += len(squares) if counts is None else counts.sum()
+    def observe(self, squares: Tensor, rows: Tensor | int) -> None:
+        """Take in each group's sum of squares over so many real rows. One that is all zero keeps its running RMS."""
+        totals = nn.functional.pad(squares, (0, 1))
+        totals[-1:] += rows
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(totals)
         rms = (totals[:-1] / (totals[-1].clamp(min=1) * self.widths)).sqrt().to(self.rms.dtype)
@@ -70,20 +67,14 @@ class TokenProjections(nn.Module):
         self.tokens = list(tokens or [1] * len(dims))
         self.layers = nn.ModuleList(nn.Linear(dim, n * width) for dim, n in zip(self.dims, self.tokens, strict=True))
 
-    def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor], parts: Sequence[int] | None = None) -> Tensor:
-        """[..., sum(dims)] -> [..., G, D], or the same for some `parts` alone.
+    @property
+    def linears(self) -> Sequence[nn.Linear]:
+        return cast(Sequence[nn.Linear], self.layers)
 
-        Each part is activated while it is still in the processor's cache.
-        """
-        parts = range(len(self.dims)) if parts is None else parts
-        pieces = x.split([self.dims[part] for part in parts], -1)
-        tokens = [activation(self.layers[part](piece)) for part, piece in zip(parts, pieces, strict=True)]
-        return torch.cat(tokens, -1).unflatten(-1, (sum(self.tokens[part] for part in parts), self.width))
-
-    def tokens_of(self, parts: Sequence[int]) -> list[int]:
-        """Which of all the tokens these parts give."""
-        part_of_token = np.repeat(np.arange(len(self.tokens)), self.tokens)
-        return np.flatnonzero(np.isin(part_of_token, parts)).tolist()
+    def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+        """[..., sum(dims)] -> [..., G, D]"""
+        tokens = [activation(layer(piece)) for layer, piece in zip(self.layers, x.split(self.dims, -1), strict=True)]
+        return torch.cat(tokens, -1).unflatten(-1, (sum(self.tokens), self.width))
 
 
 class GroupTokenizer(nn.Module):

@@ -17,6 +17,7 @@ from slaterank.io.arrays import arrays_of
 from slaterank.logs.labels import row_weights
 from slaterank.logs.pages import Pages
 from slaterank.logs.positions import first_slots
+from slaterank.model.migrations.encoders import upgrade_encoder_files
 from slaterank.preparation.count import CountJob, page_index
 from slaterank.preparation.merge import Merged
 from slaterank.preparation.regroup import FINGERPRINT, read_pages
@@ -60,7 +61,7 @@ class EncodeTask:
 def read_encoder(workspace: Workspace, config: Config, merged: Merged) -> Encoder:
     """With a decoder layer whatever the config says, so that the shards suit every `model.layers`."""
     files = {name: workspace.file("encoder", merged.key, name).read_bytes() for name in merged.files}
-    return encoder_of_files(changed(config, model={"layers": 1}), files)
+    return encoder_of_files(changed(config, model={"layers": 1}), upgrade_encoder_files(files))
 
 
 def encode_shard(job: EncodeJob, task: EncodeTask) -> EncodedShard:

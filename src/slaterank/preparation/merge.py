@@ -1,25 +1,20 @@
 """Stage 4: the shards' statistics merged into a fitted encoder, and each shard's leak-free label counts."""
 
 import logging
-import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
-from slaterank.decoding.pair_effects import CATEGORIES
 from slaterank.errors import DataError
 from slaterank.features.derived.counts import CountTable, CountTables, tables_to_arrays
 from slaterank.features.derived.rates import rate_keys
 from slaterank.features.derived.text_matches import TextMatches, catalogue_frequencies, frequency_table_name
 from slaterank.features.encoder import Encoder
 from slaterank.features.kinds import FeatureSet
-from slaterank.features.kinds.category import Category
-from slaterank.features.kinds.number import Number
 from slaterank.features.kinds.protocol import FeatureKind, WarmStart
 from slaterank.features.saving import code_catalogue, encoder_to_files
 from slaterank.features.statistics import Statistics
@@ -29,6 +24,7 @@ from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets
 from slaterank.logs.positions import ShuffleCounts, add_padded
 from slaterank.preparation.count import Counted, CountJob, ShardCounts, sum_tables, varying_features
+from slaterank.preparation.derived_inputs import choose_derived_inputs
 from slaterank.preparation.rates import leak_free_counts, new_ledger
 
 log = logging.getLogger(__name__)
@@ -39,9 +35,6 @@ _STALE_HALF_LIVES = 4  # a log that lies so far before the model's last day show
 _USUAL_SLOT_SHARE = 0.005  # of the commonest slot's rows. Rarer slots, as of one long page, count as the last usual one
 _DECAY_WITHOUT_TIME = 0.7  # of earlier statistics, per warm start
 _SLOT_PRIOR_ROWS = 10
-_PAIRED_SHARE = 0.8  # of a category's pages, that its ids with pair effects must cover
-_NAME = re.compile(r"[^\W\d_]{3}|[^\x00-\x7f]")
-_NUMBERED = re.compile(r"\d")
 _DOCUMENT_TERMS = 1_000_000
 
 
@@ -127,13 +120,13 @@ class Merge:
         old = self.start.features.all.get(feature.name) if self.start else None
         if old is None or (old.spec.kind, old.nature) != (feature.spec.kind, feature.nature):
             return None
-        return WarmStart(old, self._decay, self._replays, is_settled=feature.name in self._old.settled)
+        return WarmStart(old, self._decay, self._replays, is_decided=feature.name in self._old.decided_features)
 
     def _statistics(self, features: FeatureSet, total: ShardCounts) -> Statistics:
         audit = self.audit
         old = self._old
         priors = self._priors(total.slots.sum(axis=0))
-        order_leaks = old.order_leaks if old.settled and old.order_leaks else audit.order_leaks
+        order_leaks = old.order_leaks if old.decided_features and old.order_leaks else audit.order_leaks
         slots, new_share = self._slot_counts(total.slots)
         rows = slots[:, :1] * (not order_leaks)
         positives = slots[:, 1:] * (not order_leaks)
@@ -154,7 +147,9 @@ class Merge:
             half_life=self._half_life(),
             last_day=self._last_day(),
         )
-        self._choose_derived_inputs(statistics, features)
+        varying_pages = sum((Counter(shard.varying_pages) for shard in self.counted), Counter[str]())
+        varying = varying_features(varying_pages, sum(shard.examined_pages for shard in self.counted))
+        choose_derived_inputs(statistics, old, features, varying, self.job.catalogue.keys if self.job.catalogue else {})
         return statistics
 
     def _slot_counts(self, new: np.ndarray) -> tuple[np.ndarray, float]:
@@ -199,52 +194,16 @@ class Merge:
             return np.array(self.start.statistics.priors)
         return (totals[1:] + 0.5) / (totals[0] + 1)
 
-    def _choose_derived_inputs(self, statistics: Statistics, features: FeatureSet) -> None:
-        """What the earlier model decided about a feature stands, since one day says too little."""
-        old = self._old
-
-        def chosen(decision: list[str], candidates: Iterable[FeatureKind], fits: Callable[[Any], bool]) -> list[str]:
-            names = [
-                (candidate.name, candidate.name in decision if candidate.name in old.settled else fits(candidate))
-                for candidate in candidates
-            ]
-            return [name for name, is_chosen in names if is_chosen]
-
-        varying_pages = sum((Counter(shard.varying_pages) for shard in self.counted), Counter[str]())
-        varying = varying_features(varying_pages, sum(shard.examined_pages for shard in self.counted)) | {*old.varying}
-        statistics.varying = sorted(chosen(old.varying, features.all.values(), lambda feature: feature.name in varying))
-
-        keys = self.job.catalogue.keys if self.job.catalogue else {}
-        statistics.listed = [name for name, feature in features.declared.items() if feature.column.key in keys]
-        statistics.rated = [name for name, feature in features.all.items() if feature.nature == "id"]
-        of_item = {*statistics.listed, *statistics.varying} - {features.item.name}
-        with_ids = features.that_are("id", "set")
-        statistics.queries = [
-            feature.name for feature in with_ids if feature.spec.kind == "text" and feature.name not in of_item
-        ]
-        statistics.likened = [
-            feature.name for feature in features.that_are("id", "set", "vector") if feature.name in of_item
-        ]
-        statistics.paired = chosen(
-            old.paired, (feature for feature in features.that_are("id") if feature.name in of_item), _has_few_ids
-        )
-        if statistics.queries:
-            searchable = [feature for feature in (*with_ids, *features.that_are("number")) if feature.name in of_item]
-            if old.queries:
-                statistics.searched = chosen(old.searched, searchable, _is_searchable)
-            else:
-                statistics.searched = [feature.name for feature in searchable if _is_searchable(feature)]
-
     def _document_counts(self, encoder: Encoder, total: ShardCounts) -> CountTables:
         statistics = encoder.statistics
         counts = {}
-        for name in map(frequency_table_name, statistics.searched):
+        for name in map(frequency_table_name, statistics.searched_features):
             counts[name] = total.documents.get(name, CountTable.empty(1))
             if self.start and name in self.start.counts:
                 counts[name] = (self.start.counts[name] * self._decay + counts[name]).capped(_DOCUMENT_TERMS)
         if encoder.catalogue:
             counts |= catalogue_frequencies(
-                TextMatches(encoder.features, statistics), encoder.catalogue.coded, statistics.listed
+                TextMatches(encoder.features, statistics), encoder.catalogue.coded, statistics.catalogue_features
             )
         return counts
 
@@ -256,7 +215,7 @@ class Merge:
         """
         statistics = encoder.statistics
         by_day = self.job.by_day
-        keys = rate_keys(encoder.features, statistics.rated, statistics.queries)
+        keys = rate_keys(encoder.features, statistics.rate_features, statistics.query_features)
         empty = CountTable.empty(1 + len(statistics.priors))
         kept = self.start.counts if self.start and self._has_same_targets else {}
         ledgers = {
@@ -276,25 +235,3 @@ class Merge:
                 arrays_to_bytes(tables_to_arrays(tables)),
             )
         return {name: ledger.final() for name, ledger in ledgers.items()}
-
-
-def _is_searchable(feature: FeatureKind) -> bool:
-    return _holds_names(feature) if isinstance(feature, Category) else _holds_years(feature)
-
-
-def _holds_names(feature: Category) -> bool:
-    """Whether its values are words that a query may hold, and not codes such as `shop-17`."""
-    ids = feature.vocabulary.table["id"].slice(0, 1_000).to_pylist()
-    names = [text for text in ids if _NAME.search(text) and (" " in text or not _NUMBERED.search(text))]
-    return feature.spec.kind == "text" or 2 * len(names) > len(ids)
-
-
-def _holds_years(feature: FeatureKind) -> bool:
-    """A query may name a year, as in `dune 2021`."""
-    knots = feature.knots[1:] if isinstance(feature, Number) else np.zeros(0)  # the lowest may stand for "unknown"
-    return len(knots) > 2 and bool(((knots % 1 == 0) & (knots > 1800) & (knots < 2100)).all())
-
-
-def _has_few_ids(feature: Category) -> bool:
-    rows, pages = (feature.vocabulary.table[name].to_numpy() for name in ("row", "pages"))
-    return bool(pages[(rows > 1) & (rows < CATEGORIES)].sum() >= _PAIRED_SHARE * pages.sum() > 0)

@@ -2,24 +2,17 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, replace
 
 import numpy as np
-from pydantic import BaseModel
 
 from slaterank.config import Config
-from slaterank.errors import ConfigError, DataError, SlaterankError
-from slaterank.features.catalogue import Catalogue
-from slaterank.features.columns import feature_columns, open_catalogue, optional_where_listed, value_views
+from slaterank.errors import ConfigError, SlaterankError
 from slaterank.features.encoder import Encoder
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.text.terms import FOLDING
 from slaterank.io.atomic import check_writable, locked_folder, write_bytes
-from slaterank.io.columns import Column, merge_columns
-from slaterank.io.reading import Source, describe, is_stored
+from slaterank.io.reading import describe, is_stored
 from slaterank.io.storage import Place, locate
-from slaterank.io.typed import check_source
-from slaterank.logs import roles
 from slaterank.logs.positions import position_base
 from slaterank.model.ranker import Ranker
 from slaterank.model.seen import SeenPages
@@ -27,35 +20,16 @@ from slaterank.preparation import checks
 from slaterank.preparation.count import Counted, CountJob, ShardTask, count_shard
 from slaterank.preparation.encode import EncodedShard, EncodeJob, EncodeTask, encode_shard, read_encoder
 from slaterank.preparation.merge import Merge, Merged
-from slaterank.preparation.parse import Parsed, ParseJob, input_files, parse_split, parse_tasks
 from slaterank.preparation.prepared import Manifest, Prepared, has_same_network, read_manifest, settings_of
-from slaterank.preparation.regroup import Regrouped, RegroupJob, plan_shards, regroup
+from slaterank.preparation.regroup import Regrouped
 from slaterank.preparation.selection import select_pages
+from slaterank.preparation.sources import SourceReader, Sources
 from slaterank.preparation.workspace import MANIFEST, STAGES, Workspace, key_of
 from slaterank.workers import Workers
 
 log = logging.getLogger(__name__)
 
 _FEWEST_DAYS = 3  # for rates from earlier days; a shorter log uses folds
-
-
-@dataclass
-class Sources:
-    train: Source
-    valid: Source
-    items: Source
-
-    @classmethod
-    def of(cls, config: Config, train: Source = None, valid: Source = None, items: Source = None) -> "Sources":
-        pairs = zip((train, valid, items), (config.data.train, config.data.valid, config.data.items), strict=True)
-        sources = cls(*(declared if given is None else given for given, declared in pairs))
-        if sources.train is None:
-            raise ConfigError("There is nothing to train on. Set data.train in the config.")
-        return sources
-
-
-class _StoredCatalogue(BaseModel):
-    vector_widths: dict[str, int]
 
 
 def prepare(
@@ -97,21 +71,17 @@ class _Preparation:
         self.workers = workers
         self.start = start
         self._origin = describe(sources.train)
-        self._inputs = {role: input_files(source) for role, source in vars(sources).items() if source is not None}
         self._start_version = start.version if start else None
-        old_columns = feature_columns(start.encoder.features) if start else []
-        self._widths = {column.key: column.size for column in old_columns if column.type == "vector" and column.size}
-        self._with_values: set[str] = set()
-        self._catalogue_key, self._catalogue = self._store_catalogue()
+        self._reader = SourceReader(config, sources, workspace, workers, start, folding)
 
     def manifest(self) -> Manifest:
         config = self.config
         start = self.start
         manifest = Manifest(
-            settings=settings_of(config), inputs=self._inputs, start=self._start_version, origin=self._origin
+            settings=settings_of(config), inputs=self._reader.inputs, start=self._start_version, origin=self._origin
         )
-        shards = self._pages("train")
-        valid_shards = self._pages("valid") if self.sources.valid is not None else []
+        shards = self._reader.pages("train")
+        valid_shards = self._reader.pages("valid") if self.sources.valid is not None else []
         shared = checks.shared_pages(self.workspace, shards, valid_shards, describe(self.sources.valid))
         valid_shards = [shard for shard in valid_shards if len(shared[shard.key]) < shard.pages]
         seen = start.training.seen if start and start.training else SeenPages()
@@ -123,11 +93,11 @@ class _Preparation:
         job = CountJob(
             self.workspace,
             config,
-            self._catalogue_key,
+            self._reader.catalogue_key,
             selection,
             self._rates_by_day(shards),
             self._position_base(shards),
-            start.encoder.statistics.queries if start else (),
+            start.encoder.statistics.query_features if start else (),
             self._folding,
         )
         counted = self._count(job, shards)
@@ -135,9 +105,11 @@ class _Preparation:
         manifest.skips_seen = selection.skips_seen
         manifest.replays = selection.replays
         manifest.cut = selection.cut
-        listed = self._catalogue.keys if self._catalogue else {}
+        listed = self._reader.catalogue.keys if self._reader.catalogue else {}
         features = FeatureSet(config).declared
-        manifest.from_catalogue = [n for n, f in features.items() if f.column.key in listed.keys() - self._with_values]
+        manifest.from_catalogue = [
+            n for n, f in features.items() if f.column.key in listed.keys() - self._reader.with_values
+        ]
         manifest.train, manifest.valid = self._encode(
             EncodeJob(job, manifest.encoder, manifest.from_catalogue),
             shards,
@@ -145,82 +117,6 @@ class _Preparation:
             {shard.key: shared[shard.key] for shard in valid_shards},
         )
         return manifest
-
-    def _store_catalogue(self) -> tuple[str | None, Catalogue | None]:
-        config = self.config
-        old = self.start.encoder if self.start else None
-        inherited = old.catalogue if old and old.config.columns.item == config.columns.item else None
-        if self.sources.items is None and inherited is None:
-            return None, None
-        key = key_of("catalogue", self._inputs.get("items"), self._start_version, settings_of(config))
-        file = self.workspace.file("parsed", key, "parquet")
-        if (stored := self.workspace.result("parsed", key, _StoredCatalogue)) is None:
-            catalogue = (
-                inherited
-                if self.sources.items is None
-                else open_catalogue(self.sources.items, config, FeatureSet(config, self._folding), sizes=self._widths)
-            )
-            assert catalogue
-            write_bytes(file, bytes(catalogue.to_bytes()))
-            stored = self.workspace.finish("parsed", key, _StoredCatalogue(vector_widths=catalogue.vector_widths()))
-        self._widths |= stored.vector_widths
-        return key, Catalogue(file.read_bytes())
-
-    def _columns(self) -> list[Column]:
-        config = self.config
-        columns = feature_columns(FeatureSet(config, self._folding))
-        for name, view in value_views(config).items():  # a log of the past may well lack today's boosts and amounts
-            columns.append(replace(view.parser.column, optional=name != config.columns.price))
-        columns = [
-            replace(c, size=self._widths.get(c.key, c.size)) for c in optional_where_listed(columns, self._catalogue)
-        ]
-        keys = [roles.page_column(config), roles.item_column(config), *roles.position_columns(config)]
-        return merge_columns([*keys, *roles.time_columns(config), *columns, *roles.outcome_columns(config)])
-
-    def _pages(self, role: str) -> list[Regrouped]:
-        """Parse and regroup one of the logs."""
-        source = getattr(self.sources, role)
-        columns = self._columns()
-        config = self.config
-        if role == "valid" and config.columns.time:  # validation pages need no time
-            config = config.model_copy(update={"columns": config.columns.model_copy(update={"time": None})})
-            columns = [column for column in columns if column.type != "time"]
-        features = {
-            name for name in config.features if name != config.columns.item
-        }  # one file may lack them, but not all
-        lenient = [
-            replace(column, optional=column.optional or (column.name in features and not column.filled))
-            for column in columns
-        ]
-        job = ParseJob(self.workspace, config, source, lenient)
-        workers = self.workers if is_stored(source) else Workers()
-        parts = self.workspace.run("parsed", parse_split, Parsed, job, parse_tasks(job, role), workers)
-        self._check_parts(parts, columns, role)
-        regrouping = RegroupJob(self.workspace, config, describe(source))
-        tasks = plan_shards(regrouping, parts, self._columns(), self.workers)
-        shards = self.workspace.run("pages", regroup, Regrouped, regrouping, tasks, self.workers)
-        checks.check_page_times(shards, config, describe(source))
-        return [shard for shard in shards if shard.pages]
-
-    def _check_parts(self, parts: list[Parsed], columns: list[Column], role: str) -> None:
-        names = list({name: None for part in parts for name in part.names})
-        check_source(describe(getattr(self.sources, role)), columns, names)
-        for part in parts:
-            self._with_values |= set(part.with_values)
-            for key, width in part.vector_widths.items():
-                if self._widths.setdefault(key, width) != width:
-                    raise DataError(
-                        f"{part.origin}, column '{key.partition(':')[2]}': has length {width},"
-                        " but this vector has length"
-                        f" {self._widths[key]}. Use one embedding throughout."
-                    )
-        checks.report_absent_features(parts, columns)
-        if role == "train":
-            checks.warn_of_absent_columns(self.config, names, self._catalogue, self._origin)
-            checks.refuse_unnamed_shuffling(self.config, self.sources.train, names)
-            checks.refuse_several_currencies(self.config, self.sources.train, names)
-            listed = [key.partition(":")[2] for key in self._catalogue.keys] if self._catalogue else []
-            checks.refuse_several_currencies(self.config, self.sources.items, listed)
 
     def _rates_by_day(self, shards: list[Regrouped]) -> bool:
         continued = self.config.train.order == "time" or (

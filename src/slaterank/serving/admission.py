@@ -67,14 +67,18 @@ class Admission:
         queued.add_done_callback(self._jobs.discard)  # a late job that has begun keeps its place until it ends
         job = asyncio.wrap_future(queued)
         departure = asyncio.ensure_future(request.receive())
+        departure.add_done_callback(lambda _: job.cancel())
         try:
-            left = None if self._deadline is None else start + self._deadline - time.perf_counter()
-            await asyncio.wait((job, departure), timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            async with asyncio.timeout(
+                None if self._deadline is None else start + self._deadline - time.perf_counter()
+            ):
+                return await job
+        except TimeoutError:
+            raise self._late() from None
+        except asyncio.CancelledError:
             if departure.done():
-                raise HTTPException(CLIENT_LEFT, "The client has left.")
-            if not job.done():
-                raise self._late()
-            return job.result()
+                raise HTTPException(CLIENT_LEFT, "The client has left.") from None
+            raise
         finally:
             job.cancel()  # one that has not begun is never computed
             departure.cancel()

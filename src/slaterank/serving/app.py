@@ -8,6 +8,8 @@ from functools import partial
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from slaterank.errors import DataError, StoreUnavailable
 from slaterank.io.cells import to_id
@@ -38,24 +40,31 @@ router = APIRouter()
 _KEYED = [Depends(authorise)]
 
 
-@router.post("/rank")
-async def rank(request: Request) -> Response:
-    service = request.app.state.service
-    status = 500
-    start = time.perf_counter()
-    try:
-        await authorise(request)
-        reply = await request.app.state.admission.run(request, service.reply)
-        service.record(reply, time.perf_counter() - start)
-        status = 200
-        return Response(reply.body, media_type="application/json")
-    except DataError as error:
-        raise HTTPException(status := 422, str(error)) from None
-    except HTTPException as refusal:
-        status = refusal.status_code
-        raise
-    finally:
-        service.monitor.requests.labels(status).inc()
+class _RankRoute:
+    """A bare ASGI route, which spares each page FastAPI's work. It is counted and logged after its answer has gone."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        state = request.app.state
+        service = state.service
+        status = 500
+        start = time.perf_counter()
+        try:
+            await authorise(request)
+            reply = await state.admission.run(request, service.reply)
+            await Response(reply.body, media_type="application/json")(scope, receive, send)
+            status = 200
+            service.record(reply, time.perf_counter() - start)
+        except DataError as error:
+            raise HTTPException(status := 422, str(error)) from None
+        except HTTPException as refusal:
+            status = refusal.status_code
+            raise
+        finally:
+            service.monitor.requests.labels(status).inc()
+
+
+router.routes.append(Route("/rank", _RankRoute(), methods=["POST"]))
 
 
 @router.post("/events")

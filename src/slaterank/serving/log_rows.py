@@ -9,14 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from slaterank.errors import BadValue, printable
-from slaterank.features.block import Fields, field_names, plain_numbers
+from slaterank.features.block import Fields, field_names
+from slaterank.features.kernels import read_fields
 from slaterank.io import cells
 from slaterank.io.formats.raw import fold, series_of_objects
 from slaterank.io.merging import GROUP_BYTES
 from slaterank.io.notation import Notation, to_number
 from slaterank.logs.pages import page_of_rows
 from slaterank.logs.roles import ARM, SHUFFLE_CHANCE, SHUFFLE_SET
-from slaterank.model.request import CandidateList
+from slaterank.model.request import RequestItems
 from slaterank.serving.lineup import Lineup
 from slaterank.serving.times import milliseconds
 
@@ -57,10 +58,10 @@ class ServedPage(NamedTuple):
         sources = self.sources if field_names(self.sources).issubset(names) else list(map(kept, self.sources))
         return self._replace(context=kept(self.context), sources=sources)
 
-    def with_unplaced(self, listed: CandidateList) -> "ServedPage":
+    def with_unplaced(self, listed: RequestItems) -> "ServedPage":
         """The whole request, in the caller's order. A candidate that was not placed has no position."""
         entry_at = dict(zip(self.places, self.entries, strict=True))
-        source_at = dict(sorted(zip(listed.places.tolist(), listed.items.values(), strict=True)))
+        source_at = dict(sorted(zip(listed.places.tolist(), listed.fields, strict=True)))
         entries = [entry_at.get(place, {}) for place in source_at]
         return self._replace(entries=entries, sources=list(source_at.values()), places=list(source_at), money={})
 
@@ -126,7 +127,9 @@ class _Rows:
             "upstream_rank": "number",
         } | self._types
         number_names = [name for name, kind in types.items() if kind == "number" and name in self._of_items]
-        numbers = plain_numbers(self._sources, number_names)
+        read = read_fields(self._sources, {name: at for at, name in enumerate(number_names)})
+        are_whole = read.are_plain & ~np.isnan(read.numbers).any(axis=1)  # or else the context may fill a gap
+        numbers = {number_names[at]: read.numbers[at] for at in np.flatnonzero(are_whole)}
         used = {
             name: _Column(pa.array(numbers[name])) if name in numbers else self._field(name, types[name])
             for name in types

@@ -14,7 +14,7 @@ from slaterank.io.atomic import check_writable
 from slaterank.io.formats.raw import series_of_objects
 from slaterank.io.storage import Place, locate
 from slaterank.model.answer import Answer
-from slaterank.model.request import CandidateList
+from slaterank.model.request import RequestItems
 from slaterank.serving.journal import Journal, Record, ToParts
 from slaterank.serving.lineup import Lineup
 from slaterank.serving.log_rows import ServedPage, safe_names, to_parquet
@@ -46,7 +46,7 @@ class Logs:
         self._sampled_count = 0
         self._sampled_at = 0.0
 
-    def add_page(self, page: ServedPage, answer: Answer, listed: CandidateList, size: int) -> None:
+    def add_page(self, page: ServedPage, answer: Answer, listed: RequestItems, size: int) -> None:
         fields = self._lineup().logged_fields
         if answer.items and "pages" in self.journals:
             self.journals["pages"].add(lambda: page.with_only(fields), len(answer.items), size)

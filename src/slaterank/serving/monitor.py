@@ -123,7 +123,7 @@ class Monitor:
             for label in ranker.config.labels:
                 mean = sum(item[f"p_{label}"] for item in items) / len(items)
                 self._labelled(self._predictions, arm, label).observe(mean)
-        for (what, name), rows in answer.issues.items():
+        for (what, name), rows in answer.count_issues().items():
             if rows and what in self._issues:
                 self._labelled(self._issues[what], name).inc(rows)
         for column in answer.missing_rule_columns:

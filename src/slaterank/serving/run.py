@@ -1,5 +1,6 @@
 """Starting uvicorn, with one worker or several, and stopping it within a bounded time."""
 
+import asyncio
 import logging
 import multiprocessing
 import os
@@ -8,10 +9,12 @@ import socket
 import sys
 import threading
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import FrameType
+from typing import cast
 
 import uvicorn
 from fastapi import FastAPI
@@ -20,7 +23,7 @@ from slaterank.errors import ConfigError, ModelError
 from slaterank.io.scratch import scratch_folder
 from slaterank.serving.access import KEY_VARIABLE, api_key, is_loopback
 from slaterank.serving.app import create_app
-from slaterank.serving.connections import BACKLOG, BoundedProtocol
+from slaterank.serving.connections import BACKLOG, Connection, telling_connections
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 
@@ -65,8 +68,9 @@ class _Server(uvicorn.Server):
     def __init__(self, app: FastAPI) -> None:
         self._service: Service = app.state.service
         config = uvicorn.Config(
-            app,
-            http=BoundedProtocol,
+            telling_connections(app),
+            http=cast(type[asyncio.Protocol], partial(Connection, set())),
+            loop="uvloop",
             ws="none",
             proxy_headers=False,
             backlog=BACKLOG,
@@ -76,6 +80,7 @@ class _Server(uvicorn.Server):
             timeout_lame_duck=self._service.settings.drain,
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
+        logging.getLogger("uvicorn.error").addFilter(_is_no_upgrade_warning)
         super().__init__(config)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -96,6 +101,11 @@ class _Server(uvicorn.Server):
         flushing.start()
         flushing.join(1)
         os._exit(0)
+
+
+def _is_no_upgrade_warning(record: logging.LogRecord) -> bool:
+    """Java's client offers HTTP/2 with every request, and goes on in HTTP/1.1 when it is not taken up."""
+    return not record.getMessage().startswith(("Unsupported upgrade", "No supported WebSocket"))
 
 
 def _supervise(settings: Settings, listener: socket.socket, count: int) -> None:

@@ -16,12 +16,11 @@ from slaterank import clock
 from slaterank.config.policy import UPSTREAM
 from slaterank.errors import DataError
 from slaterank.features.block import parse_field
-from slaterank.features.columns import RuleColumn
 from slaterank.io.cells import to_id
 from slaterank.logs.pages import is_nobody
 from slaterank.model.answer import Answer, Exploration, PageRequest
 from slaterank.model.ranker import Ranker
-from slaterank.model.request import CandidateList, RankRequest, parse_request
+from slaterank.model.request import RankRequest, RequestItems, parse_request
 from slaterank.serving.lineup import Lineup, LineupKeeper
 from slaterank.serving.log_rows import ServedPage
 from slaterank.serving.logs import Logs
@@ -48,7 +47,7 @@ class Reply(NamedTuple):
     body: bytes
     ranker: Ranker
     answer: Answer
-    listed: CandidateList
+    listed: RequestItems
     page: ServedPage
     request_bytes: int
 
@@ -105,7 +104,7 @@ class Service:
         self.logs.add_page(reply.page, reply.answer, reply.listed, reply.request_bytes)
         self._requests += 1
         is_watched = self._requests <= _WATCHED_REQUESTS or self._requests % 10 == 0
-        holders = [reply.page.context, *(reply.listed.items.values() if is_watched else reply.page.sources[:1])]
+        holders = [reply.page.context, *(reply.listed.fields if is_watched else reply.page.sources[:1])]
         watch = self.lineup.rule_watch
         for name in watch.columns:
             watch.see_values(name, (fields[name] for fields in holders if name in fields))
@@ -154,9 +153,9 @@ class Service:
         ranker = lineup.rankers.get(arm, lineup.main)
         version = ranker.version if arm in lineup.rankers else UPSTREAM
 
-        listed = CandidateList.of(request, ranker.config.columns.item)
+        listed = RequestItems.of(request, ranker.config.columns.item)
         found = self._look_up(lineup, ranker, request, listed, user, now, checks_store)
-        added = complete(context, listed.items.values(), found, lineup.spellings) if found else set()
+        added = complete(context, listed.fields, found, lineup.spellings) if found else set()
         chance = 0 if request.explore is False else lineup.explore
         exploration = Exploration(self._rng, self.settings.explore_top) if self._rng.random() < chance else None
         page_request = PageRequest(ranker, request, listed, found.past_items if found else None)
@@ -173,8 +172,8 @@ class Service:
         fields["ignored"] = sorted(ignored)
         if answer.missing_rule_columns:
             fields["missing_rule_columns"] = answer.missing_rule_columns
-        if unpriced := answer.issues["unpriced", ranker.config.columns.price or ""]:
-            fields["unpriced"] = unpriced
+        if answer.unpriced:
+            fields["unpriced"] = answer.unpriced
         if ranker.rule_book.version:
             fields["policy"] = ranker.rule_book.version
         if found and not found.is_fresh:
@@ -202,7 +201,7 @@ class Service:
         lineup: Lineup,
         ranker: Ranker,
         request: RankRequest,
-        listed: CandidateList,
+        listed: RequestItems,
         user: str | None,
         now: int,
         checks_store: bool,
@@ -216,8 +215,7 @@ class Service:
         if not checks_store:
             return found
         book = ranker.rule_book.with_request(request.rules, None)
-        of_rules = [RuleColumn(ranker.config, name) for name in book.when_columns]
-        parsers = [*ranker.encoder.parsers, *ranker.rule_columns(book.rules), *of_rules]
+        parsers = [*ranker.encoder.parsers, *book.columns_of(book.rules), *map(book.column, book.when_columns)]
         return self.stored.readable(found, parsers, ranker.notation)
 
     def _open_store(self, where: str) -> StoredValues:

@@ -60,9 +60,9 @@ class Runs:
         """A feature that the variant lacks takes its rates with it, the item's id included."""
         encoder = self.prepared.encoder
         dropped = encoder.config.features.keys() - config.features.keys()
-        rated = [name for name in encoder.statistics.rated if name not in dropped]
+        rated = [name for name in encoder.statistics.rate_features if name not in dropped]
         return self.prepared.with_encoder(
-            encoder.changed(config, encoder.statistics.model_copy(update={"rated": rated}))
+            encoder.changed(config, encoder.statistics.model_copy(update={"rate_features": rated}))
         )
 
     def path(self, config: Config) -> Place:

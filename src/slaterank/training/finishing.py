@@ -23,7 +23,7 @@ from slaterank.training.record import complete_record
 from slaterank.training.residuals import ScoredRows
 from slaterank.training.revenue import fit_orders, has_enough_orders, orders_of
 from slaterank.training.scaling import does_without_rates
-from slaterank.training.validation import in_batches, logits_of, measure
+from slaterank.training.validation import in_batches, measure
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def finish(trainer: Trainer, start: Ranker | None, running_sums: Arrays) -> Rank
     sample = data.reader.examples(_spread(chunks, min(_SAMPLE_CHUNKS, len(chunks) // 16 + 4)))
     earlier = start.training.running_sums if start and start.training and not data.manifest.replays else {}
 
-    if network.layout.optional_rates and not (start and start.encoder.statistics.settled):
+    if network.layout.optional_rates and not (start and start.encoder.statistics.decided_features):
         _decide_on_rates(trainer, scorer, start)
     encoder = _with_priors(trainer, sample, start)
 
@@ -111,7 +111,7 @@ def _with_priors(trainer: Trainer, sample: Examples, start: Ranker | None) -> En
     earlier_prior = start.encoder.statistics.rank_prior if start else None
     update: dict[str, object] = {
         "rank_prior": estimate_prior(encoder, sample.lengths, earlier_prior),
-        "settled": list(encoder.features.all),
+        "decided_features": list(encoder.features.all),
     }
     if trainer.position_plan.is_assumed and not encoder.statistics.assumed_examination:
         update["assumed_examination"] = trainer.position_plan.examination.tolist()
@@ -144,6 +144,6 @@ def _arrays(tensors: dict[str, torch.Tensor]) -> Arrays:
 
 def _scored_rows(trainer: Trainer, scorer: Scorer, chunks: Sequence[Chunk]) -> ScoredRows:
     batches = in_batches(trainer.data.reader, trainer.processes.share(_spread(chunks, _SCORED_CHUNKS)))
-    parts = [ScoredRows.of(scorer.layout, batch, logits_of(scorer, batch)[0]) for batch in batches]
+    parts = [ScoredRows.of(scorer.layout, batch, scorer.shown_logits(batch.inputs, batch.lengths)) for batch in batches]
     everyone = [part for own_parts in trainer.processes.all_gather(parts) for part in own_parts]
     return ScoredRows(*map(np.concatenate, zip(*everyone, strict=True)))

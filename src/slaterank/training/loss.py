@@ -56,8 +56,7 @@ def to_batch(
             )
         )
     none_real = tensor(np.zeros(len(examples.weights), bool)) if idle else None
-    inputs, table_rows = with_local_ids(layout, examples.inputs)
-    return Batch(DeviceInputs.of(layout, inputs, device), table_rows, none_real, grids)
+    return Batch(*with_local_ids(layout, examples.inputs, device), none_real, grids)
 
 
 class PageLoss:

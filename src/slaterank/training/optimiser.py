@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from slaterank.nn.network import Network
@@ -24,20 +25,12 @@ class Optimiser:
         self._horizon = horizon
         self.tables = {name: table.weight for name, table in id_tables(network).items()}
         self.dense = dense_weights(network)
-        decayed = {name for name, weight in self.dense.items() if name.endswith("weight") and weight.ndim > 1}
-        groups = [
-            {
-                "params": [w for name, w in self.dense.items() if (name in decayed) == decays],
-                "weight_decay": options.weight_decay if decays else 0.0,
-            }
-            for decays in (True, False)
-        ]
-        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        decayed = [name for name, weight in self.dense.items() if name.endswith("weight") and weight.ndim > 1]
+        self._groups = [(decayed, options.weight_decay), ([name for name in self.dense if name not in decayed], 0.0)]
         self.average = {name: weight.detach().clone() for name, weight in self.dense.items()}
         self.state = {f"squares/{name}": weight.new_zeros(len(weight)) for name, weight in self.tables.items()}
         for name, weight in self.dense.items():
             adam_state = {"step": weight.new_zeros(()), **{moment: torch.zeros_like(weight) for moment in _MOMENTS}}
-            self._adam.state[weight] = adam_state
             self.state |= {f"{kind}/{name}": tensor for kind, tensor in adam_state.items()}
 
     def slow_down(self, factor: float) -> None:
@@ -51,12 +44,9 @@ class Optimiser:
             return False
         nn.utils.clip_grads_with_norm_(self.dense.values(), _LARGEST_NORM, norm, foreach=True)
         rate = self._rate * min(1, (step + 1) / _WARM_UP_STEPS)
-        for group in self._adam.param_groups:
-            group["lr"] = rate
-        self._adam.step()
-        for name, (at, gradient) in zip(
-            self.tables, rows, strict=True
-        ):  # Adagrad bounds a step, and so needs no clipping
+        for names, weight_decay in self._groups:
+            self._adam_step([name for name in names if self.dense[name].grad is not None], rate, weight_decay)
+        for name, (at, gradient) in zip(self.tables, rows, strict=True):  # Adagrad's steps need no clipping
             squares = self.state[f"squares/{name}"].index_add_(0, at, gradient.square().mean(1))
             self.tables[name].index_add_(0, at, gradient / (squares[at, None].sqrt() + 1e-8), alpha=-rate * _TABLE_RATE)
         reach = min(self._horizon, 1 + step / 4)  # early on, the average covers the last quarter of the steps
@@ -68,3 +58,20 @@ class Optimiser:
     def averaged(self) -> dict[str, Tensor]:
         """The network's state with the averaged weights in place. It shares the live tensors."""
         return {**self.network.state_dict(), **self.average}
+
+    def _adam_step(self, names: list[str], rate: float, weight_decay: float) -> None:
+        """The class `AdamW` would import PyTorch's compiler, which takes as long as a small day's training."""
+        weights: list[Tensor] = [self.dense[name] for name in names]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        means, squares, steps = ([self.state[f"{kind}/{name}"] for name in names] for kind in (*_MOMENTS, "step"))
+        adamw(
+            *(weights, gradients, means, squares, [], steps),
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.99,
+            lr=rate,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )

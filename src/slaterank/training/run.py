@@ -19,14 +19,15 @@ from slaterank.io.atomic import locked_folder
 from slaterank.io.scratch import scratch_folder
 from slaterank.io.storage import Place
 from slaterank.model.folder import check_target, is_model
-from slaterank.model.migrations import config_to_resume, encoder_to_resume, folding_to_resume
+from slaterank.model.migrations import config_to_resume, encoder_to_resume, folding_to_resume, warn_of_first_warm_start
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker, with_config
 from slaterank.model.terms import check_servable
 from slaterank.nn.network import Network
 from slaterank.nn.tables import id_tables
-from slaterank.preparation.prepare import Sources, prepare
+from slaterank.preparation.prepare import prepare
 from slaterank.preparation.prepared import Prepared, has_same_model, open_prepared
+from slaterank.preparation.sources import Sources
 from slaterank.training.checkpoint import Checkpoint, beside, load_checkpoint
 from slaterank.training.finishing import finish
 from slaterank.training.loop import Trainer
@@ -65,9 +66,9 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
         if out:
             processes.run_on_first(lambda: _claim(out, options, stack))
         checkpoint = _find_checkpoint(place, options.resume, processes)
-        config = resolve(config_to_resume(config, checkpoint.progress.residual) if checkpoint else config)
+        config = resolve(config_to_resume(checkpoint.progress, config) if checkpoint else config)
         tracker = stack.enter_context(open_tracker(None if processes.rank else options.track, config, out))
-        folding = folding_to_resume(checkpoint.progress.first_format) if checkpoint else FOLDING
+        folding = folding_to_resume(checkpoint.progress) if checkpoint else FOLDING
         data = processes.run_everywhere(lambda: stack.enter_context(prepared_data(config, sources, options, folding)))
         name = run_name(data, start) if data else ""
         if len(set(processes.all_gather(name))) > 1:
@@ -119,7 +120,7 @@ def fit(
     tracker: Tracker | None = None,
 ) -> Ranker:
     if checkpoint:
-        data = data.with_encoder(encoder_to_resume(checkpoint.progress.first_format, data.encoder, checkpoint.tensors))
+        data = data.with_encoder(encoder_to_resume(checkpoint.progress, data.encoder, checkpoint.tensors))
     with torch.random.fork_rng([processes.device] if processes.device.type == "cuda" else []):
         trainer, running_sums = new_trainer(data, processes, name, start)
         trainer.checkpoint_place = checkpoint_place
@@ -159,11 +160,7 @@ def new_trainer(
         carry_over(start, trainer.optimiser, data.encoder)
         if has_same_model(start.config, layout.config) and not data.manifest.replays:
             trainer.scale_to_new_share(data.encoder.statistics.new_share)
-        if not start.encoder.statistics.settled:
-            log.warning(
-                "The earlier model is of an earlier release. This run decides on its inputs once more, and gives it"
-                " the prior on the upstream rank, so its pages may differ more than on other days."
-            )
+        warn_of_first_warm_start(start)
     moments = standardise_derived_inputs(network, data, start)
     valid_rows = sum(chunk.rows for chunk in data.valid_chunks())
     judged = f" Validation judges '{layout.config.labels[-1]}' on {valid_rows:,.0f} rows." if valid_rows else ""

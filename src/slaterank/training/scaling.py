@@ -36,7 +36,12 @@ def standardise_derived_inputs(network: Network, data: Prepared, start: Ranker |
             np.where(spread > _SMALLEST_SPREAD, 1 / spread.clip(_SMALLEST_SPREAD), 0)
         )
         running[name] = moments
-    if network.layout.optional_rates and start and start.encoder.statistics.settled and does_without_rates(start):
+    if (
+        network.layout.optional_rates
+        and start
+        and start.encoder.statistics.decided_features
+        and does_without_rates(start)
+    ):
         gain[network.layout.optional_rates] = 0
     return running
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slaterank.decoding.backend import stacks
 from slaterank.decoding.decode import Search
 from slaterank.decoding.rules.constraints import Constraints
 from slaterank.decoding.scorer import Scorer
@@ -85,7 +84,8 @@ def measure(
     last = scorer.layout.targets.last
     pages_done = 0
     for examples in in_batches(reader, processes.share(chunks)):
-        logits, pointwise = logits_of(scorer, examples)
+        is_residual = scorer.layout.config.model.residual
+        logits, pointwise = scorer.shown_and_pointwise_logits(examples.inputs, examples.lengths, is_residual)
         probabilities = scorer.probabilities(logits, examples.slots)
         quality.add_shown(probabilities[:, last], examples.positives[:, last], examples.weights)
         if reranks:
@@ -96,17 +96,6 @@ def measure(
             ]
             pages_done += len(ndcgs)
     return sum(processes.all_gather(quality), Quality.empty())
-
-
-def logits_of(scorer: Scorer, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-    """The network's relevance logits as shown, and its pointwise ones."""
-    logits, pointwise = np.empty((2, *examples.positives.shape), np.float32)
-    for stack in stacks(examples.lengths):
-        rows = stack.rows[stack.real]
-        states = scorer.backend.encode(examples.inputs.take(rows))
-        logits[rows] = scorer.backend.shown(states, stack.packed_rows)[stack.real]
-        pointwise[rows] = states.pointwise
-    return logits, pointwise
 
 
 def _ndcgs(scorer: Scorer, examples: Examples, pointwise: np.ndarray) -> np.ndarray:

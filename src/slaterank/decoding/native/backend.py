@@ -28,14 +28,13 @@ class NativeBackend:
         self.weights = DecoderWeights(layout, weights, kernel)
         self.cache_widths = graphs.cache_widths
         self._item_tower = graphs.item_tower
-
-        model = layout.config.model
-        gate_width = model.width if "out" in model.gates else 1
-        self._state_widths = [*[model.width] * 4, gate_width, self.cache_widths[2], len(layout.targets)]
+        self._state_widths = [layout.config.model.width, self.cache_widths[2], len(layout.targets)]
 
     def encode(self, inputs: Inputs) -> ItemStates:
+        """Without the first layer's projections, which C computes for the candidates that it scores."""
         states = self._item_tower(inputs)
-        if [array.shape[1] for array in states] != self._state_widths:  # C would read past their ends
+        widths = [array.shape[1] for array in (states.vector, states.pair_features, states.pointwise)]
+        if widths != self._state_widths:  # C would read past their ends
             raise ModelError("its graphs do not fit its config: their item states have other widths.")
         return states
 
@@ -52,7 +51,7 @@ class NativeBackend:
         call(
             "score_paths",
             self.weights.decoder,
-            memory.of_arrays("States", states),
+            memory.states(states),
             memory.pointer("int64_t", rows),
             paths,
             count,
@@ -70,9 +69,9 @@ def checked_backend(layout: Layout, graphs: OnnxBackend, weights: Arrays, sample
     if backend.weights.unknown:
         reason = f"it does not know the weight `{min(backend.weights.unknown)}`"
     else:
-        states = backend.encode(sample)
         pages = np.arange(4 * _CHECKED_SLOTS).reshape(-1, _CHECKED_SLOTS) % len(sample.ids)
-        error = np.abs(backend.shown(states, pages) - graphs.shown(states, pages)).mean()
+        found, expected = (either.shown(either.encode(sample), pages) for either in (backend, graphs))
+        error = np.abs(found - expected).mean()
         if error <= _MEAN_ERROR:
             return backend
         reason = f"its logits differ from the graph's by {error:.2g}"

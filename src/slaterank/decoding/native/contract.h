@@ -41,9 +41,9 @@ typedef struct {
     const float *head_weight, *head_bias;
 } Decoder;
 
-/* These two are `ItemStates` and `KVCache`. */
+/* These two are the item tower's part of `ItemStates`, and `KVCache`. */
 typedef struct {
-    float *vector, *query, *key, *value, *out_gate, *pair_features, *pointwise;
+    float *vector, *pair_features, *pointwise;
 } States;
 
 typedef struct {

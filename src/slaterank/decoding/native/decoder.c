@@ -125,11 +125,44 @@ FAST static void project(const Decoder *d, const Layer *layer, const float *x, i
     }
 }
 
-FAST static void decode_chunk(const Decoder *d, const States *states, const int64_t *rows, int64_t count,
-                              const Cache *cache, int64_t placed, Scratch *s, float *logits, float *new_keys,
-                              float *new_values) {
+FAST int add_first_layer(const Decoder *d, const States *states, const int64_t *rows, int64_t count,
+                         FirstLayer *first) {
+    const int64_t width = d->width, bytes = width * sizeof(float), gate_width = d->layers->gate.outputs;
+    float *x = count > 0 ? malloc(count * 9 * bytes + CHUNK * padded(width, DEPTH)) : NULL;
+    if (!x) return 0;
+    float *normed = x + count * width, *gates = normed + count * width, *qkv = gates + count * 4 * width;
+    for (int64_t c = 0; c < count; c++) memcpy(x + c * width, states->vector + rows[c] * width, bytes);
+    project(d, d->layers, x, count, normed, gates, qkv, (uint8_t *)(x + count * 9 * width));
+    for (int64_t c = 0; c < count; c++) {
+        float *entry = first->entries + first->count * 4 * width;
+        memcpy(entry, qkv + c * 3 * width, 3 * bytes);
+        if (d->gate_out >= 0) memcpy(entry + 3 * width, gates + c * gate_width + d->gate_out * width, bytes);
+        first->entry_of[rows[c]] = first->count++;
+    }
+    free(x);
+    return 1;
+}
+
+/* As `project` of the first layer would leave the scratch, as far as attention reads it. */
+static void recall_first_layer(const Decoder *d, const FirstLayer *first, const int64_t *rows, int64_t count,
+                               Scratch *s) {
+    const int64_t width = d->width, bytes = width * sizeof(float), gate_width = d->layers->gate.outputs;
+    for (int64_t c = 0; c < count; c++) {
+        const float *entry = first->entries + first->entry_of[rows[c]] * 4 * width;
+        memcpy(s->qkv + c * 3 * width, entry, 3 * bytes);
+        if (d->gate_out >= 0) memcpy(s->gates + c * gate_width + d->gate_out * width, entry + 3 * width, bytes);
+    }
+}
+
+FAST static void decode_chunk(const Decoder *d, const States *states, const FirstLayer *first, const int64_t *rows,
+                              int64_t count, const Cache *cache, int64_t placed, Scratch *s, float *logits,
+                              float *new_keys, float *new_values) {
     const int64_t width = d->width, bytes = width * sizeof(float);
     for (int64_t c = 0; c < count; c++) memcpy(s->x + c * width, states->vector + rows[c] * width, bytes);
+    if (first) /* the first layer sees the item without its relations */
+        recall_first_layer(d, first, rows, count, s);
+    else
+        project(d, d->layers, s->x, count, s->normed, s->gates, s->qkv, s->bytes);
     if (d->relations) {
         const Linear *out = &d->relations->out;
         for (int64_t c = 0; c < count; c++)
@@ -139,18 +172,12 @@ FAST static void decode_chunk(const Decoder *d, const States *states, const int6
     }
     for (int64_t at = 0; at < d->layer_count; at++) {
         const Layer *layer = d->layers + at;
-        if (at)
-            project(d, layer, s->x, count, s->normed, s->gates, s->qkv, s->bytes); /* the first's are in the states */
+        if (at) project(d, layer, s->x, count, s->normed, s->gates, s->qkv, s->bytes);
         for (int64_t c = 0; c < count; c++) {
-            const float *query = at ? s->qkv + c * 3 * width : states->query + rows[c] * width;
-            const float *key = at ? query + width : states->key + rows[c] * width;
-            const float *value = at ? key + width : states->value + rows[c] * width;
+            const float *query = s->qkv + c * 3 * width, *key = query + width, *value = key + width;
             float *out = s->normed + c * width;
             attend(d, layer, query, key, value, cache->keys + at * width, cache->values + at * width, placed, out);
-            if (at)
-                gate(out, s->gates + c * layer->gate.outputs, d->gate_out, width);
-            else if (d->gate_out >= 0)
-                gate(out, states->out_gate, rows[c], width);
+            gate(out, s->gates + c * layer->gate.outputs, d->gate_out, width);
             memcpy(new_keys + (c * d->layer_count + at) * width, key, bytes);
             memcpy(new_values + (c * d->layer_count + at) * width, value, bytes);
         }
@@ -168,8 +195,8 @@ FAST static void decode_chunk(const Decoder *d, const States *states, const int6
                                          (d->residual ? states->pointwise[rows[c] * d->targets + t] : 0);
 }
 
-FAST int score(const Decoder *d, const States *states, const int64_t *rows, int64_t count, const Cache *cache,
-               int64_t placed, float *logits, float *new_keys, float *new_values) {
+FAST int score(const Decoder *d, const States *states, const FirstLayer *first, const int64_t *rows, int64_t count,
+               const Cache *cache, int64_t placed, float *logits, float *new_keys, float *new_values) {
     const int64_t width = d->width, stride = d->layer_count * width;
     const Relations *r = d->relations;
     const int64_t widest = padded(d->hidden + (r ? r->out.inputs : 0) + width, DEPTH);
@@ -189,8 +216,8 @@ FAST int score(const Decoder *d, const States *states, const int64_t *rows, int6
         summarise_above(r, &s.above);
     }
     for (int64_t at = 0; at < count; at += CHUNK)
-        decode_chunk(d, states, rows + at, smaller(count - at, CHUNK), cache, placed, &s, logits + at * d->targets,
-                     new_keys + at * stride, new_values + at * stride);
+        decode_chunk(d, states, first, rows + at, smaller(count - at, CHUNK), cache, placed, &s,
+                     logits + at * d->targets, new_keys + at * stride, new_values + at * stride);
     free(s.x);
     return 1;
 }
@@ -202,8 +229,8 @@ EXPORTED int score_paths(const Decoder *d, const States *states, const int64_t *
         const int64_t slot = path * placed, at = path * count;
         const Cache own = {cache->keys + slot * stride, cache->values + slot * stride,
                            cache->pair_features + slot * d->pair_width};
-        if (!score(d, states, rows + at, count, &own, placed, logits + at * d->targets, entries->keys + at * stride,
-                   entries->values + at * stride))
+        if (!score(d, states, NULL, rows + at, count, &own, placed, logits + at * d->targets,
+                   entries->keys + at * stride, entries->values + at * stride))
             return NO_MEMORY;
     }
     return DONE;

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from cffi import FFI
 
+from slaterank.decoding.backend import ItemStates
+
 ffi = FFI()
 ffi.cdef(files(__package__).joinpath("contract.h").read_text())
 _ELEMENT_TYPES = {"float": np.float32, "double": np.float64, "int64_t": np.int64, "int8_t": np.int8}
@@ -59,6 +61,9 @@ class Memory:
         aligned: Any = array if array.flags.aligned else array.copy()
         self._kept.append(ffi.from_buffer(f"{element}[]", aligned))
         return self._kept[-1]
+
+    def states(self, states: ItemStates) -> Any:
+        return self.new("States", vector=states.vector, pair_features=states.pair_features, pointwise=states.pointwise)
 
     def of_arrays(self, kind: str, arrays: NamedTuple) -> Any:
         return self.new(kind, **arrays._asdict())

@@ -10,6 +10,7 @@
 
 #define TILE 4     /* rows that share one pass over the weights */
 #define LEVELS 127 /* of an activation */
+#define AHEAD 2048 /* bytes of weights that are prefetched. The processor's own prefetch stops at each page's end */
 #define WIDE __attribute__((target("avx512f,avx512vnni")))
 
 EXPORTED int best_kernel(void) {
@@ -47,6 +48,8 @@ FAST static void panel_avx2(const uint8_t *rows, int64_t depth, const int8_t *pa
     for (int64_t k = 0; k < depth; k += 8) {
         const __m256i *weights = (const __m256i *)(panel + k * PANEL);
         const __m256i w0 = weights[0], w1 = weights[1], w2 = weights[2], w3 = weights[3];
+        __builtin_prefetch((const char *)weights + AHEAD);
+        __builtin_prefetch((const char *)weights + AHEAD + 64);
         ACCUMULATE(0, s0, s1);
         ACCUMULATE(1, s2, s3);
         ACCUMULATE(2, s4, s5);

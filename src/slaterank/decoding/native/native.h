@@ -15,9 +15,20 @@
  * `bytes` has room for CHUNK rows of padded(inputs, 8). */
 void linear(const Linear *layer, const float *x, int64_t stride, int64_t count, float *y, int adds, uint8_t *bytes);
 
-/* decoder.c. Candidates `rows` below `placed` items -> their logits and cache entries. 0 if memory ran out. */
-int score(const Decoder *d, const States *states, const int64_t *rows, int64_t count, const Cache *cache,
-          int64_t placed, float *logits, float *new_keys, float *new_values);
+/* The first layer's query, key, value and output gate, of those candidates that have needed them so far. */
+typedef struct {
+    float *entries;    /* [count][4 width] */
+    int64_t *entry_of; /* per candidate, or below 0 */
+    int64_t count;
+} FirstLayer;
+
+/* decoder.c. Adds 1 to CHUNK candidates `rows` to `first`. 0 if memory ran out. */
+int add_first_layer(const Decoder *d, const States *states, const int64_t *rows, int64_t count, FirstLayer *first);
+
+/* decoder.c. Candidates `rows` below `placed` items -> their logits and cache entries. 0 if memory ran out.
+ * `first` has them all, or is NULL. */
+int score(const Decoder *d, const States *states, const FirstLayer *first, const int64_t *rows, int64_t count,
+          const Cache *cache, int64_t placed, float *logits, float *new_keys, float *new_values);
 
 static inline int64_t padded(int64_t size, int64_t multiple) { return (size + multiple - 1) / multiple * multiple; }
 

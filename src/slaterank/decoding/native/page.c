@@ -7,6 +7,7 @@
 #include "native.h"
 
 #define NOT_ALLOWED -DBL_MAX /* the module is compiled without infinities */
+#define FIRST_LAYER_ROWS 12   /* that share one pass over its weights */
 
 typedef struct {
     const Scorer *scorer;
@@ -16,6 +17,7 @@ typedef struct {
     double *severity, *values;
     float *average, *deviation, *pair_logits, *logits, *changes;
     uint8_t *is_free, *is_allowed;
+    FirstLayer first_layer;
 } Search;
 
 static void add_slots(Search *s, const Rule *rule, double weight) {
@@ -170,15 +172,49 @@ static int64_t count_contenders(const Search *s) {
     return smaller(padded(count, s->scorer->favourites), s->tried_count);
 }
 
+/* Of the candidates that lack their first layer, the one with the highest estimated value. Below 0 if there is none. */
+static int64_t most_promising_without_first_layer(const Search *s, const int64_t *taken, int64_t taken_count) {
+    int64_t best = -1;
+    for (int64_t c = 0; c < s->page->candidates; c++) {
+        if (!s->is_allowed[c] || s->first_layer.entry_of[c] >= 0 || (best >= 0 && s->values[c] <= s->values[best]))
+            continue;
+        int is_taken = 0;
+        for (int64_t at = 0; at < taken_count; at++) is_taken |= taken[at] == c;
+        if (!is_taken) best = c;
+    }
+    return best;
+}
+
+/* Most candidates never reach a shortlist, so the first layer is computed on demand. 0 if memory ran out. */
+static int ensure_first_layer(Search *s, const Decoder *d, const States *states, const int64_t *rows, int64_t count) {
+    for (int64_t at = 0; at < count;) {
+        int64_t batch[CHUNK], size = 0;
+        for (; at < count && size < CHUNK; at++)
+            if (s->first_layer.entry_of[rows[at]] < 0) batch[size++] = rows[at];
+        if (!size) continue;
+        while (s->is_shortlist && size < FIRST_LAYER_ROWS &&
+               (batch[size] = most_promising_without_first_layer(s, batch, size)) >= 0)
+            size++;
+        if (!add_first_layer(d, states, batch, size, &s->first_layer)) return 0;
+    }
+    return 1;
+}
+
+/* Scores the tried candidates from `start` to `stop`. 0 if memory ran out. */
+static int score_some(Search *s, const Decoder *d, const States *states, const Cache *cache, const Cache *entries,
+                      int64_t start, int64_t stop) {
+    const int64_t offset = start * d->layer_count * d->width, *rows = s->tried + start;
+    return ensure_first_layer(s, d, states, rows, stop - start) &&
+           score(d, states, &s->first_layer, rows, stop - start, cache, s->slot, s->logits + start * s->targets,
+                 entries->keys + offset, entries->values + offset);
+}
+
 /* 0 if memory ran out. */
 static int score_tried(Search *s, const Decoder *d, const States *states, const Cache *cache, const Cache *entries) {
     const int64_t first = s->is_shortlist ? smaller(s->scorer->favourites, s->tried_count) : s->tried_count;
-    const int64_t offset = first * d->layer_count * d->width;
-    if (!score(d, states, s->tried, first, cache, s->slot, s->logits, entries->keys, entries->values)) return 0;
+    if (!score_some(s, d, states, cache, entries, 0, first)) return 0;
     if (first < s->tried_count) s->tried_count = count_contenders(s);
-    return first == s->tried_count ||
-           score(d, states, s->tried + first, s->tried_count - first, cache, s->slot, s->logits + first * s->targets,
-                 entries->keys + offset, entries->values + offset);
+    return first == s->tried_count || score_some(s, d, states, cache, entries, first, s->tried_count);
 }
 
 static void update_estimates(Search *s) {
@@ -256,19 +292,21 @@ EXPORTED int fill_page(const Decoder *d, const Scorer *scorer, const States *sta
         if (form != SLOTS && form != AT_LEAST && form != AT_MOST) return UNKNOWN_FORM;
         keys += page->rules[at].key_count;
     }
-    int64_t *indexes = malloc((count + keys) * sizeof *indexes);
+    int64_t *indexes = malloc((2 * count + keys) * sizeof *indexes);
     double *doubles = malloc(2 * count * sizeof *doubles);
     float *floats = calloc(5 * cells, sizeof *floats);
     float *cached = malloc((2 * (decoded + count) * stride + decoded * d->pair_width) * sizeof *cached);
+    float *projected = malloc(4 * count * d->width * sizeof *projected);
     uint8_t *flags = malloc(2 * count);
     int is_done = 0;
-    if (indexes && doubles && floats && cached && flags) {
+    if (indexes && doubles && floats && cached && projected && flags) {
         Search s = {.scorer = scorer,
                     .page = page,
                     .targets = d->targets,
                     .has_estimates = d->residual,
                     .tried = indexes,
-                    .counts = indexes + count,
+                    .first_layer = {projected, memset(indexes + count, -1, count * sizeof *indexes), 0},
+                    .counts = indexes + 2 * count,
                     .severity = doubles,
                     .values = doubles + count,
                     .average = floats,
@@ -288,6 +326,7 @@ EXPORTED int fill_page(const Decoder *d, const Scorer *scorer, const States *sta
     free(doubles);
     free(floats);
     free(cached);
+    free(projected);
     free(flags);
     return is_done ? DONE : NO_MEMORY;
 }

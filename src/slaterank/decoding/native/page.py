@@ -71,7 +71,7 @@ class CompiledSearch:
             rules=compiled_rules,
             **filled._asdict(),
         )
-        call("fill_page", self._weights.decoder, self._scorer, memory.of_arrays("States", states), page)
+        call("fill_page", self._weights.decoder, self._scorer, memory.states(states), page)
         return filled
 
 

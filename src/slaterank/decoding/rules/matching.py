@@ -1,7 +1,8 @@
 """Which items and which pages a rule is about."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -42,7 +43,11 @@ class Selector:
         """[rows]: who has any of the values. None if surely nobody, which spares most of a policy's rules all work."""
         if not self._bounds and None not in self.wanted and self.wanted.isdisjoint(cells.values):
             return None
-        is_wanted = np.fromiter(map(self._is_within if self._bounds else self.wanted.__contains__, cells.values), bool)
+        if self._bounds:
+            numbers = np.array(list(map(as_number, cells.values)), float)
+            is_wanted = (self._bounds[0] < numbers) & (numbers < self._bounds[1])
+        else:
+            is_wanted = np.fromiter(map(self.wanted.__contains__, cells.values), bool)
         members = np.full(cells.count, None in self.wanted)
         members[cells.rows] = False
         members[cells.rows[is_wanted[cells.codes]]] = True
@@ -61,10 +66,7 @@ class Condition:
         self.selectors = {name: Selector(values, holds_ids(config, name)) for name, values in (when or {}).items()}
 
     def holds(self, context: Context) -> bool:
-        for name, selector in self.selectors.items():  # noqa: SIM110, since `all` takes three times as long
-            if not selector.holds(context[name]):
-                return False
-        return True
+        return all(selector.holds(context[name]) for name, selector in self.selectors.items())
 
 
 class BoundRule:
@@ -76,6 +78,28 @@ class BoundRule:
         self.condition = Condition(rule.when, config)
         values = rule.exclude or rule.values
         self.selector = Selector(values, holds_ids(config, rule.column)) if values else None
+
+
+class RuleIndex:
+    """Finds the rules whose `when` holds, without asking each. Most of a large policy is about other pages."""
+
+    def __init__(self, rules: Sequence[BoundRule]) -> None:
+        self._rules = rules
+        self._always_asked: list[int] = []
+        self._by_value: dict[tuple[str, str | None], list[int]] = defaultdict(list)
+        for at, rule in enumerate(rules):
+            lists = [(name, selector) for name, selector in rule.condition.selectors.items() if not selector.is_range]
+            for name, selector in lists[:1]:
+                for text in selector.wanted:
+                    self._by_value[name, text].append(at)
+            self._always_asked += [] if lists else [at]
+
+    def holding(self, context: Context) -> list[BoundRule]:
+        asked = set(self._always_asked)
+        for name, cell in context.items():
+            for text in cell or (None,):
+                asked.update(self._by_value.get((name, text), ()))
+        return [self._rules[at] for at in sorted(asked) if self._rules[at].condition.holds(context)]
 
 
 def as_number(text: str) -> float | None:

@@ -21,6 +21,7 @@ class Context:
     """What the families share while one block is encoded."""
 
     rows: CodedRows
+    numbers: np.ndarray  # coded, [numbers, rows], in the order of `Numbers`
     counts: CountTables  # label counts, and the document frequencies of terms
     periods: np.ndarray | None  # in training, each row's day or fold, whose own labels its rates leave out
     reference: np.ndarray | None  # each row's weight as a point of comparison for its page; None is 1

@@ -1,12 +1,12 @@
 """How a candidate matches a history: on raw ids, and on what the catalogue says of the history's items."""
 
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
 from slaterank.features.catalogue import UNLISTED, CodedRows, View
 from slaterank.features.derived.family import Context, DerivedField
-from slaterank.features.hashing import distinct_runs
 from slaterank.features.kernels import history_cosines, history_overlap
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.kinds.protocol import FeatureKind
@@ -25,8 +25,14 @@ class HistoryMatches:
     def __init__(self, features: FeatureSet, statistics: Statistics) -> None:
         self._item = features.item
         self._histories = features.that_are("history")
-        self._matched = [feature for feature in features.that_are(*_INPUTS) if feature.name in statistics.listed]
+        self._matched = [
+            feature for feature in features.that_are(*_INPUTS) if feature.name in statistics.catalogue_features
+        ]
         self._views = {feature.name: View.of(feature) for feature in features.declared.values()}
+        self._numbers = np.flatnonzero([feature in self._matched for feature in features.that_are("number")])
+        runs = groupby(self._matched, lambda feature: feature.nature)
+        self._runs = [(nature, [self._views[feature.name] for feature in run]) for nature, run in runs]
+        self._number_views = [view for nature, views in self._runs if nature == "number" for view in views]
         self.views: list[View] = []
         self.fields = []
         for history in self._histories:
@@ -39,29 +45,28 @@ class HistoryMatches:
         rows = context.rows
         columns = []
         for feature in self._histories:
-            hashes, of_row = distinct_runs(rows[self._views[feature.name]])
+            hashes, of_row = rows.runs(self._views[feature.name])
             history = _History(hashes, rows.find(hashes), of_row, (hashes != 0).sum(axis=1)[of_row])
             columns += history.own_inputs(rows.item_hashes)
-            columns += self._catalogue_inputs(history, rows)
+            columns += self._catalogue_inputs(history, rows, context.numbers[self._numbers])
         return columns
 
-    def _catalogue_inputs(self, history: "_History", rows: CodedRows) -> list[np.ndarray]:
+    def _catalogue_inputs(self, history: "_History", rows: CodedRows, numbers: np.ndarray) -> list[np.ndarray]:
         if rows.catalogue is None:
             return []
         of_row = history.of_row
         past = _PastItems(history, rows, self._item)
         columns = []
-        numbers = [self._views[feature.name] for feature in self._matched if feature.nature == "number"]
-        past_numbers = [np.take(*past.coded(view)) for view in numbers]
-        differences = iter(history.differences([rows[view] for view in numbers], past_numbers))
-        for feature in self._matched:
-            view = self._views[feature.name]
-            if feature.nature == "number":
-                columns.append(next(differences))
-            elif feature.nature == "vector":
-                columns.append(history_cosines(rows[view], *past.coded(view), of_row))
+        past_numbers = [table.take(entries) for table, entries in map(past.coded, self._number_views)]
+        differences = history.differences(numbers, past_numbers)
+        for nature, views in self._runs:
+            if nature == "number":
+                columns.append(differences[: len(views)].T)
+                differences = differences[len(views) :]
+            elif nature == "vector":
+                columns += [history_cosines(rows[view], *past.coded(view), of_row) for view in views]
             else:
-                columns.append(history_overlap(rows[view], *past.coded(view), of_row, history.lengths))
+                columns += [history_overlap(rows[view], *past.coded(view), of_row, history.lengths) for view in views]
         return columns
 
 
@@ -99,12 +104,12 @@ class _History:
         recency = holds / np.sqrt(1 + same.argmax(axis=1))
         return [np.log1p(self.lengths), holds, np.log1p(same.sum(axis=1)), recency]
 
-    def differences(self, numbers: list[np.ndarray], past_numbers: list[np.ndarray]) -> np.ndarray:
+    def differences(self, numbers: np.ndarray, past_numbers: list[np.ndarray]) -> np.ndarray:
         """[n, rows]: how far each number is above the mean of the history's items. All go at once, for speed."""
-        if not numbers:
+        if not past_numbers:
             return np.zeros(0)
         past = np.array(past_numbers)
         known = ~np.isnan(past)
         means = np.where(known, past, 0).sum(axis=2) / np.where(known.any(axis=2), known.sum(axis=2), np.nan)
-        differences = np.array(numbers) - means[:, self.of_row]
+        differences = numbers - means.take(self.of_row, axis=1)
         return np.where(np.isnan(differences), 0, differences)

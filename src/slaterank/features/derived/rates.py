@@ -49,7 +49,7 @@ def rate_keys(features: FeatureSet, rated: list[str], queries: list[str]) -> lis
 
 class Rates:
     def __init__(self, features: FeatureSet, statistics: Statistics) -> None:
-        self.keys = rate_keys(features, statistics.rated, statistics.queries)
+        self.keys = rate_keys(features, statistics.rate_features, statistics.query_features)
         self._priors = np.array(statistics.priors, np.float32)
         targets = len(self._priors)
         self.fields = [DerivedField("@rates", key.name, 1 + targets * (3 if key.is_pair else 1)) for key in self.keys]

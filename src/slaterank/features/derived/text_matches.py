@@ -67,8 +67,8 @@ def document_frequencies(terms: np.ndarray) -> CountTable:
 class TextMatches:
     def __init__(self, features: FeatureSet, statistics: Statistics) -> None:
         declared = features.declared
-        self._searched = [declared[name] for name in statistics.searched if name in declared]
-        self._queries = [declared[name] for name in statistics.queries if name in declared and self._searched]
+        self._searched = [declared[name] for name in statistics.searched_features if name in declared]
+        self._queries = [declared[name] for name in statistics.query_features if name in declared and self._searched]
         used = [*self._queries, *self._searched] if self._queries else []
         self._terms = {feature.name: terms_view(feature, features.folding) for feature in used}
         self._ngrams = {feature.name: ngrams_view(feature, features.folding) for feature in used}

@@ -13,6 +13,8 @@ else:
 
 find = _chosen.find
 interpolate = _chosen.interpolate
+add_row_hashes = _chosen.add_row_hashes
+read_fields = _chosen.read_fields
 to_float16 = _chosen.to_float16
 page_ranks = _chosen.page_ranks
 shared_share = _chosen.shared_share

@@ -1,9 +1,12 @@
 """The kernels of `reference.py`, through `loops.c`, which takes contiguous arrays and writes into the last."""
 
+from typing import Any
+
 import numpy as np
 from numpy import ascontiguousarray as contiguous
 
 from slaterank.features.kernels import loops  # type: ignore[attr-defined]
+from slaterank.features.kernels.reference import ReadFields
 
 
 def find(sorted_hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -12,10 +15,20 @@ def find(sorted_hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return indexes
 
 
-def interpolate(values: np.ndarray, knots: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    results = np.empty(len(values), np.float32)
-    loops.interpolate(contiguous(values, np.float64), contiguous(knots, np.float64), levels, results)
+def interpolate(values: np.ndarray, knots: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    results = np.empty(values.shape, np.float32)
+    loops.interpolate(contiguous(values, np.float64), contiguous(knots, np.float64), counts, results)
     return results
+
+
+def add_row_hashes(array: np.ndarray, columns: np.ndarray, multipliers: np.ndarray, hashes: np.ndarray) -> None:
+    loops.add_row_hashes(contiguous(array), columns, multipliers, hashes)
+
+
+def read_fields(items: list[dict[str, Any]], wanted: dict[str, int]) -> ReadFields:
+    found = ReadFields(np.full((len(wanted), len(items)), np.nan), np.ones(len(wanted), bool), set())
+    loops.read_fields(items, wanted, *found)
+    return found
 
 
 def to_float16(floats: np.ndarray) -> np.ndarray:

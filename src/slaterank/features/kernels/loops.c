@@ -47,17 +47,45 @@ int find(const Array *arguments) {
     return 1;
 }
 
+static void interpolate_lanes(const double *values, int64_t lanes, const double *knots, int64_t last, float *results) {
+    const double step = 1.0 / last;
+    int64_t starts[LANES] = {0};
+    for (int64_t left = last; left > 1; left -= left / 2)
+        for (int lane = 0; lane < lanes; lane++)
+            starts[lane] += (knots[starts[lane] + left / 2] <= values[lane]) * (left / 2);
+    for (int lane = 0; lane < lanes; lane++) {
+        const int64_t at = starts[lane];
+        const double value = values[lane], level = at * step, next_level = at + 1 < last ? (at + 1) * step : 1;
+        const double slope = (next_level - level) / (knots[at + 1] - knots[at]);
+        const double between = value <= knots[at] ? level : slope * (value - knots[at]) + level;
+        results[lane] = value >= knots[last] ? 1 : between;
+    }
+}
+
 int interpolate(const Array *arguments) {
-    const double *values = arguments[0].data, *knots = arguments[1].data, *levels = arguments[2].data;
-    const int64_t last = arguments[1].rows - 1;
-    float *results = arguments[3].data;
+    const int64_t *counts = arguments[2].data, rows = arguments[0].columns;
+    for (int64_t feature = 0; feature < arguments[0].rows; feature++) {
+        const double *values = (const double *)arguments[0].data + feature * rows;
+        const double *knots = (const double *)arguments[1].data + feature * arguments[1].columns;
+        float *results = (float *)arguments[3].data + feature * rows;
+        if (counts[feature] < 2)
+            for (int64_t row = 0; row < rows; row++) results[row] = isnan(values[row]) ? NAN : 0.5f;
+        else
+            for (int64_t row = 0; row < rows; row += LANES)
+                interpolate_lanes(values + row, smaller(rows - row, LANES), knots, counts[feature] - 1, results + row);
+    }
+    return 1;
+}
+
+int add_row_hashes(const Array *arguments) {
+    const int64_t *columns = arguments[1].data;
+    const uint64_t *multipliers = arguments[2].data;
+    uint64_t *hashes = arguments[3].data;
     for (int64_t row = 0; row < arguments[0].rows; row++) {
-        const double value = values[row];
-        int64_t at = 0;
-        for (int64_t left = last; left > 1; left -= left / 2) at += (knots[at + left / 2] <= value) * (left / 2);
-        const double slope = (levels[at + 1] - levels[at]) / (knots[at + 1] - knots[at]);
-        const double between = value <= knots[at] ? levels[at] : slope * (value - knots[at]) + levels[at];
-        results[row] = value >= knots[last] ? levels[last] : between;
+        const int32_t *bits = (const int32_t *)arguments[0].data + row * arguments[0].columns;
+        uint64_t hash = 0;
+        for (int64_t k = 0; k < arguments[1].rows; k++) hash += bits[columns[k]] * multipliers[k];
+        hashes[row] += hash;
     }
     return 1;
 }

@@ -10,4 +10,5 @@ typedef struct {
 /* Its arguments are those of its namesake in reference.py, and then the result. 0 if memory ran out. */
 typedef int Kernel(const Array *arguments);
 
-Kernel find, interpolate, to_float16, page_ranks, shared_share, mean_cosine, history_overlap, history_cosines;
+Kernel find, interpolate, add_row_hashes, to_float16;
+Kernel page_ranks, shared_share, mean_cosine, history_overlap, history_cosines;

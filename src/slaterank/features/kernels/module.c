@@ -1,5 +1,6 @@
 /* The Python module `loops`. It takes buffers itself, since ctypes costs more per call than a kernel on one request. */
 #include <Python.h>
+#include <math.h>
 
 #include "loops.h"
 
@@ -28,6 +29,60 @@ static PyObject *run(Kernel *kernel, const char *sizes, PyObject *const *objects
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* NaN for a value that is null or not finite. For one that is no number, it also clears `is_plain`. */
+static double number_of(PyObject *value, char *is_plain) {
+    if (PyFloat_CheckExact(value)) return isinf(PyFloat_AS_DOUBLE(value)) ? NAN : PyFloat_AS_DOUBLE(value);
+    if (PyLong_CheckExact(value) || PyBool_Check(value)) {
+        const double number = PyLong_AsDouble(value);
+        if (!PyErr_Occurred()) return number;
+        PyErr_Clear(); /* it is too large */
+    }
+    if (value != Py_None) *is_plain = 0;
+    return NAN;
+}
+
+/* The field that the last item had in some place. Items mostly have the very same key objects, in the same order. */
+typedef struct {
+    PyObject *name;
+    Py_ssize_t wanted_at; /* or below 0 */
+} Field;
+
+#define REMEMBERED_FIELDS 512
+
+static void read_items(PyObject *items, PyObject *wanted, double *numbers, char *are_plain, PyObject *names) {
+    Field fields[REMEMBERED_FIELDS] = {0};
+    const Py_ssize_t count = PyList_GET_SIZE(items);
+    for (Py_ssize_t row = 0; row < count; row++) {
+        PyObject *item = PyList_GET_ITEM(items, row), *name, *value;
+        for (Py_ssize_t next = 0, place = 0; PyDict_Next(item, &next, &name, &value); place++) {
+            Field *field = fields + place % REMEMBERED_FIELDS;
+            if (field->name != name) {
+                PyObject *index = PyDict_GetItemWithError(wanted, name);
+                *field = (Field){name, index ? PyLong_AsSsize_t(index) : -1};
+                if (PyErr_Occurred() || PySet_Add(names, name)) return;
+            }
+            if (field->wanted_at >= 0 && field->wanted_at < PyDict_GET_SIZE(wanted))
+                numbers[field->wanted_at * count + row] = number_of(value, are_plain + field->wanted_at);
+        }
+    }
+}
+
+/* This kernel reads Python's own objects: a list of dicts, and the wanted names. It fills the parts of `ReadFields`. */
+static PyObject *call_read_fields(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+    if (count != 5 || !PyList_Check(objects[0]) || !PyDict_Check(objects[1]))
+        return PyErr_Format(PyExc_TypeError, "Give a list, a dict, two arrays and a set.");
+    const Py_ssize_t items = PyList_GET_SIZE(objects[0]), wanted = PyDict_GET_SIZE(objects[1]);
+    Py_buffer numbers = {0}, are_plain = {0};
+    if (!PyObject_GetBuffer(objects[2], &numbers, PyBUF_CONTIG))
+        PyObject_GetBuffer(objects[3], &are_plain, PyBUF_CONTIG);
+    if (!PyErr_Occurred() && (numbers.len != wanted * items * (Py_ssize_t)sizeof(double) || are_plain.len != wanted))
+        PyErr_Format(PyExc_TypeError, "The arrays have wrong sizes.");
+    if (!PyErr_Occurred()) read_items(objects[0], objects[1], numbers.buf, are_plain.buf, objects[4]);
+    PyBuffer_Release(&numbers);
+    PyBuffer_Release(&are_plain);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 #define WRAP(kernel, sizes)                                                                                            \
     static PyObject *call_##kernel(PyObject *module, PyObject *const *objects, Py_ssize_t count) {                     \
         return run(kernel, sizes, objects, count);                                                                     \
@@ -36,6 +91,7 @@ static PyObject *run(Kernel *kernel, const char *sizes, PyObject *const *objects
 
 WRAP(find, "888")
 WRAP(interpolate, "8884")
+WRAP(add_row_hashes, "4888")
 WRAP(to_float16, "42")
 WRAP(page_ranks, "4844")
 WRAP(shared_share, "8884")
@@ -46,6 +102,8 @@ WRAP(history_cosines, "44884")
 static PyMethodDef methods[] = {
     METHOD(find),
     METHOD(interpolate),
+    METHOD(add_row_hashes),
+    METHOD(read_fields),
     METHOD(to_float16),
     METHOD(page_ranks),
     METHOD(shared_share),

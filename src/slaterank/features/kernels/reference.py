@@ -1,5 +1,8 @@
 """The kernels in NumPy. They define the results, and `loops.c` is tested against them."""
 
+from contextlib import suppress
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from slaterank.logs.pages import page_of_rows, page_starts
@@ -15,9 +18,39 @@ def find(sorted_hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return np.where(sorted_hashes[at] == wanted, at, -1)
 
 
-def interpolate(values: np.ndarray, knots: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """Linearly between two or more ascending `knots`, as float32. NaN stays NaN."""
-    return np.interp(values, knots, levels).astype(np.float32)
+def interpolate(values: np.ndarray, knots: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """[n, rows] -> float32 from 0 to 1, linearly between the first `counts` [n] of the ascending `knots` [n, ·].
+
+    With fewer than two knots it is a half. NaN stays NaN.
+    """
+    results = np.where(np.isnan(values), np.nan, 0.5).astype(np.float32)
+    for at in np.flatnonzero(counts > 1):
+        results[at] = np.interp(values[at], knots[at, : counts[at]], np.linspace(0, 1, counts[at]))
+    return results
+
+
+def add_row_hashes(array: np.ndarray, columns: np.ndarray, multipliers: np.ndarray, hashes: np.ndarray) -> None:
+    """Add a hash of some columns' bits to `hashes` [rows]. The array's elements have four bytes."""
+    hashes += np.einsum("ij,j->i", array.take(columns, axis=1).view(np.int32), multipliers)
+
+
+class ReadFields(NamedTuple):
+    numbers: np.ndarray  # [wanted, items], with NaN for a value that is absent, null or not finite
+    are_plain: np.ndarray  # [wanted]. Where some item has another kind of value, such as a text, `numbers` is void
+    names: set[str]  # of all the items' fields
+
+
+def read_fields(items: list[dict[str, Any]], wanted: dict[str, int]) -> ReadFields:
+    """Numbers are most of a large request, so they are read in one pass. `wanted` counts their names from 0."""
+    found = ReadFields(np.full((len(wanted), len(items)), np.nan), np.zeros(len(wanted), bool), set().union(*items))
+    for name, at in wanted.items():
+        given = [item.get(name) for item in items]
+        if set(map(type, given)) <= {float, int, bool, type(None)}:
+            with suppress(OverflowError):
+                found.numbers[at] = np.array(given, np.float64)
+                found.are_plain[at] = True
+    found.numbers[np.isinf(found.numbers)] = np.nan
+    return found
 
 
 def to_float16(floats: np.ndarray) -> np.ndarray:

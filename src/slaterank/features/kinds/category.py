@@ -95,7 +95,9 @@ class Category:
 
 
 def hashes_of(ids: Ids) -> np.ndarray:
-    return np.concatenate([[0], hash_ids(ids.values)]).take(ids.codes)
+    hashes = np.zeros(len(ids.values) + 1, np.int64)
+    hashes[1:] = hash_ids(ids.values)
+    return hashes.take(ids.codes)
 
 
 def create(name: str, spec: Feature, item: Category) -> list[FeatureKind]:

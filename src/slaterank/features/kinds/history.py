@@ -61,6 +61,8 @@ class History:
         return hashes_of(values)
 
     def to_inputs(self, coded: np.ndarray) -> np.ndarray:
+        if len(coded) == 1:
+            return self._item.to_inputs(coded)
         histories, of_row = distinct_runs(coded)
         return self._item.to_inputs(histories)[of_row]
 

@@ -62,9 +62,7 @@ class Number:
 
     def code(self, values: Values) -> np.ndarray:
         assert isinstance(values, np.ndarray)
-        if len(self.knots) < 2:
-            return np.where(np.isnan(values), np.nan, 0.5).astype(np.float32)
-        return interpolate(values, self.knots, self._levels)
+        return interpolate(values[None], self.knots[None], np.array([len(self.knots)]))[0]
 
     def to_inputs(self, coded: np.ndarray) -> np.ndarray:
         return coded[:, None]
@@ -86,7 +84,6 @@ class Number:
     def load(self, state: SavedState) -> None:
         self._state = state.values
         self.knots = np.array(state.values["knots"])
-        self._levels = np.linspace(0, 1, len(self.knots))
 
     def json_schema(self) -> dict[str, Any]:
         return {"type": ["number", "boolean", "string", "null"], "description": "A number, or an ISO date."}
@@ -105,15 +102,17 @@ class UpstreamRank(Number):
     def fit(self, summary: pl.DataFrame, start: WarmStart | None) -> None:
         """A warm start keeps the knots. After a launch the log holds the deep candidates that the model liked."""
         super().fit(summary, start)
-        if start and start.is_settled and isinstance(start.feature, UpstreamRank) and len(start.feature.knots) > 1:
+        if start and start.is_decided and isinstance(start.feature, UpstreamRank) and len(start.feature.knots) > 1:
             self.load(SavedState(self._state | {"knots": start.feature.knots.tolist()}))
 
     def code(self, values: Values) -> np.ndarray:
         assert isinstance(values, np.ndarray)
+        return super().code(values) + self.excess(values)
+
+    def excess(self, ranks: np.ndarray) -> np.ndarray:
         if len(self.knots) < 2:
-            return super().code(values)
-        excess = np.log(np.maximum(self.depth_of(values) / self.depth_of(self.knots[-1]), 1))
-        return super().code(values) + excess.astype(np.float32)
+            return np.zeros(1, np.float32)
+        return np.log(np.maximum(self.depth_of(ranks) / self.depth_of(self.knots[-1]), 1)).astype(np.float32)
 
     def depth_of(self, ranks: Any) -> Any:
         """The rank, counted from 1."""

@@ -44,7 +44,7 @@ class WarmStart:
     feature: Any
     decay: float  # what its statistics still count for
     recounted: bool  # some of the new pages are among those that it has counted
-    is_settled: bool = True  # what that model decided about its inputs stands; false for one of an earlier format
+    is_decided: bool = True  # that model has decided how to use the feature, and that stands
 
 
 @dataclass

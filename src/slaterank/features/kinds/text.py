@@ -1,5 +1,6 @@
 """Queries, titles and descriptions. Their words are embedded like tags. With `model`, a vector is a second feature."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,8 @@ from slaterank.io.cells import to_text
 from slaterank.io.columns import Column
 from slaterank.io.notation import Notation
 from slaterank.logs.guess.sample import NAMES_A_QUERY, words
+
+log = logging.getLogger(__name__)
 
 VECTOR_SUFFIX = "@vector"
 
@@ -88,6 +91,11 @@ class TextVector(TextColumn):
         is_same = start is not None and start.feature.spec.model == self.spec.model
         self.model = start.feature.model if start and is_same else TextModel.fetch(self.spec.model)
         recipe = self.model.recipe
+        if recipe.is_assumed:
+            log.warning(
+                f"The earlier model embeds '{self.column.name}' with a pooling that may not be that of"
+                f" {self.spec.model}, and its weights depend on it. To use the right one, train once without --from."
+            )
         is_query = NAMES_A_QUERY.fullmatch(words(self.column.name))
         usual = recipe.query_prompt if is_query else recipe.document_prompt
         self.prompt = usual if self.spec.prompt is None else self.spec.prompt
@@ -111,7 +119,7 @@ class TextVector(TextColumn):
 
     def load(self, state: SavedState) -> None:
         self.model = TextModel.shared(state.files)
-        self.prompt = state.values.get("prompt", "")
+        self.prompt = state.values["prompt"]
 
 
 def _cast(series: pl.Series, column: Column, notation: Notation) -> pl.Series:

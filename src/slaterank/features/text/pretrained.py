@@ -45,7 +45,7 @@ class TextModel:
 
     def __init__(self, files: Mapping[str, Buffer]) -> None:
         self.files = files
-        self.recipe = _recipe_of(files)
+        self.recipe = Recipe.model_validate_json(bytes(files[RECIPE]))
         self._encoder = Bert(arrays_of(files[WEIGHTS]), json.loads(bytes(files[SETTINGS])), self.recipe.activation)
         self._dense = arrays_of(files[DENSE]) if DENSE in files else {}
         self.width = self._pooled(np.ones((1, 1, self._encoder.width), np.float32)).shape[1]
@@ -118,11 +118,3 @@ class TextModel:
     def _truncated(self, ids: list[int]) -> list[int]:
         """The closing token stays."""
         return ids if len(ids) <= self.recipe.max_tokens else [*ids[: self.recipe.max_tokens - 1], ids[-1]]
-
-
-def _recipe_of(files: Mapping[str, Buffer]) -> Recipe:
-    """Models and prepared folders of format 2 have none, and were pooled by one key of another file."""
-    if RECIPE in files:
-        return Recipe.model_validate_json(bytes(files[RECIPE]))
-    uses_first_token = json.loads(bytes(files.get("pooling.json", b"{}"))).get("pooling_mode_cls_token")
-    return Recipe(pooling=["cls"]) if uses_first_token else Recipe()

@@ -37,6 +37,7 @@ Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", 
 class Recipe(BaseModel):
     """The defaults are what a model without a recipe was run with."""
 
+    is_assumed: bool = False  # and not read from the model's own files
     pooling: list[Pooling] = ["mean"]
     steps: list[Literal["Normalize", "Tanh", "Identity", "ReLU"]] = []  # a Dense module goes by its activation
     activation: str = "gelu"

@@ -1,14 +1,18 @@
 """All that is particular to earlier formats. The rest of the package knows only the current one."""
 
+import logging
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from slaterank.config import Config, changed
 from slaterank.features.encoder import Encoder
 from slaterank.features.text.terms import FOLDING
 from slaterank.io.arrays import Buffer
 from slaterank.model.migrations import v1, v2, v3
+from slaterank.model.migrations.encoders import upgrade_encoder_files
 from slaterank.model.ranker import Ranker
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -20,7 +24,7 @@ def upgrade_files(version: int, files: Mapping[str, Buffer]) -> Mapping[str, Buf
     if version <= 2:
         files = v2.upgrade_files(files)
     if version <= 3:
-        files = v3.upgrade_files(files)
+        files = upgrade_encoder_files(v3.upgrade_files(files))
     return files
 
 
@@ -42,20 +46,34 @@ def upgrade_checkpoint(progress: dict[str, Any], tensors: dict[str, T]) -> tuple
     return progress, tensors
 
 
-def config_to_resume(config: Config, was_residual: bool) -> Config:
+class ResumedRun(Protocol):
+    first_format: int  # that the run began in, which fixes its network
+    residual: bool
+
+
+def config_to_resume(run: ResumedRun, config: Config) -> Config:
     """A config of format 1 has no `model.residual`, and meant the form without it."""
-    return config if "residual" in config.model.model_fields_set else changed(config, model={"residual": was_residual})
+    return config if "residual" in config.model.model_fields_set else changed(config, model={"residual": run.residual})
 
 
-def encoder_to_resume(first_format: int, encoder: Encoder, tensors: Mapping[str, Any]) -> Encoder:
+def encoder_to_resume(run: ResumedRun, encoder: Encoder, tensors: Mapping[str, Any]) -> Encoder:
     """The encoder with the inputs that a run had, which began in that format."""
     statistics = encoder.statistics
-    if first_format <= 2:
+    if run.first_format <= 2:
         statistics = v2.checkpoint_statistics(statistics, tensors)
-    if first_format <= 1:
-        statistics = statistics.model_copy(update={"likened": []})  # it had no likeness inputs
+    if run.first_format <= 1:
+        statistics = statistics.model_copy(update={"likeness_features": []})  # it had no likeness inputs
     return encoder.changed(encoder.config, statistics)
 
 
-def folding_to_resume(first_format: int) -> int:
-    return 1 if first_format <= 2 else FOLDING
+def folding_to_resume(run: ResumedRun) -> int:
+    return 1 if run.first_format <= 2 else FOLDING
+
+
+def warn_of_first_warm_start(start: Ranker) -> None:
+    """Models of formats 1 and 2 have not recorded what they decided about their inputs."""
+    if not start.encoder.statistics.decided_features:
+        log.warning(
+            "The earlier model is of an earlier release. This run decides on its inputs once more, and gives it"
+            " the prior on the upstream rank, so its pages may differ more than on other days."
+        )

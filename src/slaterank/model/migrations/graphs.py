@@ -1,32 +1,55 @@
 """The graphs of an earlier format's export, as a backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 
 import numpy as np
 
 from slaterank.decoding.backend import Backend, ItemStates, KVCache
+from slaterank.decoding.item_graphs import ItemGraphs
 from slaterank.decoding.onnx_backend import Graph, OnnxBackend, input_widths
 from slaterank.decoding.scorer import PositionBias
+from slaterank.errors import ModelError
 from slaterank.features.layout import Inputs, Layout
 from slaterank.io.arrays import Buffer
+from slaterank.model.parts import Export
 
 _DOMINANT = 1e8
 
 
 def earlier_backend(
-    version: int,
-    layout: Layout,
-    graphs: Mapping[str, Buffer],
-    int8: bool,
-    bias: PositionBias | None,
-    threads: int | None,
-) -> tuple[Backend, PositionBias | None]:
-    """And the position bias that goes with it."""
-    if version == 1:
+    layout: Layout, export: Export, int8: bool, bias: PositionBias | None, threads: int | None
+) -> tuple[Backend | None, PositionBias | None]:
+    """And the position bias that goes with it. There is no backend for graphs of the current format."""
+    graphs = export.graphs
+    if "encode" in graphs:
         packed = PackedGraphs(layout, graphs, int8, threads)
         return packed, packed.position_bias
+    if "states" not in graphs:
+        return None, bias
+    item_tower = (_tower_of_format_2 if "embed" in graphs else _tower_of_format_3)(layout, export, threads)
+    return OnnxBackend(layout, item_tower, None, Graph(graphs["step"], threads), int8), bias
 
-    # Format 2 has the id tables inside `embed`, whose results go to `states`.
+
+def check_quantisable(export: Export) -> None:
+    if export.graphs.keys() & {"encode", "embed"}:
+        raise ModelError("This export is of release 0.2 or earlier. For --int8, export the trained folder again.")
+
+
+def _tower_of_format_3(layout: Layout, export: Export, threads: int | None) -> Callable[[Inputs], ItemStates]:
+    """Scope went by group, so a page field's ids were looked up for every row unless its whole group was the page's."""
+    mixed_groups = {field.group for field, scope in layout.scopes.items() if scope != "page"}
+    by_row = {field.name for field in layout.fields_of("page") if field.group in mixed_groups}
+    layout = copy(layout)
+    by_row_lookups = {name: layout.lookups[name]._replace(per_page=False) for name in by_row & layout.lookups.keys()}
+    layout.lookups = layout.lookups | by_row_lookups
+    catalogue = Graph(export.graphs["catalogue"], threads) if "catalogue" in export.graphs else None
+    return ItemGraphs(layout, Graph(export.graphs["states"], threads), catalogue, export.tables)
+
+
+def _tower_of_format_2(layout: Layout, export: Export, threads: int | None) -> Callable[[Inputs], ItemStates]:
+    """It has the id tables inside `embed`, whose results go to `states`."""
+    graphs = export.graphs
     embed = Graph(graphs["embed"], threads)
     embed.check_widths(input_widths(layout))
     states = Graph(graphs["states"], threads)
@@ -35,7 +58,7 @@ def earlier_backend(
         embedded = dict(zip(("row", "pair_features", "rank_logits"), embed(inputs._asdict()), strict=True))
         return ItemStates(*states(embedded))
 
-    return OnnxBackend(layout, item_tower, Graph(graphs["step"], threads), int8), bias
+    return item_tower
 
 
 class PackedGraphs:

@@ -17,7 +17,6 @@ from slaterank.features.hashing import hash_ids
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.layout import MISSING_NUMBER, Inputs, Layout
 from slaterank.features.saving import COUNTS, FEATURES, ITEMS
-from slaterank.features.statistics import Statistics
 from slaterank.io.arrays import Arrays, Buffer, arrays_of, arrays_to_bytes, table_of, table_to_bytes
 
 T = TypeVar("T")
@@ -33,9 +32,8 @@ def upgrade_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
     if state["shape"] != _shape(config):
         raise ModelError("config.yaml has been changed in its labels, groups or model. Only `rank` may be edited.")
     upgraded = {name: data for name, data in files.items() if name.endswith(".onnx") or name == ITEMS}
-    record = state["record"] | ({} if "weights.safetensors" in files else {"graph_format": 1})
     upgraded["config.yaml"] = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False).encode()
-    upgraded["state.json"] = json.dumps({"network_digest": "", "record": record}).encode()
+    upgraded["state.json"] = json.dumps({"network_digest": "", "record": state["record"]}).encode()
     return upgraded | _encoder_files(config, state["statistics"], files) | _training_files(files)
 
 
@@ -92,7 +90,7 @@ def _encoder_files(config: Config, old: dict[str, Any], files: Mapping[str, Buff
         entries[name]["values"] = {"knots": knots, "points": knots, "weights": [rows / len(knots) for _ in knots]}
     for name, centre in old["centres"].items():
         entries[name]["values"] = {"centre": centre, "scale": old["scales"][name]}
-    statistics = {key: value for key, value in old.items() if key in Statistics.model_fields} | {"rated": list(counts)}
+    statistics = old | {"rated": list(counts)}
     upgraded[FEATURES] = json.dumps({"statistics": statistics, "features": entries}).encode()
     return upgraded | {COUNTS: arrays_to_bytes(tables_to_arrays(counts))}
 

@@ -24,7 +24,6 @@ def upgrade_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
         raise ModelError("config.yaml has been changed in its labels, groups or model. Only `rank` may be edited.")
     state["network_digest"] = ""
     if "embed.onnx" in files:
-        state["record"]["graph_format"] = 2
         upgraded.pop("shown.onnx", None)
     upgraded["state.json"] = json.dumps(state).encode()
 
