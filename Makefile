@@ -6,7 +6,7 @@ PYTEST := pytest -q -rfEs -n 2 --dist loadfile --no-loadscope-reorder
 
 VENV ?= .venv-serve
 
-.PHONY: demo install-serve test test-slow test-quick test-sanitized test-lowest lint bench-setup
+.PHONY: demo install-serve test test-slow test-quick test-sanitized test-lowest lint bench
 
 demo: .venv/.base
 	$(BIN)/slaterank demo
@@ -53,8 +53,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-setup: .venv/.base
-	$(INSTALL) -e ".[bench]"
+# Every figure in the docs. DATA holds ranklens/ and msrd/. ONLY names some cases, such as ONLY=speed.
+bench: .venv/.bench .tools
+	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m benchmarks $(ONLY)
 
 # The tests use Redis and Prometheus if they are on the PATH or here. Otherwise they skip what needs them, and say so.
 .tools:
@@ -70,4 +71,8 @@ bench-setup: .venv/.base
 
 .venv/.dev: .venv/.base
 	$(INSTALL) -e ".[dev]"
+	touch $@
+
+.venv/.bench: .venv/.base
+	$(INSTALL) -e ".[bench]"
 	touch $@

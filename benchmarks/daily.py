@@ -1,12 +1,14 @@
-"""The daily loop in simulated shops, by true GMV: against swapping every model in, under faults, and over 90 nights.
+"""The daily loop in simulated shops, by true GMV: against swapping every model in, the trees, and under faults.
 
 Half of the shoppers get the model's pages, which `rank` builds. Versions are not exported, which only saves time.
 """
 
 import shutil
-import time
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,20 +16,33 @@ import numpy as np
 import polars as pl
 
 import slaterank as sr
-from benchmarks.common import HELD_OUT_SEEDS, RUNS, kept, over_seeds, run_parts, shop, table
+from benchmarks.common import HELD_OUT_SEEDS, shop
+from benchmarks.results import RUNS, Case, Tables, alone, kept, over_seeds, table
+from benchmarks.shop_trees import TreePeers
+from benchmarks.trees import Grid
 from slaterank import clock
+from slaterank.config import resolve
 from slaterank.deployment import deploying, versions
-from slaterank.simulation import days, tables
+from slaterank.preparation.prepare import prepare
+from slaterank.preparation.sources import Sources
+from slaterank.simulation import days
+from slaterank.simulation.tables import traffic
 from slaterank.simulation.truth import Truth, world_of
 from slaterank.simulation.world import World
+from slaterank.training.rank_prior import estimate_prior
+from slaterank.workers import Workers
 
 FIRST_DAY = 14  # of the loop. The days before it are the training log's
 LOOP_DAYS = 10
 _LOG_PAGES = 20_000
 _LAG = 2  # a day's orders may come on the next one, so the night after that learns it
 _BROKEN_DAY = FIRST_DAY + 2
-_JUDGED_PAGES = 300, 1_500  # on each day, and on the last
-_TINY_PAGES = 100
+DAYS = range(FIRST_DAY, FIRST_DAY + LOOP_DAYS + 1)
+TREE_DAYS = DAYS[::5]  # on which the trees are trained anew and judged
+PAGES_A_DAY = 5_000
+_SMALL_DAY = 700
+_JUDGED_PAGES = 500, 1_500  # on each day, and on the last
+_TREE_GRID = Grid(depths=(3, 5), leaf_rows=(500,), rate=0.1)
 
 
 @contextmanager
@@ -41,21 +56,28 @@ def _simulated_time(folder: Path) -> Iterator[Callable[[int], object]]:
         yield lambda day: set_time(days.night_of(day))
 
 
-def first_model(preset: str, seed: int, pages: int = _LOG_PAGES) -> tuple[World, Path]:
-    folder = shop(pages, FIRST_DAY, preset, 0, seed)
-    if not (model := folder / "first").exists():
-        sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}"])).save(model)
+def first_model(seed: int) -> tuple[World, Path]:
+    folder = shop(_LOG_PAGES, FIRST_DAY, "marketplace", 0, seed)
+    with alone(model := folder / "first"):
+        if not model.exists():
+            sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}"])).save(model)
     return world_of(folder), model
 
 
-def true_gain(world: World, model: sr.Model, day: int) -> float:
-    """Over the live order, on that day's requests."""
-    pages = _JUDGED_PAGES[day == FIRST_DAY + LOOP_DAYS]
-    offers = tables.traffic(world, np.random.default_rng([9, day]), day, pages, "judged", logged=False)
-    truth = Truth(world, offers)
-    live = truth.expected(truth.on_page(offers, "upstream_rank"), "upstream_rank")["gmv"]
-    own = truth.expected(truth.on_page(model.rank(offers, world.size.page, shortlist=days.SHORTLIST)))["gmv"]
-    return float(own.mean() / live.mean() - 1)
+class _Day:
+    """Fresh requests of one day, and what pages truly earn on them over the live order."""
+
+    def __init__(self, world: World, day: int) -> None:
+        pages = _JUDGED_PAGES[day == DAYS[-1]]
+        self.offers = traffic(world, np.random.default_rng([9, day]), day, pages, "judged", logged=False)
+        self._truth = Truth(world, self.offers)
+        self._live = self._truth.expected(self._truth.on_page(self.offers, "upstream_rank"), "upstream_rank")["gmv"]
+
+    def gain(self, pages: pl.DataFrame) -> float:
+        return float(self._truth.expected(self._truth.on_page(pages))["gmv"].mean() / self._live.mean() - 1)
+
+    def gain_of(self, model: sr.Model) -> float:
+        return self.gain(model.rank(self.offers, self._truth.page_size, shortlist=days.SHORTLIST))
 
 
 def _folder(*case: object) -> Path:
@@ -63,76 +85,74 @@ def _folder(*case: object) -> Path:
 
 
 @kept
-def daily_loop(preset: str, pages: int, seed: int) -> dict[str, list]:
+def daily_loop(pages: int, seed: int) -> dict[str, list]:
     """Each day's gain, and each night's outcome. It keeps a copy from before the night that takes `_BROKEN_DAY`."""
-    world, first = first_model(preset, seed)
-    folder = _folder(preset, pages, seed)
-    for own in (folder, saved := _folder(preset, pages, seed, "saved")):
-        shutil.rmtree(own, ignore_errors=True)
+    world, first = first_model(seed)
+    folder = _folder(pages, seed)
+    for earlier in (folder, saved := _folder(pages, seed, "saved")):
+        shutil.rmtree(earlier, ignore_errors=True)
     found: dict[str, list] = {"gains": [], "nights": [], "days": []}
     with _simulated_time(folder) as set_night:
         set_night(FIRST_DAY)
         sr.deploy(first, folder)
-        for day in range(FIRST_DAY, FIRST_DAY + LOOP_DAYS + 1):
+        for day in DAYS:
             set_night(day)
             if day == _BROKEN_DAY + _LAG:
                 shutil.copytree(folder, saved)
             night = sr.daily(folder)
             found["nights"] += [[night["outcome"], *night["gate"][:1]]] * (night["outcome"] != "up to date")
-            found["days"] += [[own["day"], own["outcome"], own["reason"]] for own in night["days"]]
+            found["days"] += [[taken["day"], taken["outcome"], taken["reason"]] for taken in night["days"]]
             model = sr.load(folder)
-            found["gains"].append(true_gain(world, model, day))
+            is_judged = pages == PAGES_A_DAY or day == DAYS[-1]
+            found["gains"].append(_Day(world, day).gain_of(model) if is_judged else None)
             if day < FIRST_DAY + LOOP_DAYS:
                 days.visit(world, model, day, pages).write(folder)
     return found
 
 
 @kept
-def swapping_loop(preset: str, pages: int, seed: int) -> list[float]:
-    """Every night's warm start goes live, with no gate. It learns from the true labels, with the same lag."""
-    world, first = first_model(preset, seed)
-    model = sr.load(first)
+def peers(seed: int) -> dict[str, list[float]]:
+    """In the swapping loop every night's warm start goes live, with no gate. It learns from the true labels.
+
+    The trees are trained anew on the first log and on all the days that this loop has learned, with its position bias.
+    """
+    world, first = first_model(seed)
+    model = stale = sr.load(first)
     config = sr.Config.load(first / "config.yaml", ["columns.shuffled=shuffled", "data.train=null", "data.valid=null"])
+    learned = [pl.read_parquet(first.parent / "train").with_columns(shuffled=False)]
     logs = {}
-    gains = []
-    for day in range(FIRST_DAY, FIRST_DAY + LOOP_DAYS + 1):
+    found = defaultdict(list)
+    for day in DAYS:
         if day - _LAG in logs:
-            model = sr.train(config, logs.pop(day - _LAG), start=model)
-        gains.append(true_gain(world, model, day))
-        if day + _LAG <= FIRST_DAY + LOOP_DAYS:
-            logs[day] = days.visit(world, model, day, pages).rows
-    return gains
+            learned.append(logs.pop(day - _LAG))
+            model = sr.train(config, learned[-1], start=model)
+        judge = _Day(world, day)
+        found["never retrained"].append(judge.gain_of(stale))
+        if day in TREE_DAYS:
+            for name, gain in _tree_gains(world, model, config, learned, judge).items():
+                found[name].append(gain)
+        if day + _LAG in DAYS:
+            logs[day] = days.visit(world, model, day, PAGES_A_DAY).rows
+    return found | {"every model swapped in": [judge.gain_of(model)]}
 
 
-@kept
-def never_retrained(preset: str, seed: int) -> float:
-    world, first = first_model(preset, seed)
-    return true_gain(world, sr.load(first), FIRST_DAY + LOOP_DAYS)
-
-
-def loop_row(preset: str, pages: int, seeds: Sequence[int], swaps: bool = True) -> list[str]:
-    runs = [daily_loop(preset, pages, seed) for seed in seeds]
-    nights = [night[0] for run in runs for night in run["nights"]]
-    set_aside = sum(day[1] == "set aside" for run in runs for day in run["days"])
-    return [
-        f"`{preset}`, {pages:,} pages a day",
-        str(len(seeds)),
-        over_seeds([never_retrained(preset, seed) for seed in seeds]),
-        over_seeds([swapping_loop(preset, pages, seed)[-1] for seed in seeds]) if swaps else "",
-        over_seeds([run["gains"][-1] for run in runs]),
-        f"{nights.count('held back')} of {len(nights)}",
-        str(set_aside),
-    ]
-
-
-def loop() -> None:
-    header = ["shop", "seeds", "never retrained", "every model swapped in", "`daily`", "held back", "days set aside"]
-    cases = [
-        ("marketplace", 5_000, HELD_OUT_SEEDS),
-        ("marketplace", 700, HELD_OUT_SEEDS, False),
-        ("ragged", 5_000, HELD_OUT_SEEDS[:1], False),
-    ]
-    table("True GMV over the live order, after ten days", header, (loop_row(*case) for case in cases))
+def _tree_gains(
+    world: World, model: sr.Model, config: sr.Config, learned: list[pl.DataFrame], judge: _Day
+) -> dict[str, float]:
+    """A tenth of the pages of all days validate, so that the trees learn from the latest days too."""
+    log = pl.concat([rows.select(learned[0].columns) for rows in learned], how="vertical_relaxed")
+    validates = pl.col("page_id").rank("dense") % 10 == 0
+    config = resolve(config)
+    sources = Sources.of(config, log.filter(~validates), log.filter(validates))
+    with tempfile.TemporaryDirectory() as folder:
+        data = prepare(config, sources, Path(folder), Workers())
+        prior = estimate_prior(data.encoder, data.reader.examples(data.valid_chunks()).lengths, None)
+        encoder = data.encoder.changed(config, data.encoder.statistics.model_copy(update={"rank_prior": prior}))
+        trees = TreePeers(world, data, encoder, model.internal.position_bias.examination, world.seed)
+        requests = trees.requests(judge.offers)
+        variants = trees.peers(with_context=False, grid=_TREE_GRID)
+        best = max(judge.gain(requests.pages(requests.logits(peer))) for _, peer in variants)
+        return {"best trees": best, "LambdaMART": judge.gain(trees.lambdamart(requests))}
 
 
 def _edit(files: Iterator[Path], change: Callable[[pl.DataFrame], pl.DataFrame]) -> None:
@@ -158,7 +178,7 @@ def _of_pages(**columns: pl.Expr) -> Callable[[Path, str], None]:
 
 _FAULTS: dict[str, Callable[[Path, str], None]] = {
     "80% of the orders lost": lambda folder, day: _edit(
-        folder.glob(f"events/order/*/of-{day}.*"), lambda own: own[::5]
+        folder.glob(f"events/order/*/of-{day}.*"), lambda orders: orders[::5]
     ),
     "bots that double the clicks": _add_bots,
     "prices in cents": _of_pages(price=100 * pl.col("price")),
@@ -167,10 +187,11 @@ _FAULTS: dict[str, Callable[[Path, str], None]] = {
 }
 
 
-def faults(seed: int = HELD_OUT_SEEDS[0]) -> None:
+@kept
+def faults(seed: int) -> list[list[str]]:
     """Each branches from one saved night."""
-    daily_loop("marketplace", 5_000, seed)
-    saved = _folder("marketplace", 5_000, seed, "saved")
+    daily_loop(PAGES_A_DAY, seed)
+    saved = _folder(PAGES_A_DAY, seed, "saved")
     folder = _folder("broken")
     day = days.day_name(_BROKEN_DAY)
     sample = pl.read_parquet(saved / "served" / day)[:1_200]
@@ -195,33 +216,49 @@ def faults(seed: int = HELD_OUT_SEEDS[0]) -> None:
         shutil.copy(saved / "config.yaml", config)
         sr.daily(folder)
         is_as_sound = sr.predict(folder, sample).equals(sound)
-        return [name, str(night["exit_code"]), str(night["live"] == before), str(is_as_sound), message]
+        outcome = {5: "set the day aside", 3: "held the model back"}.get(night["exit_code"], "nothing")
+        return [name, outcome, *("yes" if holds else "no" for holds in (night["live"] == before, is_as_sound)), message]
 
     with _simulated_time(folder) as set_night:
         set_night(_BROKEN_DAY + _LAG)
         branch()
         sr.daily(folder)
         sound = sr.predict(folder, sample)
-        header = ["fault", "exit code", "the live version stays", "repaired, it is as if sound", "message"]
-        table("Faults", header, map(row, _FAULTS))
+        return [row(name) for name in _FAULTS]
 
 
-def long_run(seed: int = HELD_OUT_SEEDS[0]) -> None:
-    world, first = first_model("marketplace", seed, 2_000)
-    shutil.rmtree(folder := _folder("long"), ignore_errors=True)
-    seconds = []
-    with _simulated_time(folder) as set_night:
-        set_night(FIRST_DAY)
-        sr.deploy(first, folder)
-        for day in range(FIRST_DAY, FIRST_DAY + 92):
-            days.visit(world, None, day, _TINY_PAGES).write(folder)
-            set_night(day + 1)
-            start = time.process_time()
-            sr.daily(folder)
-            seconds.append(time.process_time() - start)
-    early, late = (np.median(seconds[night - 3 : night + 2]) for night in (35, 90))
-    print(f"\nThe 90th night takes {late / early:.2f} times as long as the 35th, as medians of five nights each.")
+def cases() -> list[Case]:
+    measures = (partial(daily_loop, PAGES_A_DAY), peers, partial(daily_loop, _SMALL_DAY))
+    loops = [partial(measure, seed) for measure in measures for seed in HELD_OUT_SEEDS]
+    return [*loops, partial(faults, HELD_OUT_SEEDS[0])]
 
 
-if __name__ == "__main__":
-    run_parts(__doc__, loop, faults, long_run)
+def gains_by_day(name: str) -> np.ndarray:
+    """[seeds, days]"""
+    if name == "daily":
+        return np.array([daily_loop(PAGES_A_DAY, seed)["gains"] for seed in HELD_OUT_SEEDS])
+    return np.array([peers(seed)[name] for seed in HELD_OUT_SEEDS])
+
+
+def _loop_row(pages: int) -> list[str]:
+    runs = [daily_loop(pages, seed) for seed in HELD_OUT_SEEDS]
+    nights = [night[0] for run in runs for night in run["nights"]]
+    set_aside = sum(day[1] == "set aside" for run in runs for day in run["days"])
+    gains = over_seeds([run["gains"][-1] for run in runs])
+    return [
+        f"**`daily`,** with {pages:,} pages a day",
+        gains,
+        f"{nights.count('held back')} of {len(nights)}",
+        set_aside,
+    ]
+
+
+def tables() -> Tables:
+    names = ("every model swapped in", "never retrained", "best trees", "LambdaMART")
+    rows = [_loop_row(PAGES_A_DAY), *([name, over_seeds(gains_by_day(name)[:, -1]), "", ""] for name in names)]
+    header = ["", "true GMV over the live order, on the last day", "models held back", "days set aside"]
+    of_faults = ["fault", "what `daily` did", "the live version stayed", "once repaired, as if never broken"]
+    return {
+        "loop": table(header, [*rows, _loop_row(_SMALL_DAY)]),
+        "faults": table(of_faults, (row[:-1] for row in faults(HELD_OUT_SEEDS[0]))),
+    }

@@ -7,7 +7,8 @@ from itertools import islice
 import torch
 
 import slaterank as sr
-from benchmarks.common import prepared, run_parts, shop, table
+from benchmarks.common import prepared, shop
+from benchmarks.results import table
 from slaterank.training.processes import process_group
 from slaterank.training.run import new_trainer
 
@@ -41,9 +42,7 @@ def _speed(device: str, batch_size: int) -> list[str]:
 
 def speed() -> None:
     cases = [(device, size) for device in _DEVICES for size in _BATCH_SIZES[: 1 if device == "cpu" else None]]
-    table(
-        "The `reference` preset", ["device", "batch", "rows a second", "waits a step"], (_speed(*own) for own in cases)
-    )
+    print(table(["device", "batch", "rows a second", "waits a step"], (_speed(*case) for case in cases)), end="\n\n")
 
 
 def quality() -> None:
@@ -51,8 +50,9 @@ def quality() -> None:
         figures = sr.train(shop(16_000, 20) / "config.yaml", device=device).internal.record.validation
         return [device, *(f"{figure:.4f}" for figure in figures.values())]
 
-    table("The `shop` preset's validation pages", ["device", "log loss", "AUC", "NDCG@10"], map(row, _DEVICES))
+    print(table(["device", "validation log loss", "AUC", "NDCG@10"], map(row, _DEVICES)))
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, speed, quality)
+    speed()
+    quality()

@@ -1,6 +1,7 @@
 """The lift estimate against the truth of the simulated shops."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from unittest.mock import patch
@@ -9,22 +10,22 @@ import numpy as np
 import polars as pl
 
 import slaterank as sr
-from benchmarks.common import HELD_OUT_SEEDS, run_parts, shop, table
-from slaterank.config import changed
+from benchmarks.common import HELD_OUT_SEEDS, shop
+from benchmarks.results import Case, Tables, kept, table
 from slaterank.evaluation import evaluate
 from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.sums import interval
 from slaterank.model.ranker import Ranker
-from slaterank.model.storing import with_config
-from slaterank.simulation import tables
+from slaterank.simulation.tables import traffic
 from slaterank.simulation.truth import Truth, world_of
 
 _TRAINING_PAGES = 8_000
 _DAYS = 8
 _LOG_PAGES = 12_000
-_LOGS = 30
+_LOGS = 20
+_PRESETS = ("no-context", "rare-no-context", "cascade", "strong-bias", "complements", "choosing", "forced-choice")
 _SHUFFLED = 0.5
-_MEASURES = {"order": "orders", "gmv": "gmv", "margin": "margin"}  # and their names in the shop's truth
+_MEASURES = {"order": "orders", "gmv": "gmv"}  # and their names in the shop's truth
 
 
 def _model(preset: str, seed: int = HELD_OUT_SEEDS[0]) -> tuple[Path, sr.Model]:
@@ -36,13 +37,13 @@ def _model(preset: str, seed: int = HELD_OUT_SEEDS[0]) -> tuple[Path, sr.Model]:
 def redrawn(ranker: Ranker, log: pl.DataFrame, truth: Truth, question: evaluate.Question) -> Iterator[Evaluation]:
     """Endless evaluations of the same pages, each with its labels drawn anew. The models' scores are kept."""
     judge = evaluate.judge_pages
-    kept = {}
+    judged = {}
 
     def judge_once(job, pages):
         key = pages.frame[0, 0]
-        if key not in kept:
-            kept[key] = judge(job, pages)
-        return kept[key]
+        if key not in judged:
+            judged[key] = judge(job, pages)
+        return judged[key]
 
     for draw in count():
         labelled = truth.outcomes(log, np.random.default_rng([10, draw]), "position")
@@ -57,30 +58,39 @@ def true_lifts(folder: Path, ranker: Ranker, log: pl.DataFrame) -> dict[str, flo
     truth = Truth(folder, live)
     before = truth.expected(live, "position")
     after = truth.expected(sr.Model(ranker).rank(live))
-    after["gmv"], before["gmv"] = (own.get("revenue", own["gmv"]) for own in (after, before))
-    return {name: after[own].sum() / before[own].sum() - 1 for name, own in _MEASURES.items() if own in before}
+    after["gmv"], before["gmv"] = (earned.get("revenue", earned["gmv"]) for earned in (after, before))
+    return {name: after[true].sum() / before[true].sum() - 1 for name, true in _MEASURES.items()}
 
 
-def errors(preset: str, competition: float | str, seed: int = HELD_OUT_SEEDS[0]) -> Iterator[list[str]]:
-    folder, model = _model(preset, seed)
-    ranker = with_config(model.internal, changed(model.config, rank={"competition": competition}))
+@kept
+def errors(preset: str) -> list[list[str]]:
+    folder, model = _model(preset)
+    ranker = model.internal
     shuffled, pages = (1, _LOG_PAGES // 2) if preset == "forced-choice" else (_SHUFFLED, _LOG_PAGES)
-    log = tables.traffic(world_of(folder), np.random.default_rng(9), _DAYS, pages, "l", True, shuffled)
+    log = traffic(world_of(folder), np.random.default_rng(9), _DAYS, pages, "l", True, shuffled)
     found = list(islice(redrawn(ranker, log, Truth(folder, log), evaluate.Question(shuffled="shuffled")), _LOGS))
+    rows = []
     for name, true in true_lifts(folder, ranker, log).items():
-        value, low, high = np.array([interval(own.model[name, "lift", "all"]) for own in found]).T
+        value, low, high = np.array([interval(each.model[name, "lift", "all"]) for each in found]).T
         miss = np.maximum(low - true, true - high)
         figures = [f"{true:+.1%}", f"{100 * (value.mean() - true):+.1f}", f"{100 * (high - low).mean():.1f}"]
-        case = preset if competition else f"{preset}, with no charge"
-        yield [case, name, *figures, f"{(miss <= 1e-9).mean():.0%}", f"{(miss <= 0.02).mean():.0%}"]
+        covered = [f"{(miss <= 1e-9).mean():.0%}", f"{(miss <= 0.02).mean():.0%}"]
+        rows.append(["" if rows else f"`{preset}`", {"order": "orders", "gmv": "GMV"}[name], *figures, *covered])
+    return rows
 
 
-def coverage() -> None:
-    presets = ("no-context", "rare-no-context", "cascade", "choosing", "forced-choice", "returns", "strong-bias")
-    cases = [*((preset, "auto") for preset in (*presets, "complements")), ("choosing", 0.0), ("forced-choice", 0.0)]
-    header = ["shop", "measure", "true lift", "bias, points", "width, points", "covered", "to within 2 points"]
-    table(f"{_LOGS} logs each, with 6,000 shuffled pages", header, (row for case in cases for row in errors(*case)))
+def cases() -> list[Case]:
+    return [partial(errors, preset) for preset in _PRESETS]
 
 
-if __name__ == "__main__":
-    run_parts(__doc__, coverage)
+def tables() -> Tables:
+    header = [
+        "shop",
+        "measure",
+        "true lift",
+        "bias, in points",
+        "interval's width",
+        "covers the truth",
+        "within 2 points",
+    ]
+    return {"lift": table(header, (row for preset in _PRESETS for row in errors(preset)))}

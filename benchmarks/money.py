@@ -1,120 +1,95 @@
-"""By true money: what the charge for competition, the learned revenue and a weight on margin earn."""
+"""By true money: wrong prices, the learned revenue, and a weight on margin."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import polars as pl
 
 import slaterank as sr
-from benchmarks.common import HELD_OUT_SEEDS, Judge, kept, over_seeds, prepared, run_parts, shop, table
-from benchmarks.quality_shops import DAYS, PAGES
-from benchmarks.shop_trees import Logits, Requests, TreePeers
-from slaterank.config import changed
-from slaterank.decoding.competition import FLOOR, ROUNDS
-from slaterank.model.storing import with_config
+from benchmarks.common import HELD_OUT_SEEDS, SHORTLIST, Judge, shop, with_rank
+from benchmarks.results import Case, Tables, kept, over_seeds, table
+from benchmarks.shops import DAYS, PAGES
+from slaterank.decoding.revenue import RevenueFactors
 
-_CHARGE_SEEDS = range(HELD_OUT_SEEDS[0], HELD_OUT_SEEDS[0] + 5)
-_CHARGE_PAGES = 20_000
-_SHUFFLED = 0.3  # of those, which makes 6,000
-_SETTINGS = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+_KEYS = ["page_id", "item_id"]
+_LUXURY = 6  # times its neighbours' price
+_LUXURY_ITEMS = 10
 
 
-def _with_rank(model: sr.Model, **keys: object) -> sr.Model:
-    return sr.Model(with_config(model.internal, changed(model.config, rank=keys)))
+def _without_evidence(model: sr.Model) -> sr.Model:
+    return sr.Model(replace(model.internal, price_evidence={}))
 
 
-def _charged_amounts(requests: Requests, logits: Logits, theta: np.ndarray, competition: float) -> np.ndarray:
-    """Our charge, on the trees' own probabilities."""
-    prices = requests.prices
-    rates = np.exp(-np.logaddexp(0, -logits(np.zeros((len(prices), 0), int))).sum(axis=2)) * requests.real
-    attention = theta.take(np.arange(requests.truth.page_size), mode="clip")
-    amounts = prices
-    for _ in range(ROUNDS):
-        page = np.argsort(-rates * amounts, axis=1)[:, : len(attention)]
-        orders = np.take_along_axis(rates, page, 1) * attention
-        per_order = (orders * np.take_along_axis(prices, page, 1)).sum(axis=1) / orders.sum(axis=1)
-        amounts = np.maximum(prices - competition * per_order[:, None], FLOOR * prices)
-    return amounts
+def _top_three_share(model: sr.Model, candidates: pl.DataFrame, marked: pl.DataFrame) -> float:
+    return len(model.rank(candidates, 3, shortlist=SHORTLIST).join(marked, _KEYS, "semi")) / len(marked)
 
 
 @kept
-def charge_gains(preset: str, seed: int) -> dict[str, float]:
-    folder = shop(_CHARGE_PAGES, DAYS, preset, _SHUFFLED, seed)
-    judge = Judge(folder)
-    data = prepared(folder / "config.yaml")
-    model = sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}"]), prepared=data.workspace.place)
-    auto = _with_rank(model, competition="auto")
-    by_setting = [judge.gain_of(_with_rank(model, competition=setting)) for setting in _SETTINGS]
-    found = {
-        "λ": auto.internal.competition,
-        "none": by_setting[0],
-        "auto": judge.gain_of(auto),
-        "best": max(by_setting),
-        "orders": (1 + judge.gain_of(auto, "orders")) / (1 + judge.gain_of(model, "orders")) - 1,
+def wrong_price_shares(seed: int) -> dict[str, list[float]]:
+    """Each with the evidence, and without it. Ten best sellers get six times their price, in the log too."""
+    folder = shop(PAGES, DAYS, "wide-prices", 0, seed)
+    log = pl.read_parquet(folder / "train")
+    best_sellers = log.group_by("item_id").agg(pl.sum("order")).sort("order", "item_id")["item_id"][-_LUXURY_ITEMS:]
+    is_luxury = pl.col("item_id").is_in(best_sellers.implode())
+    price = pl.col("price")
+    luxury_price = pl.when(is_luxury).then(_LUXURY * price.median().over("page_id")).otherwise(price)
+    config = sr.Config.load(folder / "config.yaml", [f"train.seed={seed}", "data.valid=null"])
+    model = sr.train(config, log.with_columns(price=luxury_price))
+    models = model, _without_evidence(model)
+
+    candidates = pl.read_parquet(folder / "candidates.parquet").with_columns(price=luxury_price)
+    worst = model.rank(candidates, shortlist=SHORTLIST).group_by("page_id").agg(pl.col("item_id").last(), is_worst=True)
+    marked = candidates.join(worst, _KEYS, "left", maintain_order="left")
+    dearer = pl.Series(np.random.default_rng(0).choice([3, 7, 20], len(marked)))
+    wrong_prices = {
+        "of 9999": pl.lit(9_999.0),
+        "in cents": 100 * price,
+        "of 3 to 20 times its page's median": price.median().over("page_id") * dearer,
     }
-    if preset == "choosing":
-        trees = TreePeers(folder, data, model.internal, seed)
-        _, peer = next(trees.peers(with_context=False))
-        requests = trees.requests(judge.candidates)
-        logits = requests.logits(peer)
-        amounts = _charged_amounts(requests, logits, peer.bias.examination, found["λ"])
-        found["trees"] = judge.gains(requests.pages(logits))["gmv"]
-        found["charged trees"] = judge.gains(requests.pages(logits, amounts=amounts))["gmv"]
+    found = {}
+    for name, wrong in wrong_prices.items():
+        changed = marked.with_columns(price=pl.when("is_worst").then(wrong).otherwise(price))
+        found[f"the worst item, with a price {name}"] = [_top_three_share(each, changed, worst) for each in models]
+    luxury = candidates.filter(is_luxury)
+    found["an item that sells at six times its page's median"] = [
+        _top_three_share(each, candidates, luxury) for each in models
+    ]
     return found
-
-
-def charge(seeds: Sequence[int] = _CHARGE_SEEDS) -> None:
-    def row(preset: str) -> list[str]:
-        results = [charge_gains(preset, seed) for seed in seeds]
-        mean = {name: np.mean([own[name] for own in results]) for name in results[0]}
-        names = ("none", "auto", "best", "orders", "trees", "charged trees")
-        figures = [f"{mean[name]:+.1%}" if name in mean else "" for name in names]
-        return [preset, over_seeds([own["λ"] for own in results], "{:.2f}"), *figures]
-
-    header = ["shop", "λ of auto", "no charge", "auto", "best setting", "auto's orders", "trees", "charged trees"]
-    table("True GMV over the live order", header, map(row, ("choosing", "no-context", "shop")))
-
-
-@kept
-def one_order_gains(preset: str, seed: int) -> dict[str, float]:
-    folder = shop(PAGES, DAYS, preset, 0, seed)
-    judge = Judge(folder)
-    model = sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}"]))
-    by_setting = [judge.gain_of(_with_rank(model, competition=setting)) for setting in _SETTINGS]
-    found = {"none": by_setting[0], "auto": judge.gain_of(model), "best": max(by_setting)}
-    return found | {"exclusivity": model.internal.exclusivity}
-
-
-def one_order(seeds: Sequence[int] = HELD_OUT_SEEDS) -> None:
-    def row(preset: str) -> list[str]:
-        results = [one_order_gains(preset, seed) for seed in seeds]
-        figures = [over_seeds([own[name] for own in results]) for name in ("none", "auto", "best")]
-        return [preset, over_seeds([own["exclusivity"] for own in results], "{:.2f}"), *figures]
-
-    header = ["shop", "exclusivity", "no charge", "auto", "best setting"]
-    table("True GMV over the live order, without shuffles", header, map(row, ("pick-one", "no-context")))
 
 
 @kept
 def money_gains(seed: int) -> dict[str, dict[str, float]]:
     folder = shop(PAGES, DAYS, "returns", 0.05, seed)
+    model = sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}"]))
+    models = {
+        "the price": sr.Model(replace(model.internal, revenue=RevenueFactors())),
+        "`columns.revenue`": model,
+        "that, and a weight of 3 on margin": with_rank(model, value={"gmv": 1, "margin": 3}),
+        "`columns.revenue`, with every price believed": _without_evidence(model),
+    }
     judge = Judge(folder)
-    plain, named = (
-        sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}", *more]))
-        for more in (["columns.revenue=null"], [])
-    )
-    weighted = _with_rank(named, value={"gmv": 1, "margin": 3})
-    models = {"the price": plain, "columns.revenue": named, "and a weight of 3 on margin": weighted}
-    return {name: judge.gains(model.rank(judge.candidates, judge.truth.page_size)) for name, model in models.items()}
+    return {name: judge.gains_of(each) for name, each in models.items()}
 
 
-def revenue(seeds: Sequence[int] = HELD_OUT_SEEDS) -> None:
-    results = [money_gains(seed) for seed in seeds]
-    rows = [
-        [name, *(over_seeds([own[name][measure] for own in results]) for measure in ("revenue", "margin"))]
-        for name in results[0]
+def cases() -> list[Case]:
+    return [partial(measure, seed) for seed in HELD_OUT_SEEDS for measure in (wrong_price_shares, money_gains)]
+
+
+def tables() -> Tables:
+    shares = [wrong_price_shares(seed) for seed in HELD_OUT_SEEDS]
+    gains = [money_gains(seed) for seed in HELD_OUT_SEEDS]
+    price_rows = [
+        [name, *(over_seeds([of_seed[name][at] for of_seed in shares], "{:.1%}") for at in (0, 1))]
+        for name in shares[0]
     ]
-    table("True money over the live order, in `returns`", ["pages by", "net revenue", "margin"], rows)
-
-
-if __name__ == "__main__":
-    run_parts(__doc__, charge, one_order, revenue)
+    money_rows = [
+        [name, *(over_seeds([of_seed[name][measure] for of_seed in gains]) for measure in ("revenue", "margin"))]
+        for name in gains[0]
+    ]
+    return {
+        "prices": table(
+            ["pages on which it is in the top three", "slaterank", "if every price is believed"], price_rows
+        ),
+        "revenue": table(["pages built by", "true net revenue over the live order", "true margin"], money_rows),
+    }

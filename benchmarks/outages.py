@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 from unittest.mock import patch
@@ -22,7 +23,8 @@ from moto.server import DomainDispatcherApplication, ThreadedMotoServer
 
 import slaterank as sr
 from benchmarks import speed
-from benchmarks.common import RUNS, post, post_json, run_parts, server, table
+from benchmarks.common import post, post_json, server
+from benchmarks.results import RUNS, Case, Tables, kept, table
 from benchmarks.scale import measured
 from benchmarks.store import redis_server
 from slaterank.io.storage import locate
@@ -92,7 +94,8 @@ _REDIS_FAILURES: dict[str, Callable[[str, int], object]] = {
 }
 
 
-def redis_fails() -> None:
+@kept
+def redis_fails() -> list[list[object]]:
     """The best items are recalled one by one, by `push` and through another server in turn."""
     model = speed.models()["int8"]
 
@@ -118,16 +121,16 @@ def redis_fails() -> None:
                 time.sleep(4)
         short = sum(len(page.answer.get("items", ())) < _PAGE_SIZE for page in pages)
         late = sum(
-            any(page.asked_at > recalled_at.get(own["item_id"], np.inf) + 1 for own in page.answer["items"])
+            any(page.asked_at > recalled_at.get(item["item_id"], np.inf) + 1 for item in page.answer["items"])
             for page in pages
         )
         return [failure, len(pages), sum("store" in page.answer for page in pages), short, late]
 
-    header = ["Redis is", "pages", "without the store", "not full", "with an item recalled a second before"]
-    table("Redis fails", header, map(row, _REDIS_FAILURES))
+    return [row(failure) for failure in _REDIS_FAILURES]
 
 
-def s3_fails() -> None:
+@kept
+def s3_fails() -> str:
     """A minute of errors, and then `kill -9` under load. A second server finishes the journal."""
     is_failing = threading.Event()
     answer = DomainDispatcherApplication.__call__
@@ -164,13 +167,11 @@ def s3_fails() -> None:
     s3.stop()
     page_ids = set(logged_pages["page_id"])
     lost = [killed_at - page.asked_at for page in pages if page.answer["page_id"] not in page_ids]
-    print(
-        f"\nOf {len(pages):,} pages, {len(lost)} were lost, the earliest {max(lost, default=0):.2f} s before the kill."
-    )
-    print(f"Of {len(events):,} acknowledged events, {len(set(events) - set(logged_events['event_id']))} were lost.")
-    print(
-        f"Logged twice: {logged_pages['page_id', 'item_id'].is_duplicated().sum()} rows, and"
-        f" {logged_events['event_id'].is_duplicated().sum()} events."
+    twice = logged_pages["page_id", "item_id"].is_duplicated().sum() + logged_events["event_id"].is_duplicated().sum()
+    return (
+        f"Of {len(pages):,} pages, {len(lost)} were lost, the earliest {max(lost, default=0):.2f} s before the kill."
+        f" Of {len(events):,} acknowledged events, {len(set(events) - set(logged_events['event_id']))} were lost."
+        f" {twice} rows were logged twice."
     )
 
 
@@ -179,7 +180,8 @@ def _logged(folder: str) -> pl.DataFrame:
     return pl.concat([pl.read_parquet(file.read_bytes()) for file in files], how="diagonal_relaxed")
 
 
-def large_push() -> None:
+@kept
+def large_push() -> str:
     vectors = np.random.default_rng(0).normal(size=(100_000, 1_536)).astype(np.float32)
     file = RUNS / "large-vectors.parquet"
     pl.DataFrame({"item_id": range(len(vectors)), "embedding": vectors}).write_parquet(file, row_group_size=2_000)
@@ -190,12 +192,14 @@ def large_push() -> None:
     ):
         took, _ = measured("push", url, "--items", file)
     without = sum("store" in page.answer for page in pages)
-    print(
-        f"\nIn the {took:.0f} s of a push of 100,000 vectors, {without} of {len(pages):,} pages were built"
-        " without the store."
-    )
     file.unlink()
+    return f"It took {took:.0f} s, in which {without} of {len(pages):,} pages were built without the store."
 
 
-if __name__ == "__main__":
-    run_parts(__doc__, redis_fails, s3_fails, large_push)
+def cases() -> list[Case]:
+    return [partial(redis_fails), partial(s3_fails), partial(large_push)]
+
+
+def tables() -> Tables:
+    header = ["Redis is", "pages", "without the store", "not full", "with an item recalled a second before"]
+    return {"redis-fails": table(header, redis_fails()), "s3-fails": s3_fails(), "large-push": large_push()}

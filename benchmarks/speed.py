@@ -1,39 +1,59 @@
 """The time to build one page, on one thread, beside LightGBM's time to score its candidates."""
 
+import hashlib
 import http.client
 import json
+import resource
 import subprocess
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import lightgbm as lgb
 import numpy as np
 import polars as pl
 import torch
+import yaml
 
 import slaterank as sr
-from benchmarks.common import COMMAND, RUNS, as_request, paired, post, run_parts, seconds, server, shop, table, true_gmv
-from slaterank.config import changed
+from benchmarks import real_logs, release, shops
+from benchmarks.common import (
+    COMMAND,
+    HELD_OUT_SEEDS,
+    SHORTLIST,
+    as_request,
+    paired,
+    post,
+    seconds,
+    server,
+    serving,
+    shop,
+)
+from benchmarks.results import RUNS, Case, Tables, alone, kept, table
 from slaterank.features.block import RequestReader
 from slaterank.features.encoder import Encoded
+from slaterank.features.numbers import Numbers
 from slaterank.io.notation import Notation
 from slaterank.model.export import export
 from slaterank.model.ranker import Ranker
-from slaterank.model.storing import with_config
 from slaterank.nn.inputs import DeviceInputs
 from slaterank.nn.network import ItemStates
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 from slaterank.simulation.truth import Truth
 
-SHORTLIST = 12
+TREES = "LightGBM's scores alone, with 500 trees of 63 leaves"
+OURS = "**slaterank, over HTTP**"
+TREE_SERVER = "a plain server of those trees, over HTTP"
 PAGE_SIZE = 20
-_PAGES = 6_000
+_PAGES = 3_000
 _DAYS = 10
 _REQUESTS = 20
-_TURNS = 100
+_TURNS = 200
+_RUNS = 3
 _SENT_NUMBERS = 50
 _FOUR_RULES = [
     {"column": "category", "at_most": 2, "within": 4},
@@ -43,20 +63,36 @@ _FOUR_RULES = [
 ]
 
 
-def models(preset: str = "reference", pages: int = _PAGES) -> dict[str, Path]:
+def reference_shop() -> Path:
+    return shop(_PAGES, _DAYS, "reference")
+
+
+def models() -> dict[str, Path]:
     """One model, trained for an epoch and exported. They are made once."""
-    paths = {name: RUNS / f"{preset}-{name}" for name in ("torch", "exact", "int8")}
-    if not paths["int8"].exists():
-        model = sr.train(sr.Config.load(shop(pages, _DAYS, preset) / "config.yaml", ["train.epochs=1"]))
-        exact = export(model.internal)
-        for path, ranker in zip(paths.values(), (model.internal, exact, export(exact, int8=True)), strict=True):
-            sr.Model(ranker).save(path)
+    paths = {name: RUNS / f"reference-{name}" for name in ("torch", "exact", "int8")}
+    with alone(paths["int8"]):
+        if not paths["int8"].exists():
+            model = sr.train(sr.Config.load(reference_shop() / "config.yaml", ["train.epochs=1"]))
+            exact = export(model.internal)
+            for path, ranker in zip(paths.values(), (model.internal, exact, export(exact, int8=True)), strict=True):
+                sr.Model(ranker).save(path)
     return paths
 
 
+@kept
+def released_model() -> str:
+    """The same model, as the last release trains and exports it."""
+    trained, exported = RUNS / "released-torch", RUNS / "released-int8"
+    train = ["train", reference_shop() / "config.yaml", "--set=train.epochs=1", "--out", trained]
+    for arguments in (train, ["export", trained, "--int8", "--out", exported]):
+        subprocess.run([*COMMAND, *arguments], env=release.environment(), check=True, capture_output=True)
+    return exported.name
+
+
+@cache
 def requests(every_input: bool = False) -> list[dict]:
     """The reference request: the context, and 50 numbers per item. The other inputs come from the catalogue."""
-    folder = shop(_PAGES, _DAYS, "reference")
+    folder = reference_shop()
     offers, items = (pl.read_parquet(folder / f"{name}.parquet") for name in ("candidates", "items"))
     pages = offers.join(items, "item_id", maintain_order="left").partition_by("page_id")[:_REQUESTS]
     varying = [series.name for series in pages[0] if series.dtype.is_numeric() and series.n_unique() > 1]
@@ -98,24 +134,45 @@ def answering(settings: Settings, bodies: list[dict]) -> Callable[[int], object]
     return lambda at: service.reply(data[at])
 
 
-def forest(ranker: Ranker, trees: int = 500, leaves: int = 63) -> Callable[[int], object]:
-    """On the same candidates' inputs, which it gets already encoded."""
-    log = pl.read_parquet(shop(_PAGES, _DAYS, "reference") / "valid.parquet").head(10_000)
-    pages = (as_request(page, 1, page.columns) for page in log.partition_by("page_id"))
-    x = np.vstack([np.hstack(encode(ranker, page).inputs) for page in pages])
-    options = {"objective": "binary", "num_leaves": leaves, "learning_rate": 0.02, "feature_fraction": 0.1}
-    options |= {"num_threads": 1, "verbose": -1}
-    if not (file := RUNS / f"reference-forest-{trees}.txt").exists():
-        lgb.train(options, lgb.Dataset(x, log["click"].to_numpy()), trees).save_model(file)
-    booster = lgb.Booster(model_file=file)
-    arrays = [np.hstack(encode(ranker, own).inputs) for own in requests()]
-    return lambda at: booster.predict(arrays[at], num_threads=1)
+def tree_inputs(ranker: Ranker, request: dict) -> np.ndarray:
+    """slaterank's own, with the numbers as they were sent."""
+    encoded = encode(ranker, request)
+    return np.hstack([encoded.given_numbers.T, *encoded.inputs[1:]])
+
+
+@kept
+def forests() -> dict[str, str]:
+    """Their files, with the large one compiled by lleaves, and the catalogue of the tree server."""
+    ranker = sr.load(models()["int8"]).internal
+    log = pl.read_parquet(reference_shop() / "train").head(10_000)
+    items = pl.read_parquet(reference_shop() / "items.parquet").sort("item_id")
+    pages = log.join(items, "item_id", maintain_order="left").partition_by("page_id")
+    x = np.vstack([tree_inputs(ranker, as_request(page, 1, page.columns)) for page in pages])
+    options = {"objective": "binary", "learning_rate": 0.02, "feature_fraction": 0.1, "num_threads": 1, "verbose": -1}
+    files = {name: str(RUNS / f"forest-{name}") for name in ("large", "small", "catalogue.npz")}
+    for name, trees, leaves in (("large", 500, 63), ("small", 150, 15)):
+        dataset = lgb.Dataset(x, log["click"].to_numpy())
+        lgb.train(options | {"num_leaves": leaves}, dataset, trees).save_model(files[name])
+    listed = [{"context": {}, "items": part[["item_id"]].to_dicts()} for part in items.iter_slices(100)]
+    inputs = np.vstack([tree_inputs(ranker, request) for request in listed])
+    np.savez(files["catalogue.npz"], inputs=inputs, names=list(Numbers(ranker.encoder.features).index))
+    _compiled(files["large"])
+    return files
+
+
+def _compiled(forest: str) -> Callable[[np.ndarray], np.ndarray]:
+    """Compiling takes minutes, so the result outlasts a change to our source."""
+    import lleaves
+
+    model = lleaves.Model(forest)
+    model.compile(cache=RUNS.with_name(f"lleaves-{hashlib.sha256(Path(forest).read_bytes()).hexdigest()[:12]}.o"))
+    return partial(model.predict, n_jobs=1)
 
 
 def with_rules(request: dict) -> dict:
     marks = [{"in_stock": at % 20 > 0, "is_new": at % 10 == 1, "sponsored": at % 10 == 2} for at in range(100)]
     return request | {
-        "items": [item | own for item, own in zip(request["items"], marks, strict=True)],
+        "items": [item | mark for item, mark in zip(request["items"], marks, strict=True)],
         "rules": _FOUR_RULES,
     }
 
@@ -126,146 +183,139 @@ def over_http(port: int, bodies: list[dict]) -> Callable[[int], object]:
     return lambda at: post(connection, data[at])
 
 
-def latency() -> None:
-    paths = models()
-    reference = requests()
-    fast = Settings(paths["int8"], shortlist=SHORTLIST)
-    eager = sr.load(paths["torch"]).internal
-    with server(paths["int8"], "--shortlist", str(SHORTLIST)) as (port, _):
-        works = {
-            "LightGBM's scores alone": forest(eager),
-            "the same, for a forest of 150 × 15 leaves": forest(eager, 150, 15),
-            f"int8, shortlist {SHORTLIST}, over HTTP": over_http(port, reference),
-            "the same, without HTTP": answering(fast, reference),
-            "the same, with four rules": answering(fast, list(map(with_rules, reference))),
-            "the same, with every input in the request": answering(fast, requests(every_input=True)),
-        }
-        ms = milliseconds(works, 3 * _TURNS)
-    slow = {
-        "int8, no shortlist": answering(Settings(paths["int8"]), reference),
-        "float32, no shortlist: exact": answering(Settings(paths["exact"]), reference),
+@kept
+def latency(run: int) -> dict[str, float]:
+    fast = Settings(models()["int8"], shortlist=SHORTLIST)
+    files = forests()
+    ranker = sr.load(fast.model).internal
+    arrays = [tree_inputs(ranker, request) for request in requests()]
+    large, small = (lgb.Booster(model_file=files[name]) for name in ("large", "small"))
+    compiled = _compiled(files["large"])
+    shortlist = f"--shortlist={SHORTLIST}"
+    tree_server = [sys.executable, "-m", "benchmarks.tree_server", files["large"], files["catalogue.npz"]]
+    servers = {
+        OURS: server(fast.model, shortlist),
+        f"slaterank {release.VERSION}, over HTTP": server(
+            RUNS / released_model(), shortlist, env=release.environment()
+        ),
+        TREE_SERVER: serving(tree_server),
     }
-    ms |= milliseconds(slow, 20)
-    ms |= milliseconds({"PyTorch, no cache": lambda at: uncached(eager, encode(eager, reference[at]))}, 2)
-    rows = [(name, f"{took:.1f}", f"{took / next(iter(ms.values())):.2f}×") for name, took in ms.items()]
-    backend = sr.load(paths["int8"]).internal.scorer.backend.name
-    table(f"100 candidates into 20 slots, with {backend}", ["", "ms", "of LightGBM's"], rows)
+    works = {
+        TREES: lambda at: large.predict(arrays[at], num_threads=1),
+        "the same trees, compiled by lleaves": lambda at: compiled(arrays[at]),
+        "LightGBM's scores alone, with 150 trees of 15 leaves": lambda at: small.predict(arrays[at], num_threads=1),
+    }
+    with ExitStack() as stack:
+        ports = {name: stack.enter_context(started)[0] for name, started in servers.items()}
+        return milliseconds(works | {name: over_http(port, requests()) for name, port in ports.items()})
 
 
-def policy_file(recalled: Iterable[int] = range(10**6, 10**6 + 10_000)) -> Path:
+def policy_file() -> Path:
     """A recall of 10,000 ids, and 200 rules, of which three apply to a request."""
     elsewhere = [
         {"column": "brand", "exclude": [f"brand-{at}"], "when": {"surface": [f"surface-{at}"]}} for at in range(197)
     ]
-    rules = [{"column": "item_id", "exclude": list(recalled)}, *elsewhere]
+    rules = [{"column": "item_id", "exclude": list(range(10**6, 10**6 + 10_000))}, *elsewhere]
     rules += [{"column": "rating", "exclude": {"below": 2}}, {"column": "brand", "values": ["brand-1"], "boost": 1.2}]
-    (new := RUNS / "policy.new").write_text(json.dumps({"rules": rules}))
-    return new.replace(RUNS / "policy.yaml")
+    (file := RUNS / "policy.yaml").write_text(json.dumps({"rules": rules}))
+    return file
 
 
-def additions() -> None:
-    fast = Settings(models()["int8"], shortlist=SHORTLIST)
-    ranker = sr.load(fast.model).internal
-    sr.Model(with_config(ranker, changed(ranker.config, rank={"competition": 0.5}))).save(charged := RUNS / "charged")
-    settings = {
-        "nothing": fast,
-        "rank.competition: 0.5": replace(fast, model=charged),
-        "a policy of 200 rules and 10,000 ids": replace(fast, policy=policy_file()),
-    }
-    ms = milliseconds({name: answering(own, requests()) for name, own in settings.items()}, 9 * _TURNS)
-    rows = [(name, f"{took:.2f}", f"{took / ms['nothing'] - 1:+.1%}") for name, took in ms.items()]
-    table("The reference request", ["with", "ms", "longer"], rows)
-
-
-def evaluating() -> None:
-    """With a stock rule, paid slots and a cap per seller."""
-    model = models("shop", 20_000)["torch"]
-    log = pl.read_parquet(shop(20_000, _DAYS) / "test.parquet").head(18_000)
-    marks = np.random.default_rng(0).random(len(log))
-    log.with_columns(in_stock=marks > 0.05, sponsored=marks > 0.9).write_parquet(file := RUNS / "marked.parquet")
-    rules = [_FOUR_RULES[1], _FOUR_RULES[3], {"column": "shop_id", "at_most": 2, "within": 8}]
-    (policy := RUNS / "three-rules.yaml").write_text(json.dumps({"rules": rules}))
-    command = [*COMMAND, "evaluate", model, file]
-    works = {
-        name: lambda _, flags=flags: subprocess.run([*command, *flags], check=True, capture_output=True)
-        for name, flags in {"no rules": [], "three rules": ["--policy", policy]}.items()
-    }
-    table(
-        "`evaluate` on 18,000 rows",
-        ["", "s"],
-        [(name, f"{ms / 1000:.1f}") for name, ms in milliseconds(works, 3).items()],
-    )
-
-
-def hard_rules() -> None:
-    """The largest request, with as many rules as it may have, which cannot all be met."""
+@kept
+def variants() -> dict[str, float]:
+    """Each one's time over that of the reference request, without HTTP. Each takes turns with that alone."""
+    paths = models()
+    fast = Settings(paths["int8"], shortlist=SHORTLIST)
+    eager = sr.load(paths["torch"]).internal
     rng = np.random.default_rng(0)
     columns = [f"c{at}" for at in range(16)]
     items = [{"item_id": at, "price": 9, **{name: int(rng.integers(12)) for name in columns}} for at in range(1_000)]
-    plain = {"items": items, "page_size": 1_000}
-    ruled = plain | {"rules": [{"column": name, "at_most": 1, "within": 3} for name in columns]}
-    fast = Settings(models()["int8"], shortlist=SHORTLIST)
-    works = {name: answering(fast, [body] * 3) for name, body in {"no rules": plain, "16 rules": ruled}.items()}
-    table(
-        "1,000 candidates into 1,000 slots",
-        ["", "ms"],
-        [(name, f"{ms:,.0f}") for name, ms in milliseconds(works, 3).items()],
+    largest = {"items": items, "page_size": 1_000}
+    hardest = largest | {"rules": [{"column": name, "at_most": 1, "within": 3} for name in columns]}
+    works = {
+        "four rules in the request": (answering(fast, list(map(with_rules, requests()))), _TURNS),
+        "a policy of 200 rules and 10,000 ids": (
+            answering(replace(fast, policy=policy_file()), requests()),
+            3 * _TURNS,
+        ),
+        "every input in the request": (answering(fast, requests(every_input=True)), _TURNS),
+        "int8, with no shortlist": (answering(Settings(paths["int8"]), requests()), 40),
+        "float32, with no shortlist: the exact page": (answering(Settings(paths["exact"]), requests()), 40),
+        "PyTorch, with no KV cache": (lambda at: uncached(eager, encode(eager, requests()[at])), 3),
+        "1,000 candidates into 1,000 slots": (answering(fast, [largest] * 5), 5),
+        "the same, with 16 rules that cannot all be met": (answering(fast, [hardest] * 3), 3),
+    }
+    reference = answering(fast, requests())
+    milliseconds({"warming up": reference}, _REQUESTS)
+    times = {name: milliseconds({"plain": reference, name: work}, turns) for name, (work, turns) in works.items()}
+    return {name: ms[name] / ms["plain"] for name, ms in times.items()}
+
+
+@kept
+def fast_path_loss() -> str:
+    """True GMV with int8 and the shortlist, against the exact page's."""
+    candidates = pl.read_parquet(reference_shop() / "candidates.parquet")
+    truth = Truth(reference_shop(), candidates)
+    exact, fast = (
+        truth.expected(sr.load(models()[name]).rank(candidates, PAGE_SIZE, shortlist=shortlist))["gmv"]
+        for name, shortlist in (("exact", 0), ("int8", SHORTLIST))
     )
+    return paired((fast - exact) / exact.mean(), form="{:+.2%}")
 
 
-def quality() -> None:
+@kept
+def training_seconds(log: str, version: str) -> dict[str, float]:
+    """The processor time of `slaterank train`, on one config, and its validation NDCG."""
+    if log == "shop":
+        config = shop(shops.PAGES, shops.DAYS, "shop", 0, HELD_OUT_SEEDS[0]) / "config.yaml"
+    else:  # as `init` writes it, but for a section that the last release does not know
+        raw = yaml.safe_load(real_logs.config_of(log).read_text())
+        (config := RUNS / f"{log}-{version}.yaml").write_text(
+            yaml.safe_dump({key: raw[key] for key in raw if key != "events"}, sort_keys=False)
+        )
+    out = RUNS / f"timed-{log}-{version}"
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    env = release.environment() if version == release.VERSION else None
+    subprocess.run([*COMMAND, "train", config, "--out", out], env=env, check=True, capture_output=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    record = sr.load(out).internal.record
+    took = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return {"seconds": took, "epochs": len(record.rounds), "ndcg": record.validation["ndcg@10"]}
+
+
+_TRAININGS = [(log, version) for log in ("ranklens", "shop") for version in (release.VERSION, "now")]
+
+
+def preparations() -> list[Case]:
+    trainings = [partial(training_seconds, *case) for case in _TRAININGS]
+    return [partial(forests), partial(released_model), *trainings, partial(fast_path_loss)]
+
+
+def cases() -> list[Case]:
+    return [*(partial(latency, run) for run in range(_RUNS)), partial(variants)]
+
+
+def ratios(name: str) -> list[float]:
+    return [latency(run)[name] / latency(run)[TREES] for run in range(_RUNS)]
+
+
+def _training_row(log: str, name: str) -> list[str]:
+    old, new = (training_seconds(log, version) for version in (release.VERSION, "now"))
+    cells = [f"{run['seconds']:.0f} s, {run['epochs']} epochs, {run['ndcg']:.4f}" for run in (old, new)]
+    return [name, *cells, f"{new['seconds'] / old['seconds']:.2f}×"]
+
+
+def tables() -> Tables:
     rows = []
-    for preset, pages, requests_judged in (
-        ("reference", _PAGES, 200),
-        ("shop", 20_000, 1_000),
-        ("complements", 20_000, 1_000),
-    ):
-        paths = models(preset, pages)
-        folder = shop(pages, _DAYS, preset)
-        candidates = pl.concat(pl.read_parquet(folder / "candidates.parquet").partition_by("page_id")[:requests_judged])
-        truth = Truth(folder, candidates)
-        exact = true_gmv(truth, sr.load(paths["exact"]), candidates)
-        for shortlist in (SHORTLIST, 6):
-            gmv = true_gmv(truth, sr.load(paths["int8"]), candidates, shortlist=shortlist)
-            rows.append((preset, shortlist, paired((gmv - exact) / exact.mean(), form="{:+.2%}")))
-    table("True GMV with int8, against the exact page's", ["shop", "shortlist", "difference (95%)"], rows)
-
-
-def text() -> None:
-    """The same search model with and without its texts. Every query is new to the server."""
-    rng = np.random.default_rng(0)
-    words = [f"word{at}" for at in range(5_000)]
-
-    def sentences(count: int, length: int) -> list[str]:
-        return [" ".join(words[at % len(words)] for at in rng.zipf(1.3, length)) for _ in range(count)]
-
-    items = pl.DataFrame({"item_id": range(5_000), "title": sentences(5_000, 6), "overview": sentences(5_000, 45)})
-    pages = pl.DataFrame({"page_id": range(300), "query": sentences(300, 3)})
-    log = pages.join(pl.DataFrame({"slot": range(20)}), how="cross")
-    log = log.with_columns(item_id=rng.integers(5_000, size=len(log)), click=rng.random(len(log)) < 0.2)
-    texts = {"query": {"query": "text"}, "item_text": {"title": "text", "overview": "text"}}
-    services = {}
-    for name, groups in {"without": {}, "with": texts}.items():
-        sections = {
-            "groups": {"item": {"item_id": "category"}, **groups},
-            "model": {"width": 64},
-            "train": {"epochs": 1},
-        }
-        config = sr.Config(columns={"page": "page_id", "item": "item_id"}, labels=["click"], **sections)
-        sr.Model(export(sr.train(config, log, items=items).internal, int8=True)).save(RUNS / f"text-{name}")
-        services[name] = Service(Settings(RUNS / f"text-{name}", shortlist=SHORTLIST))
-    bodies = [
-        {
-            "context": {"query": query},
-            "items": [{"item_id": at} for at in rng.permutation(5_000)[:100].tolist()],
-            "page_size": 20,
-        }
-        for query in sentences(_TURNS, 3)
-    ]
-    queues = {name: iter([json.dumps(body).encode() for body in bodies]) for name in services}
-    ms = milliseconds({name: lambda _, name=name: services[name].reply(next(queues[name])) for name in services})
-    table("100 catalogue items into 20 slots", ["texts", "ms"], [(name, f"{took:.1f}") for name, took in ms.items()])
-
-
-if __name__ == "__main__":
-    run_parts(__doc__, latency, additions, evaluating, hard_rules, quality, text)
+    for name in latency(0):
+        ms = np.median([latency(run)[name] for run in range(_RUNS)])
+        spread = "" if name == TREES else f"{min(ratios(name)):.2f} to {max(ratios(name)):.2f}"
+        rows.append([name, f"{ms:.1f}", f"{np.median(ratios(name)):.2f}×", spread])
+    of_variants = [[name, f"{ratio:.2f}×" if ratio < 10 else f"{ratio:.0f}×"] for name, ratio in variants().items()]
+    trainings = [_training_row("ranklens", "RankLens"), _training_row("shop", "`shop`")]
+    return {
+        "speed": table(["the median of three runs", "ms", "of LightGBM's", "over the runs"], rows),
+        "speed-variants": table(["without HTTP", "of the reference request's time"], of_variants),
+        "fast-path": f"int8 and the shortlist change true GMV by {fast_path_loss()} from the exact page's.",
+        "training": table(["processor time, epochs, validation NDCG@10", release.VERSION, "now", "ratio"], trainings),
+    }

@@ -7,13 +7,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from benchmarks import speed
-from benchmarks.common import RUNS, free_port, post_json, run_parts, seconds, server, table
+from benchmarks.common import SHORTLIST, free_port, post_json, seconds, server
+from benchmarks.results import RUNS, Case, Tables, kept, table
 from benchmarks.scale import measured
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
@@ -21,7 +23,7 @@ from slaterank.serving.settings import Settings
 _ITEMS = 5_000_000
 _USERS = 1_000_000
 _FIELDS = ("price", "discount", "rating", "units_sold", "days_listed")
-_EVENTS = 100_000
+_EVENTS = 30_000
 _EVENT_BATCH = 500
 
 
@@ -50,13 +52,13 @@ def _tables() -> tuple[pl.DataFrame, list[str | Path]]:
 
 def _added_ms(store: str, items: pl.DataFrame) -> tuple[float, float]:
     """Over the same request with those fields sent; and the MB that copying and reading the items takes."""
-    fast = Settings(speed.models()["int8"], shortlist=speed.SHORTLIST)
+    fast = Settings(speed.models()["int8"], shortlist=SHORTLIST)
     rng = np.random.default_rng(1)
     bare = []
     full = []
     for body in speed.requests():
         chosen = items[rng.integers(_ITEMS, size=100)].to_dicts()
-        sent = [item | own for item, own in zip(body["items"], chosen, strict=True)]
+        sent = [item | stored for item, stored in zip(body["items"], chosen, strict=True)]
         full.append(body | {"items": sent})
         bare.append(body | {"items": [{name: item[name] for name in item.keys() - _FIELDS} for item in sent]})
     service = Service(replace(fast, store=store, histories={"clicked_before": "click"}))
@@ -77,15 +79,16 @@ def _anonymous_mb() -> float:
 def _events_a_second(store: str) -> float:
     pairs = np.random.default_rng(2).integers(_USERS, size=(_EVENTS // _EVENT_BATCH, _EVENT_BATCH, 2)).tolist()
     batches = [
-        [{"label": "click", "user_id": user, "item_id": item, "time": time.time()} for user, item in own]
-        for own in pairs
+        [{"label": "click", "user_id": user, "item_id": item, "time": time.time()} for user, item in batch]
+        for batch in pairs
     ]
     with server(speed.models()["int8"], "--store", store, "--event-log", str(RUNS / "stored-events")) as (port, _):
         connection = http.client.HTTPConnection("127.0.0.1", port)
-        return _EVENTS / seconds(lambda: [post_json(connection, "/events", {"events": own}) for own in batches])
+        return _EVENTS / seconds(lambda: [post_json(connection, "/events", {"events": batch}) for batch in batches])
 
 
-def stores() -> None:
+@kept
+def stores() -> list[list[str]]:
     items, flags = _tables()
 
     def row(name: str, store: str) -> list[str]:
@@ -98,9 +101,13 @@ def stores() -> None:
     for file in RUNS.glob("store.db*"):
         file.unlink()
     with redis_server() as (url, _):
-        header = ["", "rows pushed a second", "push's GB", "events a second", "ms more a request", "a worker's MB"]
-        table("The store", header, map(row, ("SQLite", "Redis"), (str(RUNS / "store.db"), url)))
+        return [row("SQLite", str(RUNS / "store.db")), row("Redis", url)]
 
 
-if __name__ == "__main__":
-    run_parts(__doc__, stores)
+def cases() -> list[Case]:
+    return [partial(stores)]
+
+
+def tables() -> Tables:
+    header = ["", "rows pushed a second", "`push`'s peak GB", "events a second", "ms more a request", "a worker's MB"]
+    return {"store": table(header, stores())}

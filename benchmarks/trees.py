@@ -92,13 +92,13 @@ class Features:
                 parts.append(dense[:, field.columns] @ self._axes[field.name])
         return np.column_stack(parts).astype(np.float32)
 
-    def engineered(self, table: Table, page_ranks: bool = False, without: str = "") -> np.ndarray:
+    def engineered(self, table: Table, page_ranks: bool = False) -> np.ndarray:
         """`page_ranks` adds z-scores and ranks within the page, of the numbers and of the derived inputs."""
-        derived = [field for field in self.layout.fields if field.is_derived and field.group != without]
+        derived = [field for field in self.layout.fields if field.is_derived]
         parts = [self.raw(table), *(table.inputs.dense[:, field.columns] for field in derived)]
         if page_ranks:
-            own = [table.inputs.dense[:, field.columns] for field in derived if field.group != "@relative"]
-            frame = pl.DataFrame(np.hstack([table.inputs.numbers, *own])).with_columns(page=table.page)
+            others = [table.inputs.dense[:, field.columns] for field in derived if field.group != "@relative"]
+            frame = pl.DataFrame(np.hstack([table.inputs.numbers, *others])).with_columns(page=table.page)
             each = pl.exclude("page")
             for form in ((each - each.mean()) / (each.std() + 1e-6), each.rank() / each.len()):
                 parts.append(frame.select(form.over("page")).to_numpy())
@@ -136,10 +136,10 @@ def lightgbm(
     options |= {"num_threads": 1, "verbose": -1, "feature_pre_filter": False}
     if falling is not None:
         options["monotone_constraints"] = [-int(at == falling) for at in range(train.x.shape[1])]
-    own = lgb.Dataset(
+    dataset = lgb.Dataset(
         train.x, train.y, group=train.lengths, categorical_feature=categorical, params=options, free_raw_data=False
     )
-    held = own.create_valid(valid.x, valid.y, group=valid.lengths)
+    held = dataset.create_valid(valid.x, valid.y, group=valid.lengths)
 
     base = 0.0
     judged = None
@@ -151,7 +151,7 @@ def lightgbm(
     boosters = []
     for depth, rows in product(grid.depths, grid.leaf_rows):
         setting = options | {"num_leaves": 2**depth - 1, "min_data_in_leaf": rows}
-        boosters.append(lgb.train(setting, own, _ROUNDS, [held], feval=judged, callbacks=stop))
+        boosters.append(lgb.train(setting, dataset, _ROUNDS, [held], feval=judged, callbacks=stop))
     best = (max if is_ranking else min)(
         boosters, key=lambda booster: next(iter(booster.best_score["valid_0"].values()))
     )
@@ -175,12 +175,12 @@ def xgboost(train: Task, valid: Task, grid: Grid, seed: int = 0) -> Predict:
     options = {"objective": "rank:ndcg", "eval_metric": "ndcg@10"} if is_ranking else {"objective": "binary:logistic"}
     options |= {"eta": grid.rate, "colsample_bytree": 0.5, "subsample": 0.8, "lambda": 10, "nthread": 1, "max_bin": 127}
     options["seed"] = seed
-    own = xgb.QuantileDMatrix(train.x, train.y, group=train.lengths, max_bin=127)
+    dataset = xgb.QuantileDMatrix(train.x, train.y, group=train.lengths, max_bin=127)
     held = [(xgb.DMatrix(valid.x, valid.y, group=valid.lengths), "valid")]
     boosters = [  # a row's hessian is about a tenth
         xgb.train(
             {**options, "max_depth": depth, "min_child_weight": rows / 10},
-            own,
+            dataset,
             _ROUNDS,
             evals=held,
             early_stopping_rounds=_PATIENCE,

@@ -21,6 +21,7 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.S)
 
 
+@pytest.mark.slow
 def test_the_examples_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, frame in {

@@ -53,6 +53,7 @@ def test_the_version_is_the_packages(cli):
 
 
 @pytest.mark.skipif(not RANKLENS.exists(), reason="RankLens is not beside the checkout")
+@pytest.mark.slow
 def test_ranklens_from_init_to_pages(cli, tmp_path):
     sources = [RANKLENS / "train.parquet", "--valid", RANKLENS / "valid.parquet", "--items", RANKLENS / "items.parquet"]
     assert cli("init", *sources, "--out", tmp_path / "c.yaml")[0] == 0

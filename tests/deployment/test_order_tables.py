@@ -145,6 +145,7 @@ def join_market(market, pages, out):
     return pl.read_parquet(out / "log.parquet").select("page_id", "item_id", "click", "order", "gmv")
 
 
+@pytest.mark.slow
 def test_days_that_are_joined_one_by_one_equal_one_join_of_them_all(market, tmp_path):
     served = market[0] / "served"
     at_once = join_market(market, served, tmp_path / "all")

@@ -41,6 +41,7 @@ def trials(seeds, lift):
     return rows
 
 
+@pytest.mark.slow
 def test_500_trials_with_heavy_tails_hold_their_error_rates():
     alarms = np.mean([row["p"] < 0.05 for row in trials(range(500), 0)])
     covered = np.mean([row["low"] <= 0.1 <= row["high"] for row in trials(range(500, 1_000), 0.1)])

@@ -17,6 +17,7 @@ from slaterank.simulation.truth import Truth
 from tests import tiny
 
 
+@pytest.mark.slow
 def test_a_forced_choice_is_measured_and_no_order_gains_orders(tmp_path):
     sr.simulate(tmp_path, pages=4_000, days=2, preset="forced-choice")
     config = sr.Config.load(

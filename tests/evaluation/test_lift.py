@@ -30,6 +30,7 @@ def lifts(frame):
     return {row["label"]: row for row in frame.filter(metric="lift").rows(named=True)}
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_true_lift_and_a_copy_of_the_live_order_gets_zero(shop):
     log = pl.read_parquet(shop / "train").with_columns(live=-pl.col("position"))
     model = sr.load(shop / "model")
@@ -97,6 +98,7 @@ def test_python_gives_the_gates_verdict_and_the_groups_importances(model):
     assert set(importances["slice"]) >= set(model.config.groups) and importances["slice"][-1] in ("cross", "@relative")
 
 
+@pytest.mark.slow
 def test_training_learns_the_bias_from_shuffled_rows_and_without_them_says_what_would_settle_it(shop, caplog):
     config = sr.Config.load(shop / "config.yaml", ["model={width: 8, layers: 0}", "train.epochs=1"])
     examination = sr.train(config).internal.position_bias.examination

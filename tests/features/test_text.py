@@ -102,6 +102,7 @@ def test_minilm_gives_the_similarities_of_its_own_documentation(minilm):
     )
 
 
+@pytest.mark.slow
 def test_an_exported_folder_holds_its_text_model_and_embeds_only_changed_rows(minilm, tmp_path, monkeypatch):
     (model := tiny.exported(train(100, {"kind": "text", "model": MINILM}))).save(tmp_path / "model")
     searches(3).write_parquet(tmp_path / "log.parquet")

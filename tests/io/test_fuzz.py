@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
+import pytest
 
 import slaterank as sr
 from slaterank.logs.guess.draft import draft_config
@@ -63,6 +64,7 @@ def fuzz(folder, model):
                 assert isinstance(result, pl.DataFrame | dict)
 
 
+@pytest.mark.slow
 def test_damaged_files_give_only_our_own_errors(exported, tmp_path):
     fuzzing = (sys.executable, "-m", "tests.io.test_fuzz", tmp_path, exported)
     done = tiny.python("-c", PRINT_PEAK, *fuzzing, cwd=Path(__file__).parents[2])

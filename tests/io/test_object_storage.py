@@ -25,6 +25,7 @@ from tests.services import s3
 from tests.serving.test_routes import BODY, until
 
 
+@pytest.mark.slow
 def test_the_daily_routine(cli, bucket, tmp_path):
     def succeeds(command):
         code, out, err = cli(*command.replace("@", bucket).replace("CONFIG", str(tmp_path / "c.yaml")).split())

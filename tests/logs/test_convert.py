@@ -67,6 +67,7 @@ def test_init_names_the_layout_and_convert_reads_it(cli, tmp_path, sample):
 
 
 @pytest.mark.skipif(not RANKLENS.exists(), reason="RankLens is not beside the checkout")
+@pytest.mark.slow
 def test_ranklens_events_give_the_pages_and_clicks_of_its_tables(tmp_path):
     sr.convert(RANKLENS / "events.jsonl.gz", "metarank", tmp_path)
     columns = ["page_id", "position", "item_id", "click"]

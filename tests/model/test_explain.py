@@ -21,6 +21,7 @@ def test_the_parts_add_up_and_files_and_http_agree(exported):
     assert_allclose([list(item["why"].values()) for item in placed["items"]], ranked.select("^why_.*$"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_in_a_simulated_shop_noise_gets_nearly_nothing_and_a_repeated_category_costs(tmp_path):
     def with_noise(name):
         frame = pl.read_parquet(tmp_path / name)

@@ -33,7 +33,7 @@ def test_an_exported_folder_equals_the_trained_one_and_holds_each_id_table_once(
     for table in loaded.internal.export.tables.values():
         holders = [file.name for file in tmp_path.iterdir() if table[-1].tobytes() in file.read_bytes()]
         assert holders == ["tables.safetensors"]
-    graph = onnx.load_from_string(bytes(loaded.internal.export.graphs["states"])).graph
+    graph = onnx.load_from_string(bytes(loaded.internal.export.graphs["tower"])).graph
     weights = {tensor.name for tensor in graph.initializer}
     assert all(node.input[1] in weights for node in graph.node if node.op_type == "Gemm")  # so all can be quantised
     assert_frame_equal(loaded.predict(LOG), model.predict(LOG), abs_tol=1e-5)

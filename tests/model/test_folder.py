@@ -108,6 +108,7 @@ def saving_in_a_child(model, place, fatal_step=None):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_a_writer_killed_at_any_step_leaves_a_whole_model_and_the_users_files(model, copy, exported):
     (copy / "notes.txt").write_text("mine")
     new = sr.load(exported)

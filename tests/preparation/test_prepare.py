@@ -7,7 +7,7 @@ from distributed import LocalCluster
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
-from slaterank.preparation import prepare as stages
+from slaterank.preparation import sources
 from tests import tiny
 from tests.serving.test_routes import until
 
@@ -39,6 +39,7 @@ def cluster():
         yield own
 
 
+@pytest.mark.slow
 def test_one_worker_two_and_a_cluster_that_loses_a_worker_give_the_same_shards(cluster, tmp_path):
     config = daily_project(tmp_path)
     victim = cluster.workers[0].pid
@@ -56,6 +57,7 @@ def test_one_worker_two_and_a_cluster_that_loses_a_worker_give_the_same_shards(c
     assert shards(tmp_path / "one") == shards(tmp_path / "two") == shards(tmp_path / "dask")
 
 
+@pytest.mark.slow
 def test_scoring_gives_the_same_on_workers_and_on_a_cluster(cluster, exported):
     model = sr.load(exported)
     log = tiny.log(100, seed=1)
@@ -66,7 +68,7 @@ def test_scoring_gives_the_same_on_workers_and_on_a_cluster(cluster, exported):
 
 def test_a_new_day_or_a_killed_run_parses_only_what_is_new(tmp_path, monkeypatch):
     parsed = []
-    parse = stages.parse_split
+    parse = sources.parse_split
 
     def counted(job, task):
         parsed.append(task)
@@ -74,7 +76,7 @@ def test_a_new_day_or_a_killed_run_parses_only_what_is_new(tmp_path, monkeypatch
             raise KeyboardInterrupt
         return parse(job, task)
 
-    monkeypatch.setattr(stages, "parse_split", counted)
+    monkeypatch.setattr(sources, "parse_split", counted)
     with pytest.raises(KeyboardInterrupt):
         sr.prepare(daily_project(tmp_path, DAYS[:-1]), tmp_path / "grown")
     sr.prepare(daily_project(tmp_path, DAYS[:-1]), tmp_path / "grown")

@@ -16,6 +16,7 @@ def of_user(user, **more):
     return {**BODY, "context": BODY["context"] | {"user": user}, **more}
 
 
+@pytest.mark.slow
 def test_a_user_stays_in_one_arm_across_restarts_and_the_salt_draws_anew(exported, folder):
     def arms(salt):
         settings = Settings(exported, arms=parse_arms([f"new={folder}:0.2", "old=upstream:0.3"]), salt=salt)

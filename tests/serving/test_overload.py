@@ -1,6 +1,7 @@
 """Faults of load, on a real socket. The work is held up by a gate, so nothing here depends on the machine's speed."""
 
 import json
+import logging
 import socket
 import threading
 from contextlib import ExitStack, contextmanager
@@ -92,3 +93,23 @@ def test_stalled_uploads_hold_bounded_memory(exported, monkeypatch):
     with running(Settings(exported)) as (client, address, _), socket.create_connection(address, 60) as line:
         line.sendall(HEAD % (8 << 20) + b" " * ((1 << 20) + 1))
         assert line.recv(99).startswith(b"HTTP/1.1 503") and client.post("/rank", json=BODY).is_success
+
+
+def test_a_request_that_offers_http_2_as_javas_client_does_is_answered_in_silence(exported, caplog):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAAAAIAAAAB"}
+    with running(Settings(exported)) as (client, _, _):
+        logging.getLogger("uvicorn.error").addHandler(caplog.handler)
+        answers = [client.post("/rank", json=BODY, headers=offer) for _ in range(2)]
+        logging.getLogger("uvicorn.error").removeHandler(caplog.handler)
+    assert all(answer.json()["items"] for answer in answers) and "upgrade" not in caplog.text
+
+
+def test_a_connection_whose_page_is_being_built_is_not_closed_as_silent(exported, gate, monkeypatch):
+    monkeypatch.setattr(limits, "SILENT_SECONDS", 0.3)
+    with running(Settings(exported)) as (_, address, _), socket.create_connection(address, 60) as waiting:
+        waiting.sendall(HEAD % len(DATA) + DATA)
+        until(lambda: gate.started)
+        with socket.create_connection(address, 60) as silent:
+            assert silent.recv(1) == b""
+        gate.set()
+        assert waiting.recv(99).startswith(b"HTTP/1.1 200")

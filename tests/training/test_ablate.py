@@ -12,6 +12,7 @@ def rows_of(out):
     return {row["variant"]: row for row in rows if (row["label"], row["metric"]) == ("click", "auc")}
 
 
+@pytest.mark.slow
 def test_planted_groups_come_out_as_such(cli, tmp_path):
     log = tiny.log(1_000)
     groups = {"decisive": {"quality": "number"}, "useless": {"noise": "number"}}

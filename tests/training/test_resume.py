@@ -74,6 +74,7 @@ def test_crashes_change_nothing_and_repeat_at_most_one_interval(cli, tmp_path, s
     )
 
 
+@pytest.mark.slow
 def test_kill_9_changes_nothing(cli, tmp_path):
     train = [
         "train",

@@ -12,6 +12,7 @@ from slaterank.training.validation import Quality
 from tests import tiny
 
 
+@pytest.mark.slow
 def test_the_model_learns_what_a_repeat_above_costs():
     model = sr.train(tiny.config("train.epochs=5"), tiny.log(2_500), items=tiny.catalogue())
     log = tiny.log(300, seed=1)

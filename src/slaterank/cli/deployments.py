@@ -90,6 +90,8 @@ def _show_night(result: Json) -> None:
         "up to date": f"Nothing was trained, and {result['live']} stays live.",
     }
     show.say(headlines[result["outcome"]])
+    if result["outcome"] == "up to date" and not result["days"]:
+        show.say("No day is new. A day is taken once its last window has closed.")
     empty = [day["day"] for day in result["days"] if day["outcome"] == "no traffic"]
     for day in (day for day in result["days"] if day["outcome"] != "no traffic"):
         show.say(f"{day['day']}: {day['outcome']}, {day['pages']:,} pages. {day['reason'] or ''}".rstrip())

@@ -84,7 +84,7 @@ class _Joiner:
                 events = self._events(first_day, joined.built_histories, name)
                 if problems := events.problems + (events.undated_problems if not day.digest else []):
                     raise DataError(problems[0])
-                log.info(f"Joining {name}.")
+                log.info(f"Joining {name}{' again, since its inputs have changed' if day.digest else ''}.")
                 self._join(name, table, events, joined)
         except DataError as error:
             joined.problem = str(error)

@@ -137,7 +137,7 @@ def _delays(deployment: Deployment, state: State, config: Config) -> Iterator[st
     due = clock.day_name(clock.day_number(last_closed_day(config)) - 1)  # tonight's run may be yet to come
     served = days_in(deployment.served)
     if waiting := [day for day in served if (state.through or "") < day <= due]:
-        yield f"`daily` has not run for {len(waiting)} closed days, from {waiting[0]} on."
+        yield f"`daily` has not run for the days from {waiting[0]} on."
     deployed = clock.day_name(int(state.promotions[0][0] // clock.DAY_SECONDS))
     if (latest := max(served, default=deployed)) < clock.day_name(clock.today() - 1):
         yield f"No page has been logged since {latest}."

@@ -61,13 +61,13 @@ class Journal:
         self._backlog = self.backlog_bytes()
         self._is_failing = False
 
-    def add(self, record: Callable[[], Record], rows: int, size: int) -> None:
+    def add(self, record: Callable[[], Record], rows: int, size: int, day: int) -> None:
         """It never waits. The record is made later, in another thread, and holds about `size` bytes until then."""
         if self._added_bytes - self._taken_bytes > _WAITING_BYTES:
             self._count("dropped", rows)
             return
         self._added_bytes += size
-        self._waiting.append((record, rows, size, clock.today()))
+        self._waiting.append((record, rows, size, day))
 
     def add_durably(self, records: list[Record]) -> None:
         """They are on the disk when this returns. They are one line, so a torn write loses all or none."""

@@ -48,10 +48,13 @@ class Logs:
 
     def add_page(self, page: ServedPage, answer: Answer, listed: RequestItems, size: int) -> None:
         fields = self._lineup().logged_fields
+        day = page.time // (1_000 * clock.DAY_SECONDS)  # its answer may have gone after midnight
         if answer.items and "pages" in self.journals:
-            self.journals["pages"].add(lambda: page.with_only(fields), len(answer.items), size)
+            self.journals["pages"].add(lambda: page.with_only(fields), len(answer.items), size, day)
         if answer.items and "requests" in self.journals and not listed.shown and self._is_sampled():
-            self.journals["requests"].add(lambda: page.with_unplaced(listed).with_only(fields), len(listed.ids), size)
+            self.journals["requests"].add(
+                lambda: page.with_unplaced(listed).with_only(fields), len(listed.ids), size, day
+            )
 
     def add_events(self, rows: list[Fields]) -> None:
         if rows and "events" in self.journals:

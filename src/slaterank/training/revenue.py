@@ -93,4 +93,14 @@ def _shrunk(residuals: np.ndarray, row_classes: np.ndarray) -> tuple[float, np.n
     if between <= 0:
         return 0.0, np.ones(len(counts))
     effects = sums / (counts + max(variance - between, _LEAST_NOISE * variance) / between)
-    return float(between / variance * np.sqrt(pairs / 2)), np.maximum(1 + effects, _SMALLEST_FACTOR)
+    degrees = pairs**2 / np.square(counts * (counts - 1.0)).sum()
+    return _normal_score(between / variance * np.sqrt(pairs / 2), degrees), np.maximum(1 + effects, _SMALLEST_FACTOR)
+
+
+def _normal_score(standardised: float, degrees: float) -> float:
+    """Of a chi-squared statistic, by Wilson and Hilferty's cube root.
+
+    With few classes its tail is long: among eight, chance alone is three standard errors high once in a hundred.
+    """
+    spread = np.sqrt(2 / (9 * degrees))
+    return float((np.cbrt(1 + standardised * np.sqrt(2 / degrees)) - 1 + spread**2) / spread)

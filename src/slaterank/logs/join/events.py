@@ -9,6 +9,7 @@ from slaterank.logs.join.plan import JoinPlan
 from slaterank.logs.tables.events import SCHEMA, EventReader
 from slaterank.logs.tables.repeats import settle_events
 from slaterank.logs.tables.roles import Table
+from slaterank.logs.tables.statuses import CANCELLED, NO_SALE
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,9 @@ def load_events(
     )
     _choose_ids(database, name, table, pages)
     database.run(f"UPDATE {name} SET user = NULL WHERE user = $guest", guest=guest)
+    if unsold := database.value(f"SELECT count(*) FROM {name} WHERE status IN ('{CANCELLED}', '{NO_SALE}')"):
+        columns = ", ".join(f"'{column.name}'" for column in reader.statuses.columns) or "their status"
+        log.info(f"{table.name}: {unsold:,} rows are cancelled or no sales, by {columns}, and do not count.")
     settle_events(database, name)
     table.report(amount=reader.amount, order_id=reader.order_id)
 

@@ -1,0 +1,48 @@
+"""The README's figures."""
+
+import numpy as np
+
+from benchmarks import daily, real_logs, shops, speed
+from benchmarks.results import Tables, table, verdict
+
+_SHOPS = {
+    "fatigue": "shoppers tire of a brand",
+    "shop": "they tire of a category, and compare prices",
+    "complements": "items help each other",
+    "ragged": "a good live ranker, and long lists",
+    "pick-one": "they buy one item at most",
+    "choosing": "a third of them choose one item",
+}
+_LOOP_RANKERS = ("LambdaMART", "best trees", "daily")
+
+
+def _real_row(log: str) -> list[str]:
+    raw, best, ours, _ = real_logs.compared(log)
+    figures = [f"{ndcg:.3f}" for ndcg in (raw, best, np.mean(ours))]
+    return [f"{real_logs.NAMES[log]}, a real log: NDCG@10", *figures, real_logs.verdict_on(log)]
+
+
+def _simulated_row(name: str, lambdamart: np.ndarray, best: np.ndarray, ours: np.ndarray) -> list[str]:
+    return [f"simulated: {name}", *(f"{gains.mean():+.0%}" for gains in (lambdamart, best, ours)), verdict(ours - best)]
+
+
+def tables() -> Tables:
+    on_last_day = [daily.gains_by_day(name)[:, -1] for name in _LOOP_RANKERS]
+    rows = [*map(_real_row, real_logs.NAMES), _simulated_row("the tenth day of that loop", *on_last_day)]
+    for preset, name in _SHOPS.items():
+        gains, _ = shops.compared(preset)
+        rows.append(_simulated_row(name, gains["LambdaMART"], gains["best trees"], gains["slaterank"]))
+    stale = daily.gains_by_day("never retrained")[:, -1].mean()
+    ours, tree_server = (np.median(speed.ratios(name)) for name in (speed.OURS, speed.TREE_SERVER))
+    return {
+        "headline": table(["", "LambdaMART", "best trees", "slaterank", "against the best trees"], rows),
+        "headline-loop": (
+            "In a simulated marketplace whose products come and go, ten days of that loop end at"
+            f" **{on_last_day[-1].mean():+.0%} of true GMV** over a weak live ranker.\nThe best trees, retrained on the"
+            f" same days, end at {on_last_day[1].mean():+.0%}, and a model that is never retrained at {stale:+.0%}."
+        ),
+        "headline-speed": (
+            f"A request of 100 candidates over HTTP takes {ours:.1f} times as long as LightGBM's scores alone for 500"
+            f" trees. A plain server of those trees takes {tree_server:.1f} times."
+        ),
+    }

@@ -1,0 +1,79 @@
+"""Where a benchmark's data and results are kept, so that a run can be continued; and how a table is written."""
+
+import fcntl
+import hashlib
+import json
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, wraps
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+Case = partial[Any]  # of a function that is `kept`
+Tables = dict[str, str]  # Markdown, by the name of its place in the docs
+
+
+def _source_digest() -> str:
+    files = sorted(file for ending in ("py", "c", "h") for file in Path("src/slaterank").rglob(f"*.{ending}"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+RUNS = Path("runs") / _source_digest()  # so a change to the package's source starts all anew
+RESULTS = RUNS / "results"
+
+
+def result_file(case: Case) -> Path:
+    module = case.func.__module__.removeprefix("benchmarks.")
+    return RESULTS / f"{'-'.join(map(str, [module, case.func.__name__, *case.args]))}.json"
+
+
+def kept(measure: Callable[..., T]) -> Callable[..., T]:
+    """Each case is measured once, and stamped with the commit."""
+
+    @wraps(measure)
+    def measure_once(*arguments: object) -> T:
+        file = result_file(partial(measure, *arguments))
+        with alone(file):
+            if not file.exists():
+                commit = subprocess.check_output(["git", "describe", "--always", "--dirty"], text=True).strip()
+                start = time.perf_counter()
+                result = measure(*arguments)
+                file.write_text(
+                    json.dumps({"commit": commit, "seconds": time.perf_counter() - start, "result": result})
+                )
+        return json.loads(file.read_text())["result"]
+
+    return measure_once
+
+
+@contextmanager
+def alone(path: Path) -> Iterator[None]:
+    """Two cases may run at once, and need the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f"{path.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def over_seeds(values: Sequence[float], form: str = "{:+.1%}") -> str:
+    """The mean, with the lowest and the highest seed."""
+    return f"{form} ({form} to {form})".format(np.mean(values), min(values), max(values))
+
+
+def verdict(leads: Sequence[float], ours: Sequence[float] = ()) -> str:
+    """A lead is a tie unless it has one sign in all seeds, and is larger than their spread."""
+    spread = max(np.ptp(leads), np.ptp(ours) if len(ours) else 0)
+    if min(leads) <= 0 <= max(leads) or abs(np.mean(leads)) <= spread:
+        return "a tie"
+    return "ahead" if np.mean(leads) > 0 else "behind"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in chain([header], rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])

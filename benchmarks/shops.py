@@ -1,0 +1,91 @@
+"""slaterank beside the trees in the simulated shops, by the true GMV of their pages."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+
+import slaterank as sr
+from benchmarks.common import HELD_OUT_SEEDS, Judge, prepared, shop, with_rank
+from benchmarks.results import Case, Tables, kept, over_seeds, table, verdict
+from benchmarks.shop_trees import TreePeers
+from slaterank.decoding.competition import ChargeRule
+from slaterank.simulation.scenarios import SCENARIOS
+
+DAYS = 20
+PAGES = 12_000
+SIZES = (5_000, PAGES, 30_000)  # of the log, in `GROWING`
+GROWING = "fatigue"
+SHUFFLED = {"fatigue": 0, "shop": 0, "ragged": 0.05, "complements": 0.05, "pick-one": 0, "choosing": 0.3}
+_COMPETING = ("pick-one", "choosing")
+_CHARGES = (0.0, 0.3, 0.6, 1.0)
+
+
+@kept
+def gains(preset: str, pages: int, seed: int) -> dict:
+    """Each ranker's true GMV over the live order."""
+    folder = shop(pages, DAYS, preset, SHUFFLED[preset], seed)
+    judge = Judge(folder)
+    data = prepared(folder / "config.yaml")
+    model = sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}"]), prepared=data.workspace.place)
+    ranker = model.internal
+
+    has_context = preset not in SCENARIOS or SCENARIOS[preset].context in ("boredom", "complements")
+    trees = TreePeers(folder, data, ranker.encoder, ranker.position_bias.examination, seed)
+    requests = trees.requests(judge.candidates)
+    variants = trees.pages(requests, preset, has_context, ChargeRule(ranker.competition, ranker.exclusivity))
+    charges = _CHARGES if preset in _COMPETING else ()
+    found = {
+        "slaterank": judge.gains_of(model)["gmv"],
+        "LambdaMART": judge.gains(trees.lambdamart(requests))["gmv"],
+        "trees": {name: judge.gains(of_trees)["gmv"] for name, of_trees in variants.items()},
+        "by charge": [judge.gains_of(with_rank(model, competition=charge))["gmv"] for charge in charges],
+    }
+    shutil.rmtree(data.workspace.place)
+    return found
+
+
+def compared(preset: str, pages: int = PAGES) -> tuple[dict[str, np.ndarray], str]:
+    """Each ranker's gain by seed; and which trees are best, by their mean.
+
+    A variant with a charge is the plain one in a seed where slaterank makes none.
+    """
+    results = [gains(preset, pages, seed) for seed in HELD_OUT_SEEDS]
+    names = sorted({name for result in results for name in result["trees"]})
+    variants = {
+        name: [result["trees"].get(name, result["trees"].get(name.removesuffix(", charged"))) for result in results]
+        for name in names
+    }
+    best = max((name for name in names if None not in variants[name]), key=lambda name: np.mean(variants[name]))
+    by_ranker = {name: np.array([result[name] for result in results]) for name in ("LambdaMART", "slaterank")}
+    return by_ranker | {"best trees": np.array(variants[best])}, best
+
+
+def cases() -> list[Case]:
+    shops = [*((GROWING, pages) for pages in SIZES[::-1]), *((name, PAGES) for name in SHUFFLED if name != GROWING)]
+    return [partial(gains, preset, pages, seed) for seed in HELD_OUT_SEEDS for preset, pages in shops]
+
+
+def _row(preset: str, pages: int) -> list[str]:
+    by_ranker, best = compared(preset, pages)
+    leads = 100 * (by_ranker["slaterank"] - by_ranker["best trees"])
+    means = [f"{by_ranker[name].mean():+.1%}" for name in ("LambdaMART", "best trees", "slaterank")]
+    lead = f"{over_seeds(leads, '{:+.1f}')}: {verdict(leads)}"
+    return [f"`{preset}`", f"{pages:,}", f"{SHUFFLED[preset]:.0%}", *means, lead, best]
+
+
+def _charge_row(preset: str) -> list[str]:
+    by_charge = np.array([gains(preset, PAGES, seed)["by charge"] for seed in HELD_OUT_SEEDS])
+    best = by_charge.mean(axis=0).argmax()
+    auto = compared(preset)[0]["slaterank"]
+    return [f"`{preset}`", *map(over_seeds, (by_charge[:, 0], auto, by_charge[:, best])), f"{_CHARGES[best]:g}"]
+
+
+def tables() -> Tables:
+    shops = [*((GROWING, pages) for pages in SIZES), *((name, PAGES) for name in SHUFFLED if name != GROWING)]
+    header = ["shop", "pages", "shuffled", "LambdaMART", "best trees", "slaterank", "lead, in points", "the best trees"]
+    of_charges = ["true GMV over the live order", "no charge", "`auto`", "the best fixed λ", "which is"]
+    return {
+        "shops": table(header, (_row(*case) for case in shops)),
+        "charge": table(of_charges, map(_charge_row, _COMPETING)),
+    }
