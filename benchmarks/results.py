@@ -17,10 +17,18 @@ import numpy as np
 T = TypeVar("T")
 Case = partial[Any]  # of a function that is `kept`
 Tables = dict[str, str]  # Markdown, by the name of its place in the docs
+_SOURCE_FILES = ("*.py", "*.c", "*.h")
+
+
+def _source_commit() -> str:
+    """The last that changed the package's source."""
+    paths = ["--", *(f"src/{pattern}" for pattern in _SOURCE_FILES)]
+    commit = subprocess.check_output(["git", "log", "-1", "--format=%h", *paths], text=True).strip()
+    return commit + "-changed" * bool(subprocess.check_output(["git", "status", "--porcelain", *paths]))
 
 
 def _source_digest() -> str:
-    files = sorted(file for ending in ("py", "c", "h") for file in Path("src/slaterank").rglob(f"*.{ending}"))
+    files = sorted(file for pattern in _SOURCE_FILES for file in Path("src/slaterank").rglob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
@@ -41,7 +49,7 @@ def kept(measure: Callable[..., T]) -> Callable[..., T]:
         file = result_file(partial(measure, *arguments))
         with alone(file):
             if not file.exists():
-                commit = subprocess.check_output(["git", "describe", "--always", "--dirty"], text=True).strip()
+                commit = _source_commit()
                 start = time.perf_counter()
                 result = measure(*arguments)
                 file.write_text(
