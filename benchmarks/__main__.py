@@ -5,13 +5,12 @@ import json
 import os
 import platform
 import re
-import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import daily, headline, ladder, lift, money, outages, plots, real_logs, scale, shops, speed, store
-from benchmarks.results import RESULTS, Case, Tables, result_file
+from benchmarks.results import RESULTS, Case, Tables, result_file, timed
 
 # Quality is measured side by side. Times are measured afterwards, with nothing else running.
 _SIDE_BY_SIDE = (speed.preparations, daily.cases, shops.cases, real_logs.cases, ladder.cases, lift.cases, money.cases)
@@ -20,19 +19,14 @@ _TABLES = (daily, real_logs, shops, ladder, money, lift, speed, outages, store, 
 _DOCS = (Path("README.md"), Path("docs/benchmarks.md"))
 
 
-def _measure(case: Case) -> str:
-    start = time.perf_counter()
-    case()
-    return f"{result_file(case).stem}: {time.perf_counter() - start:.0f} s"
-
-
 def _run(cases: list[Case], workers: int) -> None:
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        started = {pool.submit(_measure, case): case for case in cases if not result_file(case).exists()}
+        started = {pool.submit(timed, case): case for case in cases if not result_file(case).exists()}
         for done in as_completed(started):
             error = done.exception()
             print(
-                f"{result_file(started[done]).stem} FAILED: {error.__cause__}" if error else done.result(), flush=True
+                f"{result_file(started[done]).stem} FAILED: {error.__cause__ or error}" if error else done.result(),
+                flush=True,
             )
 
 

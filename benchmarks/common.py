@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -66,7 +67,7 @@ def guessed_config(folder: Path, name: str) -> Path:
 def prepared(path: Path, *overrides: str) -> Prepared:
     """Beside the config, where later runs find it."""
     config = resolve(sr.Config.load(path, overrides))
-    with alone(out := path.with_suffix(".prepared")):
+    with alone(out := path.with_suffix(f".prepared-{zlib.crc32(repr(overrides).encode()):08x}")):
         return prepare(config, Sources.of(config), out, Workers())
 
 

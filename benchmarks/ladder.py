@@ -35,7 +35,7 @@ def on_ranklens(step: str, seed: int) -> dict[str, float]:
 def on_fatigue(step: str, pages: int, seed: int) -> dict[str, float]:
     """Without the relations and the pair effects, so that only attention can see the items above."""
     folder = shop(pages, DAYS, "fatigue", 0, seed)
-    (path := folder / "attention.yaml").write_text((folder / "config.yaml").read_text())
+    path = folder / "config.yaml"
     config = sr.Config.load(path, [*_STEPS[step], _ATTENTION_ALONE, _TWO_EPOCHS, f"train.seed={seed}"])
     model = sr.train(config, prepared=prepared(path, _ATTENTION_ALONE).workspace.place)
     judge = Judge(folder)

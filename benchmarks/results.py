@@ -60,6 +60,12 @@ def kept(measure: Callable[..., T]) -> Callable[..., T]:
     return measure_once
 
 
+def timed(case: Case) -> str:
+    start = time.perf_counter()
+    case()
+    return f"{result_file(case).stem}: {time.perf_counter() - start:.0f} s"
+
+
 @contextmanager
 def alone(path: Path) -> Iterator[None]:
     """Two cases may run at once, and need the same file."""
