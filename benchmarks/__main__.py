@@ -24,10 +24,8 @@ def _run(cases: list[Case], workers: int) -> None:
         started = {pool.submit(timed, case): case for case in cases if not result_file(case).exists()}
         for done in as_completed(started):
             error = done.exception()
-            print(
-                f"{result_file(started[done]).stem} FAILED: {error.__cause__ or error}" if error else done.result(),
-                flush=True,
-            )
+            failure = error and f"{result_file(started[done]).stem} FAILED: {error.__cause__ or error}"
+            print(failure or done.result(), flush=True)
 
 
 def _stamp() -> Tables:
