@@ -12,9 +12,9 @@ from pathlib import Path
 from benchmarks import daily, headline, ladder, lift, money, outages, plots, real_logs, scale, shops, speed, store
 from benchmarks.results import RESULTS, Case, Tables, result_file, timed
 
-# Quality is measured side by side. Times are measured afterwards, with nothing else running.
-_SIDE_BY_SIDE = (speed.preparations, daily.cases, shops.cases, real_logs.cases, ladder.cases, lift.cases, money.cases)
-_ALONE = (speed.cases, scale.cases, outages.cases, store.cases)
+# Cases of one thread run side by side. Those with a server run afterwards, with nothing beside them.
+_SIDE_BY_SIDE = (speed.preparations, *(each.cases for each in (daily, shops, real_logs, ladder, lift, money, scale)))
+_ALONE = (speed.cases, outages.cases, store.cases)
 _TABLES = (daily, real_logs, shops, ladder, money, lift, speed, outages, store, scale, headline)
 _DOCS = (Path("README.md"), Path("docs/benchmarks.md"))
 

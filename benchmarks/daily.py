@@ -41,6 +41,7 @@ DAYS = range(FIRST_DAY, FIRST_DAY + LOOP_DAYS + 1)
 TREE_DAYS = DAYS[::5]  # on which the trees are trained anew and judged
 PAGES_A_DAY = 5_000
 _SMALL_DAY = 700
+_SEEDS = {PAGES_A_DAY: HELD_OUT_SEEDS, _SMALL_DAY: HELD_OUT_SEEDS[:1]}
 _JUDGED_PAGES = 500, 1_500  # on each day, and on the last
 _TREE_GRID = Grid(depths=(3, 5), leaf_rows=(500,), rate=0.1)
 
@@ -228,9 +229,8 @@ def faults(seed: int) -> list[list[str]]:
 
 
 def cases() -> list[Case]:
-    measures = (partial(daily_loop, PAGES_A_DAY), peers, partial(daily_loop, _SMALL_DAY))
-    loops = [partial(measure, seed) for measure in measures for seed in HELD_OUT_SEEDS]
-    return [*loops, partial(faults, HELD_OUT_SEEDS[0])]
+    loops = [partial(daily_loop, pages, seed) for pages, seeds in _SEEDS.items() for seed in seeds]
+    return [*loops, *(partial(peers, seed) for seed in HELD_OUT_SEEDS), partial(faults, HELD_OUT_SEEDS[0])]
 
 
 def gains_by_day(name: str) -> np.ndarray:
@@ -241,7 +241,7 @@ def gains_by_day(name: str) -> np.ndarray:
 
 
 def _loop_row(pages: int) -> list[str]:
-    runs = [daily_loop(pages, seed) for seed in HELD_OUT_SEEDS]
+    runs = [daily_loop(pages, seed) for seed in _SEEDS[pages]]
     nights = [night[0] for run in runs for night in run["nights"]]
     set_aside = sum(day[1] == "set aside" for run in runs for day in run["days"])
     gains = over_seeds([run["gains"][-1] for run in runs])

@@ -17,7 +17,7 @@ _STEPS = {
     "+ energy norm": ["model.gates=[]"],
     "+ gates": [],
 }
-_PAGES = 30_000
+_PAGES = 20_000
 _LONG_LOG_PAGES = 150_000
 _TWO_EPOCHS = "train.epochs=2"
 _ATTENTION_ALONE = "model.derived=[matches, rates, relative]"
@@ -48,7 +48,7 @@ def cases() -> list[Case]:
     long_log = [partial(on_fatigue, step, _LONG_LOG_PAGES, HELD_OUT_SEEDS[0]) for step in list(_STEPS)[-2:]]
     runs = [(step, seed) for step in _STEPS for seed in HELD_OUT_SEEDS]
     real = [partial(on_ranklens, step, seed) for step, seed in runs]
-    return [*long_log, *real, *(partial(on_fatigue, step, _PAGES, seed) for step, seed in runs)]
+    return [*real, *(partial(on_fatigue, step, _PAGES, seed) for step, seed in runs), *long_log]
 
 
 def _column(results: dict[str, list[dict[str, float]]], metric: str) -> list[str]:

@@ -15,7 +15,7 @@ import torch
 
 import slaterank as sr
 from benchmarks.common import COMMAND, prepared, seconds, shop
-from benchmarks.results import RUNS, Case, Tables, kept, table
+from benchmarks.results import RUNS, Case, Tables, alone, kept, table
 from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 
@@ -25,7 +25,7 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
-_MILLIONS = {"join": (1, 6), "prepare": (0.5, 2), "rank": (0.5, 2), "evaluate": (0.25, 1)}  # of rows
+_MILLIONS = {"join": (1, 5), "prepare": (0.25, 1), "rank": (0.25, 1), "evaluate": (0.25, 1)}  # of rows
 _REFERENCE_PAGES = 6_000
 
 
@@ -71,9 +71,10 @@ def _joining(millions: float) -> list[object]:
 
 def _slight_model() -> Path:
     """With next to no network, so that what is left is reading, encoding, searching and the metrics."""
-    if not (model := RUNS / "slight").exists():
-        slight = ["model={width: 4, layers: 0, tokenizer: flat, derived: []}", "train.epochs=1"]
-        sr.train(sr.Config.load(shop(2_000, 5) / "config.yaml", slight)).save(model)
+    slight = ["model={width: 4, layers: 0, tokenizer: flat, derived: []}", "train.epochs=1"]
+    with alone(model := RUNS / "slight"):
+        if not model.exists():
+            sr.train(sr.Config.load(shop(2_000, 5) / "config.yaml", slight)).save(model)
     return model
 
 

@@ -13,8 +13,8 @@ from slaterank.decoding.competition import ChargeRule
 from slaterank.simulation.scenarios import SCENARIOS
 
 DAYS = 20
-PAGES = 12_000
-SIZES = (5_000, PAGES, 30_000)  # of the log, in `GROWING`
+PAGES = 10_000
+SIZES = (5_000, PAGES, 25_000)  # of the log, in `GROWING`
 GROWING = "fatigue"
 SHUFFLED = {"fatigue": 0, "shop": 0, "ragged": 0.05, "complements": 0.05, "pick-one": 0, "choosing": 0.3}
 _COMPETING = ("pick-one", "choosing")

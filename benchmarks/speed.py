@@ -50,6 +50,7 @@ OURS = "**slaterank, over HTTP**"
 TREE_SERVER = "a plain server of those trees, over HTTP"
 PAGE_SIZE = 20
 _PAGES = 3_000
+_SHOP_PAGES = 12_000
 _DAYS = 10
 _REQUESTS = 20
 _TURNS = 200
@@ -267,7 +268,7 @@ def fast_path_loss() -> str:
 def training_seconds(log: str, version: str) -> dict[str, float]:
     """The processor time of `slaterank train`, on one config, and its validation NDCG."""
     if log == "shop":
-        config = shop(shops.PAGES, shops.DAYS, "shop", 0, HELD_OUT_SEEDS[0]) / "config.yaml"
+        config = shop(_SHOP_PAGES, shops.DAYS, "shop", 0, HELD_OUT_SEEDS[0]) / "config.yaml"
     else:  # as `init` writes it, but for a section that the last release does not know
         raw = yaml.safe_load(real_logs.config_of(log).read_text())
         (config := RUNS / f"{log}-{version}.yaml").write_text(
