@@ -152,7 +152,9 @@ def test_a_late_refund_rejoins_only_its_day_and_reaches_the_model(deployment, se
     set_clock(19.1)
     with caplog.at_level("INFO", "slaterank"):
         assert sr.daily(deployment)["outcome"] == "promoted"
-    assert [own.message for own in caplog.records if own.message.startswith("Joining")] == [f"Joining {name(5)}."]
+    assert [own.message for own in caplog.records if own.message.startswith("Joining")] == [
+        f"Joining {name(5)} again, since its inputs have changed."
+    ]
     assert joined(deployment, 5)["gmv"].sum() == pytest.approx(orders_of(log_of(5))["amount"][40:].sum())
     assert revenue_factor() < before - 0.03 and len(learned_pages(deployment)) == pages
     assert joined(deployment, 6).equals(other)

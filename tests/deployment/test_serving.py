@@ -41,7 +41,8 @@ def arms(client, field="user"):
     return [client.post("/rank", json=body | {"context": {field: at}}).json()["arm"] for at in range(1, 150)]
 
 
-def test_three_commands_without_a_flag_make_the_loop(cli, first_model, tmp_path, set_clock):
+def test_three_commands_without_a_flag_make_the_loop(cli, first_model, tmp_path, set_clock, monkeypatch):
+    monkeypatch.setattr("slaterank.model.export_check._KEPT_VALUE", 0.9)  # so tiny a model has poor first estimates
     set_clock(5)
     code, out, _ = cli("deploy", first_model, shop := tmp_path / "shop")
     assert code == 0 and "half of the visitors" in out and "The store has the history 'before' of" in out
