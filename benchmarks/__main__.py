@@ -13,7 +13,12 @@ from benchmarks import daily, headline, ladder, lift, money, outages, plots, rea
 from benchmarks.results import RESULTS, Case, Tables, result_file, timed
 
 # Cases of one thread run side by side. Those with a server run afterwards, with nothing beside them.
-_SIDE_BY_SIDE = (speed.preparations, *(each.cases for each in (daily, shops, real_logs, ladder, lift, money, scale)))
+_SIDE_BY_SIDE = (
+    speed.preparations,
+    *(module.cases for module in (daily, shops, real_logs, ladder, lift, money, scale)),
+    shops.size_cases,
+    ladder.attention_cases,
+)
 _ALONE = (speed.cases, outages.cases, store.cases)
 _TABLES = (daily, real_logs, shops, ladder, money, lift, speed, outages, store, scale, headline)
 _DOCS = (Path("README.md"), Path("docs/benchmarks.md"))

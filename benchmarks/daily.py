@@ -130,16 +130,13 @@ def peers(seed: int) -> dict[str, list[float]]:
         judge = _Day(world, day)
         found["never retrained"].append(judge.gain_of(stale))
         if day in TREE_DAYS:
-            for name, gain in _tree_gains(world, model, config, learned, judge).items():
-                found[name].append(gain)
+            found["best trees"].append(_tree_gain(world, model, config, learned, judge))
         if day + _LAG in DAYS:
             logs[day] = days.visit(world, model, day, PAGES_A_DAY).rows
     return found | {"every model swapped in": [judge.gain_of(model)]}
 
 
-def _tree_gains(
-    world: World, model: sr.Model, config: sr.Config, learned: list[pl.DataFrame], judge: _Day
-) -> dict[str, float]:
+def _tree_gain(world: World, model: sr.Model, config: sr.Config, learned: list[pl.DataFrame], judge: _Day) -> float:
     """A tenth of the pages of all days validate, so that the trees learn from the latest days too."""
     log = pl.concat([rows.select(learned[0].columns) for rows in learned], how="vertical_relaxed")
     validates = pl.col("page_id").rank("dense") % 10 == 0
@@ -152,8 +149,7 @@ def _tree_gains(
         trees = TreePeers(world, data, encoder, model.internal.position_bias.examination, world.seed)
         requests = trees.requests(judge.offers)
         variants = trees.peers(with_context=False, grid=_TREE_GRID)
-        best = max(judge.gain(requests.pages(requests.logits(peer))) for _, peer in variants)
-        return {"best trees": best, "LambdaMART": judge.gain(trees.lambdamart(requests))}
+        return max(judge.gain(requests.pages(requests.logits(peer))) for _, peer in variants)
 
 
 def _edit(files: Iterator[Path], change: Callable[[pl.DataFrame], pl.DataFrame]) -> None:
@@ -254,7 +250,7 @@ def _loop_row(pages: int) -> list[str]:
 
 
 def tables() -> Tables:
-    names = ("every model swapped in", "never retrained", "best trees", "LambdaMART")
+    names = ("every model swapped in", "never retrained", "best trees")
     rows = [_loop_row(PAGES_A_DAY), *([name, over_seeds(gains_by_day(name)[:, -1]), "", ""] for name in names)]
     header = ["", "true GMV over the live order, on the last day", "models held back", "days set aside"]
     of_faults = ["fault", "what `daily` did", "the live version stayed", "once repaired, as if never broken"]

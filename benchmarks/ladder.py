@@ -44,11 +44,14 @@ def on_fatigue(step: str, pages: int, seed: int) -> dict[str, float]:
     return {"AUC": 100 * auc, "true GMV": 100 * gain, "context share": judge.context_share(gain)}
 
 
+def attention_cases() -> list[Case]:
+    return [partial(on_fatigue, step, _LONG_LOG_PAGES, HELD_OUT_SEEDS[0]) for step in list(_STEPS)[-2:]]
+
+
 def cases() -> list[Case]:
-    long_log = [partial(on_fatigue, step, _LONG_LOG_PAGES, HELD_OUT_SEEDS[0]) for step in list(_STEPS)[-2:]]
     runs = [(step, seed) for step in _STEPS for seed in HELD_OUT_SEEDS]
     real = [partial(on_ranklens, step, seed) for step, seed in runs]
-    return [*real, *(partial(on_fatigue, step, _PAGES, seed) for step, seed in runs), *long_log]
+    return [*real, *(partial(on_fatigue, step, _PAGES, seed) for step, seed in runs)]
 
 
 def _column(results: dict[str, list[dict[str, float]]], metric: str) -> list[str]:

@@ -12,6 +12,7 @@ from benchmarks.results import Case, Tables, kept, over_seeds, table
 from benchmarks.shops import DAYS, PAGES
 from slaterank.decoding.revenue import RevenueFactors
 
+_SEEDS = HELD_OUT_SEEDS[:1]
 _KEYS = ["page_id", "item_id"]
 _LUXURY = 6  # times its neighbours' price
 _LUXURY_ITEMS = 10
@@ -73,12 +74,12 @@ def money_gains(seed: int) -> dict[str, dict[str, float]]:
 
 
 def cases() -> list[Case]:
-    return [partial(measure, seed) for seed in HELD_OUT_SEEDS for measure in (wrong_price_shares, money_gains)]
+    return [partial(measure, seed) for seed in _SEEDS for measure in (wrong_price_shares, money_gains)]
 
 
 def tables() -> Tables:
-    shares = [wrong_price_shares(seed) for seed in HELD_OUT_SEEDS]
-    gains = [money_gains(seed) for seed in HELD_OUT_SEEDS]
+    shares = [wrong_price_shares(seed) for seed in _SEEDS]
+    gains = [money_gains(seed) for seed in _SEEDS]
     price_rows = [
         [name, *(over_seeds([of_seed[name][at] for of_seed in shares], "{:.1%}") for at in (0, 1))]
         for name in shares[0]

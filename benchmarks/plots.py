@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import daily, shops
 
-_COLOURS = {"slaterank": "#1f5fbf", "best trees": "#d9730d", "LambdaMART": "#7a7a7a", "never retrained": "#8fb3e8"}
+_COLOURS = {"slaterank": "#1f5fbf", "best trees": "#d9730d", "never retrained": "#8fb3e8"}
 
 
 def _axes(title: str, x_label: str, y_label: str) -> Axes:
@@ -31,17 +31,15 @@ def draw(folder: Path) -> None:
     every_day, tree_days = (np.array(days) - daily.FIRST_DAY for days in (daily.DAYS, daily.TREE_DAYS))
     _line(axes, every_day, daily.gains_by_day("daily"), "slaterank", "slaterank with daily")
     _line(axes, every_day, daily.gains_by_day("never retrained"), "never retrained", "slaterank, never retrained")
-    for ranker in ("best trees", "LambdaMART"):
-        _line(axes, tree_days, daily.gains_by_day(ranker), ranker, f"{ranker}, retrained")
+    _line(axes, tree_days, daily.gains_by_day("best trees"), "best trees", "the best trees, retrained")
     axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
     axes.legend(frameon=False, fontsize=8)
     axes.figure.savefig(folder / "by-day.png")
 
     axes = _axes("The lead where shoppers tire of a brand (simulated)", "pages in the log", "points of true GMV")
     by_size = [shops.compared(shops.GROWING, pages)[0] for pages in shops.SIZES]
-    for ranker in ("LambdaMART", "best trees"):
-        leads = np.column_stack([gains["slaterank"] - gains[ranker] for gains in by_size])
-        _line(axes, shops.SIZES, leads, ranker, f"over {'the ' * (ranker != 'LambdaMART')}{ranker}")
+    leads = np.column_stack([gains["slaterank"] - gains["best trees"] for gains in by_size])
+    _line(axes, shops.SIZES, leads, "slaterank", "slaterank over the best trees")
     axes.set_xscale("log")
     axes.set_xticks(shops.SIZES, [f"{pages:,}" for pages in shops.SIZES])
     axes.minorticks_off()

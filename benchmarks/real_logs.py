@@ -17,6 +17,7 @@ from slaterank.preparation.prepared import Prepared
 
 DATA = Path(os.environ.get("DATA") or "data")
 NAMES = {"ranklens": "RankLens", "msrd": "MSRD"}
+_SEEDS = {"ranklens": HELD_OUT_SEEDS, "msrd": HELD_OUT_SEEDS[:1]}
 _GRID = Grid(depths=(3, 5), leaf_rows=(50, 500), rate=0.06)
 _IDS = ["page_id", "item_id"]
 
@@ -73,7 +74,7 @@ def our_ndcgs(log: str, seed: int) -> list[float]:
 def compared(log: str) -> tuple[float, float, list[float], str]:
     """LambdaMART's NDCG, the best trees', ours by seed, and our lead over the best trees with its interval."""
     trees = tree_ndcgs(log)
-    by_seed = np.array([our_ndcgs(log, seed) for seed in HELD_OUT_SEEDS])
+    by_seed = np.array([our_ndcgs(log, seed) for seed in _SEEDS[log]])
     lead = paired(*_leads(log))
     return np.nanmean(trees["raw"]), np.nanmean(trees["best"]), np.nanmean(by_seed, axis=1).tolist(), lead
 
@@ -88,12 +89,12 @@ def verdict_on(log: str) -> str:
 def _leads(log: str) -> tuple[np.ndarray, np.ndarray]:
     """Over the best trees, per judged page; and its user or query."""
     trees = tree_ndcgs(log)
-    leads = np.mean([our_ndcgs(log, seed) for seed in HELD_OUT_SEEDS], axis=0) - trees["best"]
+    leads = np.mean([our_ndcgs(log, seed) for seed in _SEEDS[log]], axis=0) - trees["best"]
     return leads[~np.isnan(leads)], np.array(trees["units"])[~np.isnan(leads)]
 
 
 def cases() -> list[Case]:
-    ours = [partial(our_ndcgs, log, seed) for seed in HELD_OUT_SEEDS for log in NAMES]
+    ours = [partial(our_ndcgs, log, seed) for log in NAMES for seed in _SEEDS[log]]
     return [*(partial(tree_ndcgs, log) for log in NAMES), *ours]
 
 

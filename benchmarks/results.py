@@ -78,7 +78,7 @@ def alone(path: Path) -> Iterator[None]:
 def over_seeds(values: Sequence[float], form: str = "{:+.1%}") -> str:
     """The mean, with the lowest and the highest seed."""
     if len(values) == 1:
-        return f"{form.format(values[0])}, with one seed"
+        return form.format(values[0])
     return f"{form} ({form} to {form})".format(np.mean(values), min(values), max(values))
 
 

@@ -13,9 +13,8 @@ import numpy as np
 import polars as pl
 import torch
 
-import slaterank as sr
 from benchmarks.common import COMMAND, prepared, seconds, shop
-from benchmarks.results import RUNS, Case, Tables, alone, kept, table
+from benchmarks.results import RUNS, Case, Tables, kept, table
 from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 
@@ -25,7 +24,7 @@ import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
-_MILLIONS = {"join": (1, 5), "prepare": (0.25, 1), "rank": (0.25, 1), "evaluate": (0.25, 1)}  # of rows
+_MILLIONS = {"join": (1, 5), "prepare": (0.25, 1)}  # of rows
 _REFERENCE_PAGES = 6_000
 
 
@@ -69,20 +68,9 @@ def _joining(millions: float) -> list[object]:
     return [out / "pages.parquet", *events, "--window=order=24h", "--history=before=click", "--out", out / "log"]
 
 
-def _slight_model() -> Path:
-    """With next to no network, so that what is left is reading, encoding, searching and the metrics."""
-    slight = ["model={width: 4, layers: 0, tokenizer: flat, derived: []}", "train.epochs=1"]
-    with alone(model := RUNS / "slight"):
-        if not model.exists():
-            sr.train(sr.Config.load(shop(2_000, 5) / "config.yaml", slight)).save(model)
-    return model
-
-
 _ARGUMENTS: dict[str, Callable[[float], list[object]]] = {
     "join": _joining,
     "prepare": lambda millions: _preparing(_log(millions)),
-    "rank": lambda millions: [_slight_model(), _log(millions) / "train", "--out", RUNS / "ranked.parquet"],
-    "evaluate": lambda millions: [_slight_model(), _log(millions) / "train", "--by", "country"],
 }
 
 

@@ -218,13 +218,17 @@ class TreePeers:
             yield "LightGBM told the items above", self._peer(told, order, self._theta, "above", above)
 
     def lambdamart(self, requests: Requests) -> pl.DataFrame:
-        """What a team has today: graded labels, and the log's and the catalogue's columns as they are."""
+        """What a team has today: graded labels, and the log's and the catalogue's columns as they are.
+
+        Each page's rows are shuffled. LightGBM's NDCG breaks ties by their order, and so would stop at the first tree.
+        """
         tasks = []
         for part in self._parts:
             price_levels = part.inputs.numbers[:, self._encoder.layout.declared["price"].start]
             order_gains = np.take(_ORDER_GAINS, (len(_ORDER_GAINS) * price_levels).astype(int), mode="clip")
             gains = np.where(part.positives[:, 1], order_gains, part.positives[:, 0])
-            tasks.append(Task(self._features.raw(part), gains, part.lengths))
+            rows = np.lexsort((np.random.default_rng(0).random(len(gains)), part.page))
+            tasks.append(Task(self._features.raw(part)[rows], gains[rows], part.lengths))
         return requests.sorted_pages(lightgbm(*tasks, self._features.categorical(), _GRID, self._seed)(requests.raw))
 
     def pages(self, test: Requests, preset: str, has_context: bool, charge: ChargeRule) -> dict[str, pl.DataFrame]:

@@ -37,12 +37,24 @@ def gains(preset: str, pages: int, seed: int) -> dict:
     charges = _CHARGES if preset in _COMPETING else ()
     found = {
         "slaterank": judge.gains_of(model)["gmv"],
-        "LambdaMART": judge.gains(trees.lambdamart(requests))["gmv"],
         "trees": {name: judge.gains(of_trees)["gmv"] for name, of_trees in variants.items()},
         "by charge": [judge.gains_of(with_rank(model, competition=charge))["gmv"] for charge in charges],
     }
     shutil.rmtree(data.workspace.place)
     return found
+
+
+@kept
+def lambdamart_gain(preset: str, seed: int) -> float:
+    folder = shop(PAGES, DAYS, preset, SHUFFLED[preset], seed)
+    judge = Judge(folder)
+    data = prepared(folder / "config.yaml", "model.derived=[]")
+    trees = TreePeers(folder, data, data.encoder, np.ones(1), seed)
+    return judge.gains(trees.lambdamart(trees.requests(judge.candidates)))["gmv"]
+
+
+def lambdamart_gains(preset: str) -> np.ndarray:
+    return np.array([lambdamart_gain(preset, seed) for seed in HELD_OUT_SEEDS])
 
 
 def compared(preset: str, pages: int = PAGES) -> tuple[dict[str, np.ndarray], str]:
@@ -57,19 +69,25 @@ def compared(preset: str, pages: int = PAGES) -> tuple[dict[str, np.ndarray], st
         for name in names
     }
     best = max((name for name in names if None not in variants[name]), key=lambda name: np.mean(variants[name]))
-    by_ranker = {name: np.array([result[name] for result in results]) for name in ("LambdaMART", "slaterank")}
-    return by_ranker | {"best trees": np.array(variants[best])}, best
+    ours = np.array([result["slaterank"] for result in results])
+    return {"best trees": np.array(variants[best]), "slaterank": ours}, best
 
 
 def cases() -> list[Case]:
-    shops = [*((GROWING, pages) for pages in SIZES[::-1]), *((name, PAGES) for name in SHUFFLED if name != GROWING)]
-    return [partial(gains, preset, pages, seed) for seed in HELD_OUT_SEEDS for preset, pages in shops]
+    shops = [(preset, seed) for preset in SHUFFLED for seed in HELD_OUT_SEEDS]
+    ours = [partial(gains, preset, PAGES, seed) for preset, seed in shops]
+    return [*ours, *(partial(lambdamart_gain, *case) for case in shops)]
+
+
+def size_cases() -> list[Case]:
+    return [partial(gains, GROWING, pages, seed) for pages in SIZES if pages != PAGES for seed in HELD_OUT_SEEDS]
 
 
 def _row(preset: str, pages: int) -> list[str]:
     by_ranker, best = compared(preset, pages)
     leads = 100 * (by_ranker["slaterank"] - by_ranker["best trees"])
-    means = [f"{by_ranker[name].mean():+.1%}" for name in ("LambdaMART", "best trees", "slaterank")]
+    lambdamart = f"{lambdamart_gains(preset).mean():+.1%}" if pages == PAGES else ""
+    means = [lambdamart, *(f"{by_ranker[name].mean():+.1%}" for name in ("best trees", "slaterank"))]
     lead = f"{over_seeds(leads, '{:+.1f}')}: {verdict(leads)}"
     return [f"`{preset}`", f"{pages:,}", f"{SHUFFLED[preset]:.0%}", *means, lead, best]
 
