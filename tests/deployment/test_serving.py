@@ -203,3 +203,18 @@ def test_what_the_server_acknowledges_daily_can_read(deployment, set_clock):
     set_clock(9.1)
     assert outcomes(sr.daily(deployment)) == {name(7): "learned"}
     assert len(list((deployment / "events/order" / name(7)).glob("??????-*"))) == 1
+
+
+def test_a_forgotten_user_is_erased_from_a_journal_that_could_not_be_made_a_table(deployment, set_clock, monkeypatch):
+    set_clock(7.5)
+    with monkeypatch.context() as broken:
+        for of_log in ("_page_parts", "_event_parts"):
+            broken.setattr(f"slaterank.serving.logs.Logs.{of_log}", None)
+        with server(deployment) as client:
+            for user in ("anna-k", "ben-l"):
+                assert client.post("/rank", json={"context": {"user": user}, "items": [{"item": 1}]}).is_success
+                assert client.post("/events", json={"events": [{"label": "click", "user": user, "item": 1}]}).is_success
+            assert client.delete("/users/anna-k").is_success
+    sr.daily(deployment)
+    segments = [file.read_text() for file in deployment.rglob("*.bad")]
+    assert sum("ben-l" in text for text in segments) == 3 and not any("anna-k" in text for text in segments)

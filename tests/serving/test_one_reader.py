@@ -118,3 +118,16 @@ def test_a_posted_batch_of_items_takes_each_ones_latest_row(exported, tmp_path):
     assert client.post("/items", json={"items": rows}).is_success
     page = client.post("/rank", json={"items": [{"item": at} for at in range(1, 5)]}).json()["items"]
     assert sorted(own["item"] for own in page) == [1, 4]
+
+
+@pytest.mark.parametrize(("every", "is_guest"), [(2, True), (100, False)])
+def test_the_server_takes_user_0_for_a_guest_only_if_it_has_the_traffic_of_many(exported, tmp_path, every, is_guest):
+    client = TestClient(create_app(Settings(exported, store=str(tmp_path / "store.db"), histories={"before": "click"})))
+
+    def page_of(user):
+        return client.post("/rank", json={"context": {"user": user}, "items": [{"item": 1}, {"item": 2}]}).json()
+
+    assert client.post("/events", json={"events": [{"label": "click", "user": 0, "item": 2}]}).is_success
+    for at in range(200):
+        page_of(at if at % every else 0)
+    assert (page_of(0)["items"] == page_of(None)["items"]) == is_guest

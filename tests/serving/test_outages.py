@@ -62,7 +62,10 @@ def test_a_recall_by_push_or_another_server_holds_when_redis_fails(exported, red
             assert shown(client) == ([4, 5, 6], False)
             time.sleep(0.1)
         if failure == "emptied":
-            sr.push(redis_server.url, items=pl.DataFrame({"item": [4, 5, 6], "recalled": True}))
+            sr.push(redis_server.url, items=pl.DataFrame({"item": [1, 4], "price": 3}))
+            until(lambda: "price" in view.read(["4"], None)[0][0] and not view.follow())
+            assert shown(client) == ([4, 5, 6], False)
+            sr.push(redis_server.url, items=pl.DataFrame({"item": range(4, 20), "recalled": True}))
             until(lambda: shown(client) == ([1, 2, 3], True))
 
 

@@ -6,11 +6,13 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic_core import from_json, to_json
 
 from slaterank.config import Config
 from slaterank.deployment.inputs import files_in
@@ -58,6 +60,9 @@ def erase_forgotten(deployment: Deployment, config: Config, state: State) -> int
             for place in filter(is_model, (deployment.models / name, deployment.models / name / TRAINED)):
                 eraser.erase_from_model(place, values)
     rows = sum(map(eraser.erase_from_file, holding))
+    for folder in logs:
+        for segment in folder.glob(".journals/*.bad") if isinstance(folder, Path) else ():
+            eraser.erase_from_segment(segment)
     checked = {str(file): size_and_time(file) for file in files}
     write_bytes(ledger, json.dumps({"users": len(digests), "files": checked}).encode())
     if rows:
@@ -99,6 +104,14 @@ class _Eraser:
                 writer.write_batch(batch.filter(~is_forgotten))
         return erased
 
+    def erase_from_segment(self, segment: Path) -> None:
+        """A journal's segment that could not be made a table. Each line is a list of records, unless it is torn."""
+        kept = []
+        for line in segment.read_bytes().splitlines():
+            with suppress(ValueError):
+                kept.append(to_json([record for record in from_json(line) if not self._is_named_in(record)]))
+        write_bytes(segment, b"\n".join(kept))
+
     def erase_from_model(self, place: Place, values: ValuePages) -> None:
         """From its vocabularies and its rates: the users' ids, and any value of a page that only they had."""
         ranker = open_ranker(place)
@@ -112,7 +125,7 @@ class _Eraser:
             table = feature.vocabulary.table
             entries = zip(table["id"].to_pylist(), table["pages"].to_pylist(), strict=True)
             if name in self._id_columns([name]):
-                erased = [text for text, _ in entries if user_digest(text) in self._digests]
+                erased = [text for text, _ in entries if self._is_forgotten(text)]
             else:
                 erased = [text for text, pages in entries if 0 < pages <= values[name][text]]
             if erased:
@@ -125,6 +138,18 @@ class _Eraser:
         for _ in range(1 + isinstance(place, ObjectPath)) if has_changed else ():
             save_ranker(ranker, place)
 
+    def _is_named_in(self, record: dict[str, object] | list[object]) -> bool:
+        """An event is an object. A page is a list, with its user as a text and its context as an object."""
+        if isinstance(record, list):
+            texts = [part for part in record if isinstance(part, str)]
+            objects = [part for part in record if isinstance(part, dict)]
+            return any(map(self._is_forgotten, texts)) or any(map(self._is_named_in, objects))
+        return any(self._is_forgotten(record[name]) for name in self._id_columns(list(record)))
+
+    def _is_forgotten(self, user: object) -> bool:
+        text = _as_id(user)
+        return text is not None and user_digest(text) in self._digests
+
     def _id_columns(self, names: list[str]) -> list[str]:
         roles = self._config.columns
         return list({*named("user", names), *(name for name in names if name in (roles.user, roles.visitor))})
@@ -136,7 +161,7 @@ class _Eraser:
     def _rows_in(self, batch: pa.RecordBatch) -> np.ndarray:
         found = np.zeros(len(batch), bool)
         for ids in (pl.Series(batch[name]) for name in self._id_columns(batch.schema.names)):
-            forgotten = [user for user in ids.unique() if (text := _as_id(user)) and user_digest(text) in self._digests]
+            forgotten = list(filter(self._is_forgotten, ids.unique()))
             if forgotten:
                 found |= ids.is_in(forgotten).fill_null(False).to_numpy()
         return found

@@ -89,9 +89,7 @@ def _judge(figures: Figures, check: Check, slice_name: str, title: str) -> Findi
 
 
 def gain_sentence(title: str, gain: float, low: float, high: float, tolerance: float) -> str:
-    return (
-        f"{title}: {gain:+.2%} (95%: {low:+.2%} to {high:+.2%}). Above 0 is better, and {-tolerance:+.2%} is allowed."
-    )
+    return f"{title}: a gain of {gain:+.2%} (95%: {low:+.2%} to {high:+.2%}), where {-tolerance:+.2%} is allowed."
 
 
 def relative_gains(figures: Figures, check: Check, slice_name: str) -> np.ndarray:

@@ -18,6 +18,7 @@ from slaterank.errors import DataError
 from slaterank.features.block import parse_field
 from slaterank.io.cells import to_id
 from slaterank.logs.pages import is_nobody
+from slaterank.logs.tables.guests import RequestGuests
 from slaterank.model.answer import Answer, Exploration, PageRequest
 from slaterank.model.ranker import Ranker
 from slaterank.model.request import RankRequest, RequestItems, parse_request
@@ -60,6 +61,7 @@ class Service:
         self._rng = np.random.default_rng()
         self._stop = threading.Event()
         self._requests = 0
+        self._guests = RequestGuests()
         self.stored = self._open_store(settings.store) if settings.store else None
         self._keeper = LineupKeeper(settings, self._meet)
         self.logs = Logs(settings, lambda: self.lineup, self.monitor.count_logged)
@@ -146,7 +148,7 @@ class Service:
         echoed_page_id, page_id = _page_id(request, lineup)
         roles = lineup.config.columns
         needs_user = bool(lineup.arms or self.logs.journals or self.stored)
-        user = _shopper(request, roles.user or "user_id") if needs_user else None
+        user = self._guests.known_user(_shopper(request, roles.user or "user_id")) if needs_user else None
         visitor = _shopper(request, roles.visitor) if roles.visitor else None
         names_arm = isinstance(request.arm, str) and request.arm in lineup.shares
         arm = request.arm if names_arm else lineup.arm_of(visitor or user or page_id)

@@ -23,22 +23,24 @@ _DECODED_BYTES = 16 << 20  # of JSON, after which a worker forgets what it has d
 _ENTRY_BYTES = 150  # that an entry weighs besides its JSON
 _MOST_STALE_IDS = 2_000  # beyond which the decoded items are all dropped
 _BATCHES_AT_ONCE = 20  # that are searched for values, in some 50 ms
+_REFILLED_SHARE = 0.5  # of the known items, that a store must hold again. An hourly push of changes brings far fewer
 _TABLES = """
     PRAGMA journal_mode=WAL;
     CREATE TABLE IF NOT EXISTS items (id TEXT PRIMARY KEY, batch INTEGER, fields TEXT);
     CREATE INDEX IF NOT EXISTS recent ON items (batch);
     CREATE TABLE IF NOT EXISTS progress (
-        epoch TEXT, number INTEGER, lost_at INTEGER, batch INTEGER, first_batch INTEGER);
-    INSERT INTO progress SELECT '', 0, NULL, 0, 0 WHERE NOT EXISTS (SELECT 1 FROM progress);
+        epoch TEXT, number INTEGER, lost_at INTEGER, batch INTEGER, first_batch INTEGER, lost_batch INTEGER);
+    INSERT INTO progress SELECT '', 0, NULL, 0, 0, 0 WHERE NOT EXISTS (SELECT 1 FROM progress);
 """
 
 
 class _Progress(NamedTuple):
     epoch: str
     number: int  # of the store's last change that is here
-    lost_at: int | None  # the store's `filled` when it was found to have lost items. A later push ends that
+    lost_at: int | None  # while the store lacks items that it had: its `filled`, as last seen
     batch: int  # counts the writes to this file
     first_batch: int  # since it was last started afresh
+    lost_batch: int = 0  # the last before the store lost items
 
     @property
     def has_items(self) -> bool:
@@ -64,8 +66,8 @@ class ItemView:
         if mark is None:
             return self._from_copy(ids), False
         is_replaced = mark.epoch != progress.epoch
-        is_lost = _is_emptied(mark, progress) if is_replaced else progress.lost_at == mark.filled
-        if not is_lost and (is_replaced or mark.number > progress.number or progress.lost_at is not None):
+        is_lost = _is_emptied(mark, progress) if is_replaced else progress.lost_at is not None
+        if not is_lost and (is_replaced or mark.number > progress.number):
             with suppress(StoreUnavailable):
                 texts = [(stored or b"{}").decode() for stored in self._store.items(ids)]
                 return self._decode(ids, texts), True
@@ -92,7 +94,9 @@ class ItemView:
                 )
             else:
                 progress = progress._replace(number=mark.number)
-            database.execute("UPDATE progress SET epoch=?, number=?, lost_at=?, batch=?, first_batch=?", progress)
+            database.execute(
+                "UPDATE progress SET epoch=?, number=?, lost_at=?, batch=?, first_batch=?, lost_batch=?", progress
+            )
         return True
 
     def values_since(self, batch: int, names: Sequence[str]) -> tuple[int, list[tuple[str, object]]]:
@@ -114,13 +118,20 @@ class ItemView:
             if progress.lost_at is None:
                 log.warning(
                     f"The store {self._store.name} has lost what it held. It counts as down, and pages go on from the"
-                    " items' last known values, until `slaterank push --items` has filled it again."
+                    " items' last known values, until `slaterank push --items` has brought the whole feed again."
                 )
-            return progress._replace(epoch=mark.epoch, number=0 if is_replaced else mark.number, lost_at=mark.filled)
-        if is_replaced or progress.lost_at not in (None, mark.filled):
+            number, filled = (0, 0) if is_replaced else (mark.number, mark.filled)
+            return progress._replace(epoch=mark.epoch, number=number, lost_at=filled, lost_batch=progress.batch)
+        has_followed_a_push = progress.lost_at not in (None, mark.filled) and progress.number >= mark.filled
+        if is_replaced or (has_followed_a_push and self._is_refilled(progress)):
             self._database().execute("DELETE FROM items")
             return _Progress(mark.epoch, 0, None, progress.batch + 1, progress.batch + 1)
-        return None
+        return progress._replace(lost_at=mark.filled) if has_followed_a_push else None
+
+    def _is_refilled(self, progress: _Progress) -> bool:
+        query = "SELECT coalesce(avg(batch > ?), 1) FROM items"
+        (rewritten_share,) = self._database().execute(query, [progress.lost_batch]).fetchone()
+        return bool(rewritten_share >= _REFILLED_SHARE)
 
     def _from_copy(self, ids: Sequence[str]) -> list[Fields]:
         found = {name: self._decoded[name] for name in ids if name in self._decoded}
@@ -168,5 +179,5 @@ class ItemView:
 
 
 def _is_emptied(mark: Mark, progress: _Progress) -> bool:
-    """Of a store with another epoch than the copy's."""
-    return progress.has_items and not mark.filled
+    """Of a store with another epoch than the copy's. One that was filled before it took over is a rebuilt one."""
+    return progress.has_items and (not mark.filled or progress.lost_at is not None)
