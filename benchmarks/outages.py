@@ -168,8 +168,9 @@ def s3_fails() -> str:
     page_ids = set(logged_pages["page_id"])
     lost = [killed_at - page.asked_at for page in pages if page.answer["page_id"] not in page_ids]
     twice = logged_pages["page_id", "item_id"].is_duplicated().sum() + logged_events["event_id"].is_duplicated().sum()
+    when = f", the earliest {max(lost):.2f} s before the kill" if lost else ""
     return (
-        f"Of {len(pages):,} pages, {len(lost)} were lost, the earliest {max(lost, default=0):.2f} s before the kill."
+        f"Of {len(pages):,} pages, {len(lost)} were lost{when}."
         f" Of {len(events):,} acknowledged events, {len(set(events) - set(logged_events['event_id']))} were lost."
         f" {twice} rows were logged twice."
     )

@@ -82,12 +82,11 @@ def over_seeds(values: Sequence[float], form: str = "{:+.1%}") -> str:
     return f"{form} ({form} to {form})".format(np.mean(values), min(values), max(values))
 
 
-def verdict(leads: Sequence[float], ours: Sequence[float] = ()) -> str:
-    """A lead is a tie unless it has one sign in all seeds, and is larger than their spread."""
-    spread = max(np.ptp(leads), np.ptp(ours) if len(ours) else 0)
-    if min(leads) <= 0 <= max(leads) or abs(np.mean(leads)) <= spread:
-        return "a tie"
-    return "ahead" if np.mean(leads) > 0 else "behind"
+def verdict(leads: Sequence[float]) -> str:
+    """A gain counts if all seeds have it, and it is larger than their spread. A loss counts if all seeds have it."""
+    if max(leads) < 0:
+        return "behind"
+    return "ahead" if min(leads) > 0 and np.mean(leads) > np.ptp(leads) else "a tie"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
