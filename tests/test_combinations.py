@@ -32,6 +32,7 @@ def log(pages, seed, has_catalogue):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_prepare_train_continue_export_and_serve_agree(cli, tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     has_catalogue = seed % 2 == 0

@@ -73,6 +73,7 @@ def test_without_shuffled_rows_there_is_no_lift(cli, shop):
     assert "lift" not in {row["metric"] for row in json.loads(out)["metrics"]} and "--explore 0.05" in err
 
 
+@pytest.mark.slow
 def test_the_gate_passes_a_good_model_and_stops_a_bad_or_miscalibrated_one(cli, shop, tmp_path):
     bad = tiny.with_rank(shutil.copytree(shop / "model", tmp_path / "bad"), value={"gmv": -1})
     good = shutil.copytree(shop / "model", tmp_path / "good")

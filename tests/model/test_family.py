@@ -76,6 +76,7 @@ def test_only_in_a_funnel_is_an_order_a_share_of_the_clicks(funnel):
 
 
 @pytest.mark.parametrize("options", EXPORTS, ids=" ".join)
+@pytest.mark.slow
 def test_an_export_gives_the_same_pages(options, request):
     if "layers=0" in options:  # the attention mixer has tripped the exporter before
         request.getfixturevalue("real_tracing")

@@ -52,6 +52,7 @@ def test_a_requests_time_and_rank_are_logged_whatever_the_other_requests_send(ex
     assert sorted(log["upstream_rank"]) == [1, 1, 1, 7] and (log["time"].dt.ordinal_day() == 2).sum() >= 3
 
 
+@pytest.mark.slow
 def test_shuffles_are_uniform_and_probabilities_are_those_of_the_page_as_served(exported):
     client = TestClient(create_app(Settings(exported, explore=0.5, explore_top=3)))
     orders = Counter()

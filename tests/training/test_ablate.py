@@ -32,6 +32,7 @@ def test_without_the_item_there_are_no_rates_of_it(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_ladder_has_a_fair_control_and_continues_where_it_stopped(cli, tmp_path):
     command = ("ablate", tiny.project(tmp_path, train={"epochs": 1}), "--out", tmp_path / "out", "--seeds", 1)
     assert "+ energy norm" in cli(*command)[1]

@@ -81,6 +81,7 @@ def test_autocast_leaves_the_heads_in_float32(model):
     assert states.pointwise.dtype == logits.dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_a_cluster_may_start_empty_work_elsewhere_and_lose_a_worker(tmp_path, monkeypatch):
     quiet = {"dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
     quiet["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0", "allowed_failures": 0}

@@ -46,6 +46,7 @@ def crash(_):
 
 
 @pytest.mark.parametrize("order", ["shuffled", "time"])
+@pytest.mark.slow
 def test_crashes_change_nothing_and_repeat_at_most_one_interval(cli, tmp_path, steps, order):
     train = (
         "train",

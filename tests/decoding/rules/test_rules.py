@@ -121,6 +121,7 @@ def answer(model, items, exploration=None, search=None, **more):
     return answer_request(model.internal, request, exploration=exploration, **search or {}).items
 
 
+@pytest.mark.slow
 def test_rules_hold_around_a_pin_and_after_shuffling(model):
     rng = np.random.default_rng(0)
     outcomes = Counter()
