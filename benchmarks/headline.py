@@ -13,7 +13,7 @@ _SHOPS = {
     "pick-one": "they buy one item at most",
     "choosing": "a third of them choose one item",
 }
-_LOOP_RANKERS = ("best trees", "daily")
+_LOOP_RANKERS = ("daily", "best trees", "never retrained")
 
 
 def _real_row(log: str) -> list[str]:
@@ -27,19 +27,18 @@ def _simulated_row(name: str, lambdamart: np.ndarray, best: np.ndarray, ours: np
 
 
 def tables() -> Tables:
-    on_last_day = [daily.gains_by_day(name)[:, -1] for name in _LOOP_RANKERS]
     rows = [*map(_real_row, real_logs.NAMES)]
     for preset, name in _SHOPS.items():
         gains, _ = shops.compared(preset)
         rows.append(_simulated_row(name, shops.lambdamart_gains(preset), gains["best trees"], gains["slaterank"]))
-    stale = daily.gains_by_day("never retrained")[:, -1].mean()
+    loop, trees, stale = (daily.gains_by_day(name)[:, -1].mean() for name in _LOOP_RANKERS)
     ours, tree_server = (np.median(speed.ratios(name)) for name in (speed.OURS, speed.TREE_SERVER))
     return {
         "headline": table(["", "LambdaMART", "best trees", "slaterank", "against the best trees"], rows),
         "headline-loop": (
             "In a simulated marketplace whose products come and go, ten days of that loop end at"
-            f" **{on_last_day[-1].mean():+.0%} of true GMV** over a weak live ranker.\nThe best trees, retrained on the"
-            f" same days, end at {on_last_day[0].mean():+.0%}, and a model that is never retrained at {stale:+.0%}."
+            f" **{loop:+.0%} of true GMV** over a weak live ranker.\nThe best trees, retrained on the"
+            f" same days, end at {trees:+.0%}, and a model that is never retrained at {stale:+.0%}."
         ),
         "headline-speed": (
             f"A request of 100 candidates over HTTP takes {ours:.1f} times as long as LightGBM's scores alone for 500"
