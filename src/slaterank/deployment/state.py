@@ -121,5 +121,7 @@ class State(BaseModel):
         return sorted(name for name, day in self.days.items() if day.is_good)
 
     def promote(self, name: str, now: float) -> None:
+        """The caller has written its folder, also if that was once removed."""
         self.live = name
+        self.versions[name].is_kept = True
         self.promotions.append((now, name))

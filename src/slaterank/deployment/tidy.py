@@ -58,7 +58,7 @@ def release_versions(state: State, policy: Policy) -> None:
 
 
 def remove_unneeded(deployment: Deployment, state: State) -> None:
-    kept = {name: version for name, version in state.versions.items() if version.is_kept}
+    kept = {name: version for name, version in state.versions.items() if version.is_kept or name == state.live}
     folders: list[Place] = [*deployment.models.iterdir()]
     for folder in folders:
         if folder.name not in kept and (folder.name in state.versions or _is_version_name(folder.name)):

@@ -75,7 +75,8 @@ class LineupKeeper:
         deployment = settings.deployment
         self._config = deployment and FollowedFile(deployment.config_file, lambda _: deployment.config())
         self._policy = FollowedFile(locate(settings.policy), self._open_policy) if settings.policy else None
-        self._open_arms(settings.arms or {})
+        if not self._policy:
+            self._open_arms(settings.arms or {})
         self._rebuild()
 
     def follow_models(self) -> list[str]:
