@@ -53,7 +53,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every figure in the docs. DATA holds ranklens/ and msrd/. ONLY names some cases, such as ONLY=speed.
+# Every figure in the docs. DATA holds ranklens/, msrd/ and toys/. ONLY names some cases, such as ONLY=speed.
 bench: .venv/.bench .tools
 	PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m benchmarks $(ONLY)
 

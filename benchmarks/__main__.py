@@ -9,18 +9,34 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks import daily, headline, ladder, lift, money, outages, plots, real_logs, scale, shops, speed, store
+from benchmarks import (
+    daily,
+    headline,
+    ladder,
+    lift,
+    money,
+    outages,
+    plots,
+    real_logs,
+    releases,
+    scale,
+    shops,
+    speed,
+    store,
+    tastes,
+    toys,
+)
 from benchmarks.results import RESULTS, Case, Tables, result_file, timed
 
 # Cases of one thread run side by side. Those with a server run afterwards, with nothing beside them.
 _SIDE_BY_SIDE = (
     speed.preparations,
-    *(module.cases for module in (daily, shops, real_logs, ladder, lift, money, scale)),
+    *(module.cases for module in (tastes, toys, releases, daily, shops, real_logs, ladder, lift, money, scale)),
     shops.size_cases,
     ladder.attention_cases,
 )
 _ALONE = (speed.cases, outages.cases, store.cases)
-_TABLES = (daily, real_logs, shops, ladder, money, lift, speed, outages, store, scale, headline)
+_TABLES = (daily, real_logs, toys, tastes, releases, shops, ladder, money, lift, speed, outages, store, scale, headline)
 _DOCS = (Path("README.md"), Path("docs/benchmarks.md"))
 
 
@@ -61,7 +77,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
     if not real_logs.DATA.is_dir():
-        parser.error("Set DATA to the folder that holds ranklens/ and msrd/. See docs/benchmarks.md.")
+        parser.error("Set DATA to the folder that holds ranklens/, msrd/ and toys/. See docs/benchmarks.md.")
     side_by_side, alone = ([case for cases in phase for case in cases()] for phase in (_SIDE_BY_SIDE, _ALONE))
     beginnings = tuple(arguments.only) or ""
     for cases, workers in ((side_by_side, arguments.workers), (alone, 1)):

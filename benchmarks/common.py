@@ -25,7 +25,7 @@ from slaterank.preparation.sources import Sources
 from slaterank.simulation import tables
 from slaterank.simulation.simulate import simulate
 from slaterank.simulation.truth import Truth, world_of
-from slaterank.simulation.world import Preset
+from slaterank.simulation.world import Preset, World
 from slaterank.workers import Workers
 
 COMMAND = [sys.executable, "-m", "slaterank"]
@@ -43,9 +43,10 @@ def shop(pages: int, days: int = 30, preset: Preset = "shop", shuffled: float = 
     return folder
 
 
-def tuning_candidates(folder: Path, day: int, pages: int) -> pl.DataFrame:
+def tuning_candidates(shop: Path | World, day: int, pages: int) -> pl.DataFrame:
     """Requests to choose a peer's settings on. The shop's own candidates.parquet is kept for the final figures."""
-    return tables.traffic(world_of(folder), np.random.default_rng(77), day, pages, "tune", logged=False)
+    world = shop if isinstance(shop, World) else world_of(shop)
+    return tables.traffic(world, np.random.default_rng(77), day, pages, "tune", logged=False)
 
 
 def guessed_config(folder: Path, name: str) -> Path:

@@ -22,6 +22,7 @@ from benchmarks.shop_trees import TreePeers
 from benchmarks.trees import Grid
 from slaterank import clock
 from slaterank.config import resolve
+from slaterank.decoding.competition import ChargeRule
 from slaterank.deployment import deploying, versions
 from slaterank.preparation.prepare import prepare
 from slaterank.preparation.sources import Sources
@@ -47,7 +48,7 @@ _TREE_GRID = Grid(depths=(3, 5), leaf_rows=(500,), rate=0.1)
 
 
 @contextmanager
-def _simulated_time(folder: Path) -> Iterator[Callable[[int], object]]:
+def simulated_time(folder: Path) -> Iterator[Callable[[int], object]]:
     """Gives what sets the clock to a day's night."""
     with (
         clock.simulated(folder.with_name(f"{folder.name}.clock")) as set_time,
@@ -65,11 +66,10 @@ def first_model(seed: int) -> tuple[World, Path]:
     return world_of(folder), model
 
 
-class _Day:
+class JudgedDay:
     """Fresh requests of one day, and what pages truly earn on them over the live order."""
 
-    def __init__(self, world: World, day: int) -> None:
-        pages = _JUDGED_PAGES[day == DAYS[-1]]
+    def __init__(self, world: World, day: int, pages: int) -> None:
         self.offers = traffic(world, np.random.default_rng([9, day]), day, pages, "judged", logged=False)
         self._truth = Truth(world, self.offers)
         self._live = self._truth.expected(self._truth.on_page(self.offers, "upstream_rank"), "upstream_rank")["gmv"]
@@ -79,6 +79,10 @@ class _Day:
 
     def gain_of(self, model: sr.Model) -> float:
         return self.gain(model.rank(self.offers, self._truth.page_size, shortlist=days.SHORTLIST))
+
+
+def _judged_day(world: World, day: int) -> JudgedDay:
+    return JudgedDay(world, day, _JUDGED_PAGES[day == DAYS[-1]])
 
 
 def _folder(*case: object) -> Path:
@@ -93,7 +97,7 @@ def daily_loop(pages: int, seed: int) -> dict[str, list]:
     for earlier in (folder, saved := _folder(pages, seed, "saved")):
         shutil.rmtree(earlier, ignore_errors=True)
     found: dict[str, list] = {"gains": [], "nights": [], "days": []}
-    with _simulated_time(folder) as set_night:
+    with simulated_time(folder) as set_night:
         set_night(FIRST_DAY)
         sr.deploy(first, folder)
         for day in DAYS:
@@ -105,7 +109,7 @@ def daily_loop(pages: int, seed: int) -> dict[str, list]:
             found["days"] += [[taken["day"], taken["outcome"], taken["reason"]] for taken in night["days"]]
             model = sr.load(folder)
             is_judged = pages == PAGES_A_DAY or day == DAYS[-1]
-            found["gains"].append(_Day(world, day).gain_of(model) if is_judged else None)
+            found["gains"].append(_judged_day(world, day).gain_of(model) if is_judged else None)
             if day < FIRST_DAY + LOOP_DAYS:
                 days.visit(world, model, day, pages).write(folder)
     return found
@@ -127,16 +131,23 @@ def peers(seed: int) -> dict[str, list[float]]:
         if day - _LAG in logs:
             learned.append(logs.pop(day - _LAG))
             model = sr.train(config, learned[-1], start=model)
-        judge = _Day(world, day)
+        judge = _judged_day(world, day)
         found["never retrained"].append(judge.gain_of(stale))
         if day in TREE_DAYS:
-            found["best trees"].append(_tree_gain(world, model, config, learned, judge))
+            found["best trees"].append(tree_gain(world, model, config, learned, judge))
         if day + _LAG in DAYS:
             logs[day] = days.visit(world, model, day, PAGES_A_DAY).rows
     return found | {"every model swapped in": [judge.gain_of(model)]}
 
 
-def _tree_gain(world: World, model: sr.Model, config: sr.Config, learned: list[pl.DataFrame], judge: _Day) -> float:
+def tree_gain(
+    world: World,
+    model: sr.Model,
+    config: sr.Config,
+    learned: list[pl.DataFrame],
+    judge: JudgedDay,
+    with_context: bool = False,
+) -> float:
     """A tenth of the pages of all days validate, so that the trees learn from the latest days too."""
     log = pl.concat([rows.select(learned[0].columns) for rows in learned], how="vertical_relaxed")
     validates = pl.col("page_id").rank("dense") % 10 == 0
@@ -148,6 +159,9 @@ def _tree_gain(world: World, model: sr.Model, config: sr.Config, learned: list[p
         encoder = data.encoder.changed(config, data.encoder.statistics.model_copy(update={"rank_prior": prior}))
         trees = TreePeers(world, data, encoder, model.internal.position_bias.examination, world.seed)
         requests = trees.requests(judge.offers)
+        if with_context:
+            charge = ChargeRule(model.internal.competition, model.internal.exclusivity)
+            return max(map(judge.gain, trees.pages(requests, world.preset, True, charge).values()))
         variants = trees.peers(with_context=False, grid=_TREE_GRID)
         return max(judge.gain(requests.pages(requests.logits(peer))) for _, peer in variants)
 
@@ -216,7 +230,7 @@ def faults(seed: int) -> list[list[str]]:
         outcome = {5: "set the day aside", 3: "held the model back"}.get(night["exit_code"], "nothing")
         return [name, outcome, *("yes" if holds else "no" for holds in (night["live"] == before, is_as_sound)), message]
 
-    with _simulated_time(folder) as set_night:
+    with simulated_time(folder) as set_night:
         set_night(_BROKEN_DAY + _LAG)
         branch()
         sr.daily(folder)

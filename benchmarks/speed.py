@@ -3,7 +3,6 @@
 import hashlib
 import http.client
 import json
-import resource
 import subprocess
 import sys
 from collections.abc import Callable
@@ -16,13 +15,11 @@ import lightgbm as lgb
 import numpy as np
 import polars as pl
 import torch
-import yaml
 
 import slaterank as sr
-from benchmarks import real_logs, release, shops
+from benchmarks import release
 from benchmarks.common import (
     COMMAND,
-    HELD_OUT_SEEDS,
     SHORTLIST,
     as_request,
     paired,
@@ -50,7 +47,6 @@ OURS = "**slaterank, over HTTP**"
 TREE_SERVER = "a plain server of those trees, over HTTP"
 PAGE_SIZE = 20
 _PAGES = 3_000
-_SHOP_PAGES = 12_000
 _DAYS = 10
 _REQUESTS = 20
 _TURNS = 200
@@ -88,6 +84,13 @@ def released_model() -> str:
     for arguments in (train, ["export", trained, "--int8", "--out", exported]):
         subprocess.run([*COMMAND, *arguments], env=release.environment(), check=True, capture_output=True)
     return exported.name
+
+
+@kept
+def two_layer_model() -> str:
+    config = sr.Config.load(reference_shop() / "config.yaml", ["train.epochs=1", "model.layers=2", "model.ffn=1024"])
+    sr.export(sr.train(config), out := RUNS / "two-layers-int8", int8=True)
+    return out.name
 
 
 @cache
@@ -196,6 +199,7 @@ def latency(run: int) -> dict[str, float]:
     tree_server = [sys.executable, "-m", "benchmarks.tree_server", files["large"], files["catalogue.npz"]]
     servers = {
         OURS: server(fast.model, shortlist),
+        "the same with `layers: 2` and `ffn: 1024`": server(RUNS / two_layer_model(), shortlist),
         f"slaterank {release.VERSION}, over HTTP": server(
             RUNS / released_model(), shortlist, env=release.environment()
         ),
@@ -264,32 +268,8 @@ def fast_path_loss() -> str:
     return paired((fast - exact) / exact.mean(), form="{:+.2%}")
 
 
-@kept
-def training_seconds(log: str, version: str) -> dict[str, float]:
-    """The processor time of `slaterank train`, on one config, and its validation NDCG."""
-    if log == "shop":
-        config = shop(_SHOP_PAGES, shops.DAYS, "shop", 0, HELD_OUT_SEEDS[0]) / "config.yaml"
-    else:  # as `init` writes it, but for a section that the last release does not know
-        raw = yaml.safe_load(real_logs.config_of(log).read_text())
-        (config := RUNS / f"{log}-{version}.yaml").write_text(
-            yaml.safe_dump({key: raw[key] for key in raw if key != "events"}, sort_keys=False)
-        )
-    out = RUNS / f"timed-{log}-{version}"
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    env = release.environment() if version == release.VERSION else None
-    subprocess.run([*COMMAND, "train", config, "--out", out], env=env, check=True, capture_output=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    record = sr.load(out).internal.record
-    took = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    return {"seconds": took, "epochs": len(record.rounds), "ndcg": record.validation["ndcg@10"]}
-
-
-_TRAININGS = [(log, version) for log in ("ranklens", "shop") for version in (release.VERSION, "now")]
-
-
 def preparations() -> list[Case]:
-    trainings = [partial(training_seconds, *case) for case in _TRAININGS]
-    return [partial(forests), partial(released_model), *trainings, partial(fast_path_loss)]
+    return [partial(forests), partial(released_model), partial(two_layer_model), partial(fast_path_loss)]
 
 
 def cases() -> list[Case]:
@@ -300,12 +280,6 @@ def ratios(name: str) -> list[float]:
     return [latency(run)[name] / latency(run)[TREES] for run in range(_RUNS)]
 
 
-def _training_row(log: str, name: str) -> list[str]:
-    old, new = (training_seconds(log, version) for version in (release.VERSION, "now"))
-    cells = [f"{run['seconds']:.0f} s, {run['epochs']} epochs, {run['ndcg']:.4f}" for run in (old, new)]
-    return [name, *cells, f"{new['seconds'] / old['seconds']:.2f}×"]
-
-
 def tables() -> Tables:
     rows = []
     for name in latency(0):
@@ -313,10 +287,8 @@ def tables() -> Tables:
         spread = "" if name == TREES else f"{min(ratios(name)):.2f} to {max(ratios(name)):.2f}"
         rows.append([name, f"{ms:.1f}", f"{np.median(ratios(name)):.2f}×", spread])
     of_variants = [[name, f"{ratio:.2f}×" if ratio < 10 else f"{ratio:.0f}×"] for name, ratio in variants().items()]
-    trainings = [_training_row("ranklens", "RankLens"), _training_row("shop", "`shop`")]
     return {
         "speed": table(["the median of three runs", "ms", "of LightGBM's", "over the runs"], rows),
         "speed-variants": table(["without HTTP", "of the reference request's time"], of_variants),
         "fast-path": f"int8 and the shortlist change true GMV by {fast_path_loss()} from the exact page's.",
-        "training": table(["processor time, epochs, validation NDCG@10", release.VERSION, "now", "ratio"], trainings),
     }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 import polars as pl
 
-from slaterank.config import Config, parse_config, resolve
+from slaterank.config import Config, parse_config, resolve, with_sizes_of
 from slaterank.config.events import AmountPer
 from slaterank.deployment.layout import Deployment, open_model
 from slaterank.errors import ConfigError, nearest
@@ -73,7 +73,8 @@ def prepare(
     from slaterank.preparation import prepare as stages
 
     earlier = _ranker(start)
-    resolved = resolve(_config(config))
+    config = _config(config)
+    resolved = resolve(with_sizes_of(earlier.config.model, config) if earlier else config)
     with open_workers(workers, cluster) as pool:
         stages.prepare(resolved, stages.Sources.of(resolved), locate(out), pool, earlier)
 

@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 
 import slaterank as sr
 from slaterank.config import changed
-from slaterank.decoding.competition import cautious_competition, one_order_competition
+from slaterank.decoding.competition import one_order_competition
 from slaterank.evaluation.competition import Competition, draws_for_lift
 from slaterank.evaluation.order_pairs import OrderPairs
 from slaterank.model.storing import with_config
@@ -34,11 +34,6 @@ def test_a_forced_choice_is_measured_and_no_order_gains_orders(tmp_path):
     true = truth.expected(first.rank(log))["gmv"].sum() / truth.expected(log, "position")["gmv"].sum() - 1
     assert abs(lifts.filter(label="order")["value"].item()) < 0.005
     assert lifts.filter(label="gmv")["low"].item() < true < lifts.filter(label="gmv")["high"].item()
-
-
-def test_auto_needs_clear_evidence():
-    estimates = (0.75, 0.25), (1.5, 0.1), (0.08, 0.1), (1.2, 0.45)
-    assert [cautious_competition(*own) for own in estimates] == [0.5, 1, 0, 0]
 
 
 @pytest.mark.parametrize("search", [{}, {"beam": 2}, {"shortlist": 3}])

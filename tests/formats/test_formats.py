@@ -19,11 +19,16 @@ from slaterank.workers import Workers
 from tests import tiny
 
 VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]"))
+DOUBTED_PAGES = {"v4": ["p0-25", "p0-48", "p0-59"]}
 
 
 def assert_stored_pages(model, folder):
+    """Format 4 doubted some ordinary amounts. Those pages alone have other values now."""
     stored = pl.read_parquet(folder / "ranked.parquet")
-    assert_frame_equal(model.rank(folder / "log.parquet")[stored.columns], stored, abs_tol=1e-5)
+    ranked = model.rank(folder / "log.parquet")[stored.columns]
+    assert_frame_equal(ranked.drop("value"), stored.drop("value"), abs_tol=1e-5)
+    was_doubted = pl.col("page").is_in(DOUBTED_PAGES.get(folder.name, []))
+    assert_frame_equal(ranked.filter(~was_doubted), stored.filter(~was_doubted), abs_tol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["trained", "exported"])
@@ -78,7 +83,8 @@ def test_a_stored_int8_model_prepared_folder_and_served_log_open_whole(tmp_path,
     assert_frame_equal(sr.load(folder / "int8").predict(log), predicted, abs_tol=0.02)
 
     config = sr.Config.load(folder / "config.yaml", ["data.train=absent", "data.items=absent"])
-    whole = resolve(sr.Config.load(folder / "config.yaml"))
+    without_crosses = ["model.derived=[matches, rates, relative, above]", "model.factors=0"]  # as it was prepared
+    whole = resolve(sr.Config.load(folder / "config.yaml", without_crosses if folder.name <= "v4" else []))
     folding = sr.load(folder / "trained").internal.encoder.features.folding  # a folder keeps its way to split texts
     prepare(whole, Sources.of(whole), tmp_path / "anew", Workers(), folding=folding)
     from_the_log = sr.train(whole, prepared=tmp_path / "anew").predict(log)
@@ -150,3 +156,16 @@ def test_a_stored_deployment_is_served_goes_on_and_rolls_back(tmp_path, folder, 
     night = sr.daily(shop)
     assert [(own["day"], own["outcome"]) for own in night["days"]] == [("2026-01-07", "learned")]
     assert sr.rollback(shop)["live"] == live
+
+
+@pytest.mark.parametrize("folder", VERSIONS[1:4])
+def test_a_warm_start_adds_the_crosses_to_an_earlier_model_and_keeps_its_sizes(folder):
+    old = sr.load(folder / "trained")
+    assert "@crosses" not in old.internal.encoder.layout.groups and "crosses" in old.config.model.derived
+    log = tiny.log(40, seed=1, first_day=5).with_columns(query=pl.lit("shoes"), upstream_rank="position", paid=1)
+    new = sr.train(sr.Config.load(folder / "config.yaml", ["train.learning_rate=1e-9"]), log, start=old)
+    assert "@crosses" in new.internal.encoder.layout.groups and new.internal.encoder.layout.page_factors
+    assert (new.config.model.layers, new.config.model.ffn) == (2, 4 * old.config.model.width)
+    for name, weight in old.internal.training.weights.items():
+        if name.startswith(("decoder.", "pointwise.")):
+            assert new.internal.training.weights[name] == pytest.approx(weight, abs=1e-6)

@@ -20,18 +20,19 @@ OPTIONS = {
     **{f"gates=[{name}]": "gate" for name in ("", "x", "q", "k", "out")},
     **{
         f"derived=[{name}]": "relations|embedder|tokenizer|mixer"
-        for name in ("", "matches", "rates", "relative", "above")
+        for name in ("", "matches", "rates", "relative", "above", "crosses")
     },
     "energy_norm=false": "tokenizer",
     "layers=0": "decoder|relations",
-    "layers=1": r"decoder\.layers\.1",
-    "residual=false": "pointwise",
+    "layers=2": r"decoder\.layers\.1",
+    "residual=false": r"pointwise|product|tables\.[4-7]",
+    "factors=0": r"product|tables\.[4-7]",
 }
 EXPORTS = [
     ["tokenizer=field", "mixer=attention", "layers=0", "derived=[]"],
     ["tokenizer=flat", "energy_norm=false", "layers=1", "gates=[]", "funnel=false", "derived=[matches]"],
-    ["mixer=group_attention", "tokens={item: 2}", "layers=1", "gates=[q, out]", "derived=[rates]"],
-    ["mixer=rankmixer", "layers=1", "gates=[x, k]", "derived=[relative]"],
+    ["mixer=group_attention", "tokens={item: 2}", "layers=2", "gates=[q, out]", "derived=[rates]"],
+    ["mixer=rankmixer", "layers=1", "gates=[x, k]", "derived=[relative, crosses]"],
 ]
 
 

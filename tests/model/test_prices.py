@@ -5,11 +5,15 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from fastapi.testclient import TestClient
 
 import slaterank as sr
+from slaterank.features.encoder import Money
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
+from slaterank.training.price_evidence import PriceCollector
+from slaterank.training.processes import ProcessGroup
 from tests import tiny
 
 ITEM, PRICE = pl.col("item"), pl.col("price")
@@ -87,3 +91,32 @@ def test_the_server_holds_prices_and_counts_them(model, tmp_path):
     items = [{"item": at, "price": 8 + at % 5, "quality": 1} for at in range(1, 6)] + [{"item": 9, "price": 9_999}]
     assert client.post("/rank", json={"items": items}).json()["items"][-1]["item"] == 9
     assert 'slaterank_beyond_evidence_total{feature="price"} 1' in client.get("/metrics").text
+
+
+def test_a_dear_category_with_few_orders_keeps_its_demand_and_its_order():
+    """Laptops bring 15 of some 4,000 orders, at 50 times the usual price."""
+    rng = np.random.default_rng(0)
+    prices = np.exp(rng.normal(3, 0.5, 1_200)) * np.where(np.arange(1_200) < 60, 50, 1)
+    cheap_pages = rng.integers(60, 1_200, (4_000, 10))
+    items = np.vstack([cheap_pages, rng.integers(60, size=(30, 10))])
+    is_order = np.zeros(items.shape, bool)
+    is_order[:4_015, 0] = True
+    collector = PriceCollector()
+    collector.add(Money({"gmv": prices[items].ravel()}, items.ravel() + 1), np.full(len(items), 10), is_order.ravel())
+    evidence = collector.fit(ProcessGroup(0, 1, torch.device("cpu")), {}, {})[0]["gmv"]
+
+    def demand(pages, factor=1):
+        lengths = np.full(len(pages), pages.shape[1])
+        return evidence.demand((prices[pages] * factor).ravel(), pages.ravel() + 1, lengths).reshape(pages.shape)
+
+    among_cheap = np.column_stack([np.arange(60), cheap_pages[:60]])
+    assert demand(np.arange(60).reshape(6, 10)).min() == 1 and demand(among_cheap)[:, 0].mean() > 0.9
+    assert (demand(cheap_pages) == 1).all()
+    assert demand(cheap_pages[:50], np.where(np.arange(10), 1, 50))[:, 0].max() < 0.01
+
+
+def test_a_page_of_new_dear_items_is_not_ranked_cheapest_first(model):
+    page = pl.DataFrame(
+        {"item": range(900, 908), "price": np.linspace(2e4, 4e4, 8), "quality": 0, "margin": 1, "page": 1}
+    )
+    assert (model.rank(page, explain=True)["why_@price"] == 0).all()

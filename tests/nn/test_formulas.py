@@ -162,10 +162,10 @@ def test_the_slot_term_stays_at_its_last_logged_value():
     assert torch.equal(logits[2], logits[5])
 
 
-def page_loss(logits, labels, weights, priors, funnel, examination=None):
+def page_loss(logits, labels, weights, funnel, examination=None):
     targets = Targets(tiny.config(*([] if funnel else ["labels=[click]"])))
     theta = torch.ones_like(weights) if examination is None else examination
-    return PageLoss(targets, priors.tolist(), logits.device)(logits, labels, weights, theta)
+    return PageLoss(targets, logits.device)(logits, labels, weights, theta)
 
 
 def test_funnel_and_loss():
@@ -174,9 +174,8 @@ def test_funnel_and_loss():
     click, order_given_click = sigmoid(logits[0].numpy()).T
     predicted = np.column_stack([click, click * order_given_click])
     pointwise = -np.log([click[0], click[1], 1 - click[2], order_given_click[0], 1 - order_given_click[1]]).sum()
-    share = np.array([1.5 / 2, 1 / 1])  # the positives that such a page usually has, at least 1, over those that it has
-    listwise = -(labels[0].numpy() * share * np.log(predicted / predicted.mean(0))).sum()
-    loss, probabilities = page_loss(logits, labels, torch.ones(1, 3), torch.tensor([0.5, 0.1]), funnel=True)
+    listwise = -(labels[0].numpy() * np.log(predicted / predicted.mean(0))).sum()
+    loss, probabilities = page_loss(logits, labels, torch.ones(1, 3), funnel=True)
     assert_allclose(probabilities[0], predicted, rtol=1e-5)
     assert loss.item() == pytest.approx(pointwise + LISTWISE * listwise, rel=1e-5)
 
@@ -190,7 +189,7 @@ def test_the_true_probabilities_minimise_the_loss_under_any_position_bias(theta)
     outcomes = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 3)
     for outcome in outcomes:
         chance = torch.where(outcome > 0, clicks, 1 - clicks).prod()
-        arguments = (outcome[None, :, None], torch.ones(1, 3), torch.tensor([0.3]), False, theta)
+        arguments = (outcome[None, :, None], torch.ones(1, 3), False, theta)
         with patch("slaterank.training.loss.LISTWISE", 0):
             (chance * page_loss(logits[None, :, None], *arguments)[0]).backward()
     assert logits.grad.abs().max() < 1e-6
@@ -202,16 +201,15 @@ def test_the_listwise_term_has_its_minimum_at_the_true_probabilities():
     for weight in (0, LISTWISE):
         logits = truth.logit().requires_grad_()
         with patch("slaterank.training.loss.LISTWISE", weight):
-            page_loss(logits, truth, torch.ones(1, 3), torch.tensor([0.3]), funnel=False)[0].backward()
+            page_loss(logits, truth, torch.ones(1, 3), funnel=False)[0].backward()
         gradients.append(logits.grad)
     assert (gradients[1] - gradients[0]).abs().max() < 1e-6
 
 
-def test_the_listwise_term_leaves_a_page_its_level():
+def test_the_listwise_term_raises_a_positive_and_leaves_padding_alone():
     logits = torch.tensor([[[1.0], [-0.5], [0.3], [9.0]]], requires_grad=True)
     labels = torch.tensor([[[1.0], [0.0], [0.0], [0.0]]])
     weights = torch.tensor([[1.0, 1.0, 1.0, 0.0]])
-    page_loss(logits, labels, weights, torch.tensor([0.3]), funnel=False)[0].backward()
+    page_loss(logits, labels, weights, funnel=False)[0].backward()
     pointwise = (logits.detach().sigmoid() - labels) * weights[..., None]
-    assert logits.grad.sum().item() == pytest.approx(pointwise.sum().item(), abs=1e-6)
     assert logits.grad[0, 0] < pointwise[0, 0] and logits.grad[0, 3] == 0

@@ -125,6 +125,7 @@ def test_the_three_shares_give_the_states_and_energy_of_the_plain_network(model,
         name: plain_layout._lookup_of(field) for name, field in layout.declared.items() if field.table
     }
     plain_layout.lookups[layout.item] = layout.lookups[layout.item]
+    plain_layout.lookups |= {name: own._replace(per_page=False) for name, own in layout.lookups.items() if "@" in name}
     scopes = [{scope for field, scope in layout.scopes.items() if field.group == group} for group in layout.groups]
     assert {"page"} in scopes and {"item"} in scopes and any(len(of_group) > 1 for of_group in scopes)
 

@@ -34,7 +34,9 @@ def test_a_seed_fixes_the_model_and_leaves_the_hosts_generator_alone(model):
 
 def test_early_stopping_keeps_the_best_epoch():
     valid = tiny.log(40, seed=1).with_columns(quality=-pl.col("quality"))
-    model = sr.train(tiny.config("train.epochs=20", "model.derived=[rates]"), tiny.log(), valid, tiny.catalogue())
+    model = sr.train(
+        tiny.config("train.epochs=20", "model.derived=[rates]", "model.factors=0"), tiny.log(), valid, tiny.catalogue()
+    )
     losses = [epoch["logloss"] for epoch in model.internal.record.rounds]
     assert len(losses) < 20
     assert sr.evaluate(model, valid).filter(label="order", metric="logloss")["value"].item() == pytest.approx(

@@ -16,11 +16,11 @@ from slaterank.config.section import Count, PathOrUrl, Section, describe_problem
 from slaterank.config.yaml_text import apply_override, read_text, read_yaml
 from slaterank.errors import ConfigError, nearest, shown
 
-DERIVED_GROUPS = ("@matches", "@rates", "@relative")
+DERIVED_GROUPS = ("@matches", "@rates", "@relative", "@crosses")
 
 Kind = Literal["number", "category", "tags", "history", "vector", "text"]  # each names a module of features/kinds
 Gate = Literal["x", "q", "k", "out"]
-Derived = Literal["matches", "rates", "relative", "above"]
+Derived = Literal["matches", "rates", "relative", "above", "crosses"]
 
 
 class Csv(Section):
@@ -80,7 +80,7 @@ class Feature(Section):
 
 class Architecture(Section):
     width: Annotated[int, Field(ge=1, le=4096)] = 256
-    layers: Annotated[int, Field(ge=0, le=24)] = 2
+    layers: Annotated[int, Field(ge=0, le=24)] = 1
     heads: Count = 4
     ffn: Annotated[int, Field(ge=1, le=65536)] | None = None
     tokenizer: Literal["group", "field", "flat"] = "group"
@@ -89,7 +89,8 @@ class Architecture(Section):
     funnel: bool = True
     gates: list[Gate] = ["x", "q", "k"]
     tokens: dict[str, Annotated[int, Field(ge=1, le=16)]] = {}
-    derived: list[Derived] = ["matches", "rates", "relative", "above"]
+    derived: list[Derived] = ["matches", "rates", "relative", "above", "crosses"]
+    factors: Annotated[int, Field(ge=0, le=256)] = 16
     residual: bool = True
     position_bias: Annotated[list[Annotated[float, Field(gt=0)]], Field(max_length=limits.PAGE_ITEMS)] | None = None
 
@@ -101,7 +102,7 @@ class Architecture(Section):
 
     @property
     def hidden(self) -> int:
-        return self.ffn or 4 * self.width
+        return self.ffn or 2 * self.width
 
 
 class Train(Section):
@@ -238,6 +239,16 @@ def resolve(config: Config) -> Config:
     raw["model"]["ffn"] = config.model.hidden
     raw["rank"]["value"] = config.value
     return Config(**raw)
+
+
+def with_sizes_of(earlier: Architecture, config: Config) -> Config:
+    """A warm start keeps its model's sizes, unless the config names others. `ffn` goes with the width."""
+    named = config.model.model_fields_set
+    sizes = {"width": earlier.width, "layers": earlier.layers, "heads": earlier.heads, "ffn": earlier.hidden}
+    if "width" in named and config.model.width != earlier.width:
+        sizes = {"layers": earlier.layers}
+    model = config.model.model_copy(update={key: size for key, size in sizes.items() if key not in named})
+    return config.model_copy(update={"model": model})
 
 
 def changed(config: Config, **sections: dict[str, Any]) -> Config:

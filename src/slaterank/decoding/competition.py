@@ -14,7 +14,6 @@ from slaterank.decoding.scorer import Scorer
 
 FLOOR = 0.1  # of `a`. It keeps a likelier item above a less likely one of the same price
 ROUNDS = 3  # the page that R is taken from depends on R
-_LARGEST_ERROR_TO_CHARGE = 0.4
 _LARGEST_TOTAL = 0.99  # of a page's orders, in the formula above
 
 
@@ -69,8 +68,3 @@ def charged_weights(
     charged = value_weights.copy()
     charged[..., last] -= cuts * boosts
     return charged
-
-
-def cautious_competition(estimate: float, error: float) -> float:
-    """One standard error less. A small undue charge costs next to nothing, but a vague estimate could be far off."""
-    return float(np.clip(estimate - error, 0, 1)) if error <= _LARGEST_ERROR_TO_CHARGE else 0.0

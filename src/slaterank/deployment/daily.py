@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slaterank import clock
-from slaterank.config import Config, changed
+from slaterank.config import Config, changed, with_sizes_of
 from slaterank.config.policy import Policy
 from slaterank.deployment import catalogues, tidy
 from slaterank.deployment.checks import check_day
@@ -143,7 +143,7 @@ def _train_and_judge(
     new_days = [day for day in state.good_days if day > newest_learned][-OPEN_DAYS:]
     try:
         items = catalogues.next_catalogue(deployment, state, config, live, new_days, reads_items)
-        config = learning.without_waiting_features(config, state, base, items)
+        config = learning.without_waiting_features(with_sizes_of(live.config.model, config), state, base, items)
         syllabus = plan_lessons(state, base_name, replays=not has_same_model(base.config, changed(config)))
         with _work_folder(deployment, is_shared=bool(request.cluster)) as scratch:
             options = Options(base, workers=request.workers, cluster=request.cluster, device=request.device)

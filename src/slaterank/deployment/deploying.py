@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import yaml
 
 from slaterank import clock
-from slaterank.config import Config, changed
+from slaterank.config import Config, changed, with_sizes_of
 from slaterank.config.events import events_for
 from slaterank.deployment.catalogues import items_fingerprint, write_snapshot
 from slaterank.deployment.daily import config_digest
@@ -138,7 +138,7 @@ def _write_config(deployment: Deployment, trained: Config, is_new: bool) -> list
     config = _for_served_logs(trained, deployment)
     if deployment.config_file.exists():
         earlier = deployment.config()
-        if has_same_network(changed(earlier), trained):
+        if has_same_network(changed(with_sizes_of(trained.model, earlier)), trained):
             return []
         write_bytes(deployment.place / "config.earlier.yaml", deployment.config_file.read_bytes())
         notes.append("config.yaml is now this model's. The one before is config.earlier.yaml.")
@@ -148,7 +148,7 @@ def _write_config(deployment: Deployment, trained: Config, is_new: bool) -> list
         config.columns.visitor = config.columns.visitor or earlier.columns.visitor
     raw = config.model_dump(mode="json", exclude_defaults=True)
     raw["model"] = raw.get("model", {}) | {"width": config.model.width}
-    if config.model.ffn == 4 * config.model.width:
+    if config.model.ffn == 2 * config.model.width:
         del raw["model"]["ffn"]
     raw["groups"] = {
         group: {name: spec["kind"] if len(spec) == 1 else spec for name, spec in members.items()}

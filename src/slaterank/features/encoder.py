@@ -12,12 +12,14 @@ from slaterank.config import Config
 from slaterank.features.block import Block, ColumnParser, block_of_frame
 from slaterank.features.catalogue import UNLISTED, Catalogue, CodedRows, View
 from slaterank.features.columns import raw_number_view, value_views
+from slaterank.features.derived.cooccurrence import Cooccurrence
 from slaterank.features.derived.counts import CountTables
-from slaterank.features.derived.family import Context, Family
+from slaterank.features.derived.family import Context, CooccurrenceSources, Family
 from slaterank.features.derived.history_matches import HistoryMatches
 from slaterank.features.derived.rates import Rates
 from slaterank.features.derived.relative import Feedback, Relative
 from slaterank.features.derived.text_matches import TextGaps, TextMatches
+from slaterank.features.derived.vector_pairs import VectorPairs
 from slaterank.features.kernels.reference import SMALLEST_WEIGHT
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.kinds.number import UpstreamRank
@@ -89,8 +91,14 @@ class Encoder:
     def encode_pages(self, pages: Pages) -> Encoded:
         return self.encode(block_of_frame(pages.frame, pages.lengths, self.parsers))
 
-    def encode(self, block: Block, counts: CountTables | None = None, periods: np.ndarray | None = None) -> Encoded:
-        """Training passes each row's period, and `counts` that leave that period's labels out."""
+    def encode(
+        self,
+        block: Block,
+        counts: CountTables | None = None,
+        periods: np.ndarray | None = None,
+        cooccurrence: CooccurrenceSources = (),
+    ) -> Encoded:
+        """Training passes each row's period, and `counts` and `cooccurrence` that leave the row's own label out."""
         rows = CodedRows(block, self.features.item, self.catalogue)
         inputs = self.layout.blank(rows.count)
         inputs.ids[:, :1] = self.features.item.to_inputs(rows.item_hashes)
@@ -106,7 +114,7 @@ class Encoder:
         inputs.numbers[:, : len(numbers.coded)] = np.fmax(numbers.coded, MISSING_NUMBER).T
 
         reference = self._apply_rank_prior(inputs, rows, numbers)
-        context = Context(rows, numbers.coded, self.counts | (counts or {}), periods, reference)
+        context = Context(rows, numbers.coded, self.counts | (counts or {}), periods, reference, cooccurrence)
         derived = [column.reshape(rows.count, -1) for family in self.families for column in family.compute(context)]
         if derived:
             np.concatenate(derived, axis=1, out=inputs.dense[:, self.layout.first_derived :])
@@ -216,4 +224,6 @@ def _families(config: Config, features: FeatureSet, statistics: Statistics) -> l
         families.append(Relative(features, statistics))
     if "relative" in switched_on and "matches" in switched_on:
         families += [TextGaps(text), Feedback(features, statistics)]
+    if "crosses" in switched_on:
+        families += [Cooccurrence(features, statistics), VectorPairs(features, statistics)]
     return families

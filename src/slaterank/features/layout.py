@@ -17,6 +17,7 @@ from slaterank.logs.labels import Targets
 
 MISSING_NUMBER = -1
 PAGE_RUN = 32  # rows. A longer page counts as several, so that a grid of pages has little padding
+FACTORS = "@factors"
 
 # What a field depends on: the page alone, the item alone, or both.
 Scope = Literal["page", "item", "pair"]
@@ -70,6 +71,11 @@ class Lookup(NamedTuple):
     table: str
     columns: slice
     per_page: bool
+
+
+def factor_table(feature: str) -> str:
+    """The name of a feature's table in the product term, and of its lookup."""
+    return f"{feature}{FACTORS}"
 
 
 class _RowHashes:
@@ -132,6 +138,10 @@ class Layout:
         self.lookups = {field.name: self._lookup_of(field) for field in self.declared.values() if field.table}
         if self.item in self.tables:  # histories need the item's embedding, even if it is no feature
             self.lookups[self.item] = Lookup(self.item, slice(0, 1), per_page=False)
+        self.page_factors, self.item_factors = self._factor_fields(statistics)
+        for name in (field.name for field in (*self.page_factors, *self.item_factors)):
+            self.tables[factor_table(name)] = self.tables[name][0], config.model.factors
+            self.lookups[factor_table(name)] = self.lookups[name]._replace(table=factor_table(name))
         histories = [field for field in self.fields if field.form == "history"]
         self._hash_page_fields = _RowHashes(self.columns_of([*self.fields_of("page"), *histories]))
         self.hash_item_fields = _RowHashes(self.columns_of(self.fields_of("item")))
@@ -195,6 +205,15 @@ class Layout:
         if field.name in statistics.catalogue_features:
             return "item"
         return "pair" if field.name in statistics.varying_features else "page"
+
+    def _factor_fields(self, statistics: Statistics) -> tuple[list[Field], list[Field]]:
+        """The two sides of the product term. There is none unless both have a field."""
+        model = self.config.model
+        fields = [field for field in self.declared.values() if field.name in statistics.factor_features]
+        of_items = {self.item, *statistics.catalogue_features, *statistics.varying_features}
+        page_side = [field for field in fields if field.name not in of_items]
+        item_side = [field for field in fields if field.name in of_items]
+        return (page_side, item_side) if page_side and item_side and model.factors and model.residual else ([], [])
 
     def _lookup_of(self, field: Field) -> Lookup:
         assert field.table

@@ -13,8 +13,12 @@ class Statistics(BaseModel):
     searched_features: list[str] = []  # what the queries are matched with
     likeness_features: list[str] = []  # compared with the rest of the candidates
     pair_effect_features: list[str] = []  # categories with a table of pair effects
+    factor_features: list[str] = []  # categories, tags and texts in the product term
+    cooccurrence_features: list[str] = []  # histories that each candidate is compared with
+    vector_pairs: list[tuple[str, str]] = []  # a page's vector, and an item's of the same size
+    cross_group: str = "@crosses"  # that the inputs of those two join
 
-    decided_features: list[str] = []  # a warm start decides nothing anew about these
+    decided_features: list[str] = []  # a warm start keeps what was decided about these
 
     priors: list[float] = []  # each target's rate
     slot_rates: list[list[float]] = []  # [slots, targets]

@@ -102,13 +102,19 @@ class Pages:
         series = self.frame.get_column(f"number:{name}", default=None)
         return np.full(len(self.frame), np.nan) if series is None else series.to_numpy()
 
+    def shoppers(self, config: Config) -> np.ndarray:
+        """Per page, the hash of its user, or else of its visitor. It is 0 for a guest with neither."""
+        hashes = np.zeros(len(self), np.int64)
+        for name in (config.columns.visitor, config.columns.user):
+            if (column := self.frame.get_column(f"id:{name}", default=None)) is not None:
+                ids = column.gather(self.starts)
+                hashes = np.where(without_nobody(ids).is_null().to_numpy(), hashes, stable_hash(ids))
+        return hashes
+
     def units(self, config: Config) -> np.ndarray:
-        """Per row, the hash of its page's user, or else of its page: the unit of folds and of resampling."""
-        hashes = self.per_page(HASH)
-        if config.columns.user:
-            users = self.frame[f"id:{config.columns.user}"].gather(self.starts)
-            hashes = np.where(without_nobody(users).is_null().to_numpy(), hashes, stable_hash(users))
-        return self.spread(hashes)
+        """Per row, the hash of its page's shopper, or else of its page: the unit of folds and of resampling."""
+        shoppers = self.shoppers(config)
+        return self.spread(np.where(shoppers != 0, shoppers, self.per_page(HASH)))
 
     def select(self, chosen: np.ndarray) -> "Pages":
         return self if chosen.all() else Pages(self.frame.filter(self.spread(chosen)))

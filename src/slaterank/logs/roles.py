@@ -72,7 +72,7 @@ def outcome_columns(config: Config) -> list[Column]:
     columns = [
         label_column(name, min(config.gains.get(name, [0])) > 0) for name in (*config.labels, roles.weight) if name
     ]
-    ids = [roles.user]
+    ids = [roles.user, roles.visitor]
     numbers = [roles.shuffled, roles.upstream_rank, roles.revenue]
     if roles.shuffled:
         ids.append(ARM)

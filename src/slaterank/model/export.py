@@ -34,7 +34,7 @@ def export(ranker: Ranker, int8: bool = False) -> Ranker:
     backend = ranker.scorer.backend
     if ranker.training and isinstance(backend, TorchBackend):
         network = backend.network
-        tables = {table.feature: ranker.training.weights[name] for name, table in id_tables(network).items()}
+        tables = {table.name: ranker.training.weights[name] for name, table in id_tables(network).items()}
         parts = Export(trace(network, ranker.sample_rows()), tables, step_weights(network))
         exported = replace(ranker, training=None, export=parts)
         check_export(ranker, exported)

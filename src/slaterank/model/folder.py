@@ -25,7 +25,7 @@ from slaterank.io.atomic import check_writable, locked_folder, write_bytes
 from slaterank.io.objects import ObjectPath
 from slaterank.io.storage import Place, remove_tree, size_and_time
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST = "slaterank.json"
 CONFIG = "config.yaml"
 STAGING = ".slaterank-new"

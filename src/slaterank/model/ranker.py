@@ -10,7 +10,7 @@ import numpy as np
 
 from slaterank.config import Config
 from slaterank.config.policy import Policy
-from slaterank.decoding.competition import ChargeRule, cautious_competition
+from slaterank.decoding.competition import ChargeRule
 from slaterank.decoding.decode import Search
 from slaterank.decoding.pair_effects import PairEffects
 from slaterank.decoding.price_evidence import PriceEvidence
@@ -26,6 +26,8 @@ from slaterank.model.rule_watch import RuleWatch
 from slaterank.model.terms import Offers, RuleBook
 
 log = logging.getLogger(__name__)
+
+_DOUBTED = 0.5  # of its demand, below which a price is reported
 
 
 @dataclass
@@ -75,10 +77,7 @@ class Ranker:
     def competition(self) -> float:
         """The λ that items are charged by. Too high a one costs more than too low a one, so `auto` is cautious."""
         setting = self.config.rank.competition
-        if setting != "auto":
-            return setting
-        measured = self.record.competition.get(self.config.labels[-1])
-        return cautious_competition(*measured) if measured and self.config.money else 0.0
+        return 0.0 if setting == "auto" else setting
 
     @property
     def exclusivity(self) -> float:
@@ -134,7 +133,7 @@ class Ranker:
         if name not in self.price_evidence or name not in encoded.money:
             return 1.0
         factors = self.price_evidence[name].demand(encoded.money[name], encoded.item_hashes, encoded.lengths)
-        encoded.money_issues["beyond_evidence", self.config.money[name]] = int(np.count_nonzero(factors < 1))
+        encoded.money_issues["beyond_evidence", self.config.money[name]] = int(np.count_nonzero(factors < _DOUBTED))
         return factors
 
     def _open_scorer(self, threads: int | None) -> Scorer:

@@ -6,10 +6,10 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from slaterank.features.layout import PAGE_RUN, SCOPES, Field, Layout, Scope
+from slaterank.features.layout import FACTORS, PAGE_RUN, SCOPES, Field, Layout, Scope
 from slaterank.features.vocabulary import MISSING, UNKNOWN
 from slaterank.nn.inputs import DeviceInputs, take_columns
-from slaterank.nn.tables import IdTable, TableRows
+from slaterank.nn.tables import FactorTable, IdTable, TableRows
 
 # These two rates are those of rare ids. Common ones are dropped less, by `IdTable.rarity`.
 ID_DROPOUT = 0.2  # of single ids, which teaches the network what to make of unknown ones
@@ -29,6 +29,11 @@ class Gathered(NamedTuple):
     inputs: DeviceInputs  # in training, with some ids hidden
     embeddings: dict[str, Tensor]  # per `Layout.lookups`: [R or P, ids, dim]
     draws: Tensor | None = None  # [R, 1]: in training, uniform numbers for the dropout of all of a row's embeddings
+
+    def pooled(self, lookup: str) -> Tensor:
+        """[R or P, dim]: the sum of a list's embeddings, over the root of its length."""
+        count = (self.inputs.ids[lookup] != MISSING).float().sum(1, keepdim=True)
+        return self.embeddings[lookup].sum(1) / count.clamp(min=1).sqrt()
 
 
 class HistoryAttention(nn.Module):
@@ -91,7 +96,9 @@ class Embedder(nn.Module):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self.layout = layout
-        self.tables = nn.ModuleList(IdTable(name, *shape) for name, shape in layout.tables.items())
+        self.tables = nn.ModuleList(
+            (FactorTable if name.endswith(FACTORS) else IdTable)(name, *shape) for name, shape in layout.tables.items()
+        )
         self._table_at = {name: at for at, name in enumerate(layout.tables)}
         with_modules = [field for field in layout.fields if field.form in ("bucket", "history")]
         self.own_at = {field.name: at for at, field in enumerate(with_modules)}
@@ -126,6 +133,10 @@ class Embedder(nn.Module):
         embeddings = {}
         for name, lookup in self.layout.lookups.items():
             table = tables[lookup.table]
+            if name.endswith(FACTORS):
+                rows = ids[name].masked_fill(ids[name] == UNKNOWN, MISSING)  # which gets no gradient
+                embeddings[name] = nn.functional.embedding(rows, table.weight, padding_idx=MISSING)
+                continue
             if self.training:
                 ids[name] = self._with_some_hidden(name, ids[name], table.rarity)
             embeddings[name] = nn.functional.embedding(ids[name], table.weight, padding_idx=MISSING)
@@ -175,8 +186,7 @@ class Embedder(nn.Module):
             case "category":
                 return gathered.embeddings[field.name].flatten(1)
             case "tags":
-                count = (gathered.inputs.ids[field.name] != MISSING).float().sum(1, keepdim=True)
-                return gathered.embeddings[field.name].sum(1) / count.clamp(min=1).sqrt()
+                return gathered.pooled(field.name)
             case "history":
                 item = gathered.embeddings[self.layout.item].flatten(1)
                 real = gathered.inputs.ids[field.name] != MISSING

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slaterank.features.layout import SCOPES, Field, Layout
+from slaterank.features.layout import FACTORS, SCOPES, Field, Layout
 from slaterank.nn.attention import Projections, page_distances, step_distances
 from slaterank.nn.decoder import PageDecoder
 from slaterank.nn.embedder import Embedder, Gathered
 from slaterank.nn.inputs import DeviceInputs
 from slaterank.nn.mixers import LinearMixer, make_mixer
+from slaterank.nn.product import ProductTerm
 from slaterank.nn.relations import Relations
 from slaterank.nn.shares import Share, Shares
 from slaterank.nn.tables import TableRows
@@ -125,6 +126,7 @@ class Network(nn.Module):
         for layer in self.decoder.blocks:
             layer.attention.init_with_sink()
         self.head = nn.Linear(model.width, targets)  # with `residual`, of the correction
+        self.product = ProductTerm(layout) if layout.page_factors else None
 
     @torch.no_grad()
     def start_at(self, base_logits: Tensor) -> None:
@@ -147,16 +149,19 @@ class Network(nn.Module):
         return ItemStates(vectors, *self.first_layer(vectors), pair_features, pointwise)
 
     def item_share(self, gathered: Gathered) -> Share:
-        """What the item fields add to the tokens."""
+        """What the item fields add to the tokens, and to the product term."""
         assert self.shares
-        return self.shares.of("item", self.embedder(gathered, "item"))
+        share = self.shares.of("item", self.embedder(gathered, "item"))
+        factors = self.product.item_share(gathered) if self.product else None
+        return share if factors is None else share | {FACTORS: factors}
 
     def item_tower(
         self, gathered: Gathered, item_share: Share | None = None, real: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The items' vectors, pair features and pointwise logits. A server gives the `item_share` from its cache."""
         inputs = gathered.inputs
-        x = self._item_vectors(gathered, item_share, real)
+        of_tokens = item_share and {group: part for group, part in item_share.items() if group != FACTORS}
+        x = self._item_vectors(gathered, of_tokens, real)
         unused = torch.zeros_like(x[:, :1])
         pair_features = unused
         if self.relations:
@@ -164,6 +169,9 @@ class Network(nn.Module):
         pointwise = self.pointwise(x) if self.pointwise else unused.repeat(1, len(self.layout.targets))
         if self.extrapolation:
             pointwise = pointwise + self.extrapolation(inputs.numbers)
+        if self.product:
+            factors = item_share.get(FACTORS) if item_share else self.product.item_share(gathered)
+            pointwise = pointwise + self.product(gathered, factors)
         return x, pair_features, pointwise
 
     def first_layer(self, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

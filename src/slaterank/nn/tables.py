@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from slaterank.features.layout import FACTORS
 from slaterank.features.vocabulary import MISSING, RESERVED
 
 _RARE_SPREAD = 0.05  # of a new embedding; small, so that a rarely seen id adds little noise
@@ -24,11 +25,12 @@ class IdTable(nn.Embedding):
 
     rarity: Tensor  # [rows]: from 1 for an id that was never seen, towards 0. Only training uses it
 
-    def __init__(self, feature: str, rows: int, dim: int) -> None:
+    def __init__(self, name: str, rows: int, dim: int) -> None:
         weight = torch.empty(rows, dim).normal_(std=_RARE_SPREAD)
         weight[MISSING] = 0
         super().__init__(rows, dim, padding_idx=MISSING, _weight=weight)
-        self.feature = feature
+        self.name = name  # in `Layout.tables`
+        self.feature = name.removesuffix(FACTORS)
         self.register_buffer("rarity", torch.ones(1).expand(rows), persistent=False)
         self.mean_rarity = 1.0  # over the log's rows
 
@@ -47,6 +49,17 @@ class IdTable(nn.Embedding):
     @torch.no_grad()
     def reset_rows(self, rows: Tensor) -> None:
         self.weight[rows] = _RARE_SPREAD * torch.randn_like(self.weight[rows])
+
+
+class FactorTable(IdTable):
+    """One feature's factors in the product term. The unknown id's row stays zero too, so that such an id is neutral."""
+
+    def __init__(self, name: str, rows: int, dim: int) -> None:
+        super().__init__(name, rows, dim)
+        self.weight.data[:RESERVED] = 0
+
+    def init_by_counts(self, pages: Tensor) -> None:
+        """All factors start small."""
 
 
 def id_tables(network: nn.Module) -> dict[str, IdTable]:

@@ -30,10 +30,12 @@ from slaterank.logs.positions import ShuffleCounts, add_padded, answer_lengths, 
 from slaterank.preparation.regroup import read_pages
 from slaterank.preparation.runs import DAY
 from slaterank.preparation.selection import Selection
+from slaterank.preparation.sequences import Sequences, sequences_of, write_sequences
 from slaterank.preparation.workspace import Workspace
 
 Name = TypeVar("Name")
 FOLDS = 5
+SEQUENCE_ITEMS = "@sequences"  # among the document frequencies: how often each item is in a sequence
 _CHUNK_ROWS = 32_768
 _VARYING_PAGES = 128  # of a chunk, that show which features differ within a page
 _VARYING_SHARE = 0.01  # of those pages, on which a feature must differ
@@ -46,6 +48,8 @@ class Counted(BaseModel):
     varying_pages: dict[str, int] = {}  # among those, per feature
     days: list[int] = []
     has_seen: bool = False
+    sequence_entries: int = 0
+    guest_entries: int = 0  # of those, on pages with neither a user nor a visitor
 
 
 @dataclass
@@ -116,6 +120,10 @@ def count_shard(job: CountJob, task: ShardTask) -> Counted:
     counter = _Counter(job)
     for chunk in pages.chunks(_CHUNK_ROWS) if len(pages.frame) else ():
         counter.add(chunk)
+    if counter.sequences:
+        sequences = Sequences.concatenate(counter.sequences)
+        counter.counts.documents[SEQUENCE_ITEMS] = sequences.item_counts()
+        write_sequences(job.workspace.file("counts", task.key, "sequences.arrow"), sequences)
     write_bytes(job.workspace.file("counts", task.key, "safetensors"), counter.counts.to_bytes())
     result = Counted(
         key=task.key,
@@ -124,6 +132,8 @@ def count_shard(job: CountJob, task: ShardTask) -> Counted:
         varying_pages=counter.varying_pages,
         days=np.unique(pages.frame[DAY].to_numpy()).tolist(),
         has_seen=counter.has_seen,
+        sequence_entries=sum(len(sequences.items) for sequences in counter.sequences),
+        guest_entries=sum(sequences.lengths[sequences.owners == 0].sum() for sequences in counter.sequences),
     )
     return job.workspace.finish("counts", task.key, result)
 
@@ -144,6 +154,7 @@ class _Counter:
         self._features = FeatureSet(job.config, job.folding)
         self.counts = ShardCounts()
         self.audit = Audit(job.config)
+        self.sequences: list[Sequences] = []
         self.has_seen = False
         self.examined_pages = 0
         self.varying_pages: Counter[str] = Counter()
@@ -163,8 +174,12 @@ class _Counter:
         # Whether a text is the query is settled only by the whole log. Here, each is counted that may still be.
         varying = varying_features(self.varying_pages, self.examined_pages) - set(self._job.settled_queries)
         queries = [f.name for f in self._unlisted if f.spec.kind == "text" and f.name not in varying]
+        is_seen = pages.spread(self._job.selection.is_seen(page_index(pages)))
+        self.has_seen |= bool(is_seen.any())
         if "rates" in config.model.derived:
-            self._count_rates(pages, rows, outcomes, queries)
+            self._count_rates(pages, rows, outcomes, queries, is_seen)
+        if "crosses" in config.model.derived:
+            self.sequences += sequences_of(pages, config, self._features, rows.item_hashes[:, 0])
         if queries:
             first_rows = np.unique(rows.item_hashes[:, 0], return_index=True)[1]
             searched = (f for f in self._unlisted if f.name not in (*queries, config.columns.item))
@@ -200,9 +215,9 @@ class _Counter:
                 series = pages.frame[feature.column.key]
                 yield name, feature, rows.catalogue.fill(series, rows.catalogue_rows) if rows.catalogue else series
 
-    def _count_rates(self, pages: Pages, rows: CodedRows, outcomes: np.ndarray, queries: list[str]) -> None:
-        is_seen = pages.spread(self._job.selection.is_seen(page_index(pages)))
-        self.has_seen |= bool(is_seen.any())
+    def _count_rates(
+        self, pages: Pages, rows: CodedRows, outcomes: np.ndarray, queries: list[str], is_seen: np.ndarray
+    ) -> None:
         groups = self._job.periods(pages) * 2 + is_seen
         distinct_groups = np.unique(groups).tolist()
         rated = [name for name, feature in self._features.all.items() if feature.nature == "id"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Container, Iterable
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from slaterank.features.kinds import FeatureSet
 from slaterank.features.kinds.category import Category
 from slaterank.features.kinds.number import Number
 from slaterank.features.kinds.protocol import FeatureKind
+from slaterank.features.kinds.vector import Vector
 from slaterank.features.statistics import Statistics
 
 _PAIRED_SHARE = 0.8  # of a category's pages, that its ids with pair effects must cover
@@ -46,6 +48,15 @@ def choose_derived_inputs(
     statistics.query_features = [name for name in texts if name not in item_features]
     statistics.likeness_features = [feature.name for feature in of_items("id", "set", "vector")]
     statistics.pair_effect_features = chosen(old.pair_effect_features, of_items("id"), _has_few_ids)
+    statistics.factor_features = [feature.name for feature in features.that_are("id", "set")]
+    statistics.cooccurrence_features = [feature.name for feature in features.that_are("history")]
+    statistics.cross_group = old.cross_group
+    vectors = [feature for feature in features.declared.values() if isinstance(feature, Vector) and len(feature.centre)]
+    statistics.vector_pairs = [
+        (page.name, item.name)
+        for page, item in permutations(vectors, 2)
+        if page.name not in item_features and item.name in item_features and len(page.centre) == len(item.centre)
+    ]
     searchable = [*of_items("id", "set"), *of_items("number")] if statistics.query_features else []
     if old.query_features:
         statistics.searched_features = chosen(old.searched_features, searchable, _is_searchable)

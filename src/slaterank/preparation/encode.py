@@ -1,7 +1,7 @@
 """Stage 5: a shard's pages as the network's inputs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from zlib import crc32
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from slaterank.config import Config, changed
 from slaterank.features.block import block_of_frame
 from slaterank.features.derived.counts import CountTables, tables_of_arrays
+from slaterank.features.derived.family import CooccurrenceSources
 from slaterank.features.encoder import Encoder
 from slaterank.features.saving import encoder_of_files
 from slaterank.io.arrays import arrays_of
@@ -18,6 +19,7 @@ from slaterank.logs.labels import row_weights
 from slaterank.logs.pages import Pages
 from slaterank.logs.positions import first_slots
 from slaterank.model.migrations.encoders import upgrade_encoder_files
+from slaterank.preparation.cooccurrence import source_file
 from slaterank.preparation.count import CountJob, page_index
 from slaterank.preparation.merge import Merged
 from slaterank.preparation.regroup import FINGERPRINT, read_pages
@@ -43,10 +45,26 @@ class EncodeJob:
     counting: CountJob
     merged: Merged
     from_catalogue: list[str]  # features that only the catalogue has, and that the shards leave out
+    _sources: dict[int, CountTables] = field(default_factory=dict)
 
     @cached_property
     def encoder(self) -> Encoder:
         return read_encoder(self.counting.workspace, self.counting.config, self.merged)
+
+    def cooccurrence(self, pages: Pages, are_trained_on: bool) -> CooccurrenceSources:
+        plan = self.merged.cooccurrence
+        if plan is None:
+            return ()
+        units = pages.units(self.counting.config)
+        days = pages.frame[DAY].to_numpy()
+        sources = plan.of_training_rows(units, days) if are_trained_on else plan.of_validation_rows(units)
+        return [] if sources is None else [(self._source(at), sources == at) for at in np.unique(sources).tolist()]
+
+    def _source(self, source: int) -> CountTables:
+        if source not in self._sources:
+            file = source_file(self.counting.workspace, self.merged.key, source)
+            self._sources[source] = tables_of_arrays(arrays_of(file.read_bytes()))
+        return self._sources[source]
 
 
 @dataclass
@@ -97,7 +115,8 @@ def _examples(
     issues = None
     for chunk in pages.chunks(_CHUNK_ROWS):
         block = block_of_frame(chunk.frame, chunk.lengths, encoder.parsers)
-        encoded = encoder.encode(block, counts, None if counts is None else job.counting.periods(chunk))
+        periods = None if counts is None else job.counting.periods(chunk)
+        encoded = encoder.encode(block, counts, periods, job.cooccurrence(chunk, are_trained_on=counts is not None))
         slots = chunk.slots + chunk.spread(first_slots(chunk, config, encoder.statistics.position_base))
         positives = encoder.layout.targets.positives(chunk)
         weights = row_weights(chunk, config).astype(np.float32)

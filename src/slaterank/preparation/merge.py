@@ -10,6 +10,7 @@ import polars as pl
 from pydantic import BaseModel
 
 from slaterank.errors import DataError
+from slaterank.features.derived.cooccurrence import PAIRS, VECTORS
 from slaterank.features.derived.counts import CountTable, CountTables, tables_to_arrays
 from slaterank.features.derived.rates import rate_keys
 from slaterank.features.derived.text_matches import TextMatches, catalogue_frequencies, frequency_table_name
@@ -23,9 +24,11 @@ from slaterank.io.atomic import write_bytes
 from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets
 from slaterank.logs.positions import ShuffleCounts, add_padded
-from slaterank.preparation.count import Counted, CountJob, ShardCounts, sum_tables, varying_features
+from slaterank.preparation.cooccurrence import CooccurrenceFit, Sources
+from slaterank.preparation.count import SEQUENCE_ITEMS, Counted, CountJob, ShardCounts, sum_tables, varying_features
 from slaterank.preparation.derived_inputs import choose_derived_inputs
 from slaterank.preparation.rates import leak_free_counts, new_ledger
+from slaterank.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Merged(BaseModel):
     key: str
     files: list[str]
     decay: float  # what an earlier model's statistics still count for
+    cooccurrence: Sources | None = None
 
 
 @dataclass
@@ -51,7 +55,7 @@ class Merge:
     start: Encoder | None  # of the model that training continues from
     origin: str
 
-    def run(self, key: str, earlier: Encoder | None) -> Merged:
+    def run(self, key: str, earlier: Encoder | None, workers: Workers) -> Merged:
         """`earlier` is any encoder whose embedded texts may be used again."""
         config = self.job.config
         workspace = self.job.workspace
@@ -64,12 +68,18 @@ class Merge:
         encoder = Encoder(config, statistics, features, {}, catalogue)
         code_catalogue(encoder, earlier)
         encoder.counts = self._document_counts(encoder, total) | self._label_counts(encoder, key)
+        cooccurrence = self._cooccurrence(statistics)
+        if cooccurrence:
+            encoder.counts |= cooccurrence.run(key, total.documents[SEQUENCE_ITEMS], workers)
         if config.columns.time:
             statistics.last_day = max(self._days[-1], statistics.last_day or self._days[-1])
         files = encoder_to_files(encoder)
         for name, data in files.items():
             write_bytes(workspace.file("encoder", key, name), bytes(data))
-        return workspace.finish("encoder", key, Merged(key=key, files=list(files), decay=self._decay))
+        sources = cooccurrence.sources if cooccurrence else None
+        return workspace.finish(
+            "encoder", key, Merged(key=key, files=list(files), decay=self._decay, cooccurrence=sources)
+        )
 
     @property
     def audit(self) -> Audit:
@@ -150,6 +160,8 @@ class Merge:
         varying_pages = sum((Counter(shard.varying_pages) for shard in self.counted), Counter[str]())
         varying = varying_features(varying_pages, sum(shard.examined_pages for shard in self.counted))
         choose_derived_inputs(statistics, old, features, varying, self.job.catalogue.keys if self.job.catalogue else {})
+        if "crosses" not in self.job.config.model.derived:
+            statistics.cooccurrence_features = []
         return statistics
 
     def _slot_counts(self, new: np.ndarray) -> tuple[np.ndarray, float]:
@@ -206,6 +218,26 @@ class Merge:
                 TextMatches(encoder.features, statistics), encoder.catalogue.coded, statistics.catalogue_features
             )
         return counts
+
+    def _cooccurrence(self, statistics: Statistics) -> CooccurrenceFit | None:
+        config = self.job.config
+        if not statistics.cooccurrence_features:
+            return None
+        kept = self.start.counts if self.start else {}
+        mostly_guests = 2 * sum(shard.guest_entries for shard in self.counted) > sum(
+            shard.sequence_entries for shard in self.counted
+        )
+        return CooccurrenceFit(
+            workspace=self.job.workspace,
+            counted=self.counted,
+            days=self._days,
+            by_period=config.train.order == "time" or (self.job.by_day and mostly_guests),
+            half_life=statistics.half_life,
+            earlier={name: kept[name] for name in (VECTORS, PAIRS)} if PAIRS in kept and len(kept[PAIRS].keys) else {},
+            earlier_last_day=statistics.last_day if config.columns.time else None,
+            decay=self._decay,
+            replays=self._replays,
+        )
 
     def _label_counts(self, encoder: Encoder, key: str) -> CountTables:
         """Write each shard's counts, and return those that the model keeps.

@@ -157,7 +157,8 @@ class _Preparation:
         if job.selection.replays:
             log.info("Pages seen before are trained on again, since the network has changed.")
         key = key_of([shard.key for shard in counted])
-        return self.workspace.result("encoder", key, Merged) or merge.run(key, merge.start or self._last_encoder())
+        merged = self.workspace.result("encoder", key, Merged)
+        return merged or merge.run(key, merge.start or self._last_encoder(), self.workers)
 
     def _last_encoder(self) -> Encoder | None:
         """That of the folder's last run, whose embedded texts can be used again."""

@@ -17,6 +17,7 @@ from slaterank.errors import ConfigError, DataError
 from slaterank.features.encoder import DataIssues, Encoder
 from slaterank.io.storage import Place
 from slaterank.logs.pages import TIME, Pages
+from slaterank.model.migrations import upgrade_prepared_settings
 from slaterank.model.ranker import Ranker
 from slaterank.model.seen import REMEMBERED_PAGES, SeenPages
 from slaterank.preparation.count import page_index
@@ -108,11 +109,12 @@ def open_prepared(place: Place, config: Config, start: Ranker | None = None) -> 
 
 
 def _misfit(manifest: Manifest, config: Config, start: Ranker | None) -> str | None:
+    settings = upgrade_prepared_settings(manifest.format, manifest.settings, config)
     for key, value in settings_of(config).items():
-        if manifest.settings.get(key) != value:
+        if settings.get(key) != value:
             return (
                 f"the config's `{key}` is not the one that it was prepared"
-                f" with{_first_difference(manifest.settings.get(key), value)}"
+                f" with{_first_difference(settings.get(key), value)}"
             )
     if manifest.start != (start and start.version):
         return "it was prepared " + (f"--from the model {manifest.start}" if manifest.start else "without --from")

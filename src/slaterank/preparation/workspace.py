@@ -12,7 +12,7 @@ from slaterank.io.progress import track
 from slaterank.io.storage import Place
 from slaterank.workers import Workers
 
-FORMAT = 4  # prepared folders came with format 2 of model folders, and share its version
+FORMAT = 5  # prepared folders came with format 2 of model folders, and share its version
 MANIFEST = "prepared.json"
 STAGES = ("parsed", "pages", "counts", "encoder", "rates", "shards")
 Result = TypeVar("Result", bound=BaseModel)

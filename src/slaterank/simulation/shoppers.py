@@ -19,6 +19,7 @@ class Visits:
     price: np.ndarray
     relevance: np.ndarray
     is_offered: np.ndarray | None = None  # false for the padding of lists that are shorter than others
+    wanted_category: np.ndarray | None = None  # [pages]: what the query means
 
 
 class Shoppers:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from slaterank.simulation import marketplace
+from slaterank.simulation import marketplace, tastes
 from slaterank.simulation.choice import ChoosingShoppers, ForcedChoice, PickingShoppers
 from slaterank.simulation.scenarios import SCENARIOS, ReturningShoppers, ScenarioShoppers, TiringShoppers
 from slaterank.simulation.shoppers import Shoppers, Visits
@@ -33,12 +33,13 @@ _SHOPPERS: dict[str, type[Shoppers]] = dict.fromkeys(SCENARIOS, ScenarioShoppers
     "pick-one": PickingShoppers,
     "returns": ReturningShoppers,
     "marketplace": marketplace.MarketShoppers,
+    "tastes": tastes.TastefulShoppers,
 }
 _LARGEST_DEPARTMENT_LIST = 200  # a longer list of candidates is filled from the other departments
 
 
 def logs_its_rank(preset: str) -> bool:
-    return preset in SCENARIOS or preset == "marketplace"
+    return preset in SCENARIOS or preset in ("marketplace", "tastes")
 
 
 def shoppers_of(world: World, visits: Visits) -> Shoppers:
@@ -57,6 +58,8 @@ def draw_visits(world: World, rng: np.random.Generator, day: int, pages: int) ->
         stock = np.flatnonzero(is_eligible & (world.days_listed(day) >= 0))
         pull = np.where(world.category[stock] == wanted[asking, None], 3.0, 1.0)
         item[asking] = stock[np.argpartition(rng.exponential(size=pull.shape) / pull, count)[:, :count]]
+    if world.preset == "tastes":
+        return _visits_with_tastes(world, rng, day, item, wanted), query
     item.sort(axis=1)
     discount = rng.uniform(0.05, 0.4, item.shape) * (rng.random(item.shape) < 0.3)
     if world.preset == "marketplace" and marketplace.is_sale(day):
@@ -69,6 +72,18 @@ def draw_visits(world: World, rng: np.random.Generator, day: int, pages: int) ->
         counts = np.exp(rng.uniform(np.log(fewest), np.log(count), (pages, 1))).round()
         is_offered = rng.permuted(np.arange(count) < counts, axis=1)
     return Visits(user, np.full(pages, day), item, price, np.round(relevance.clip(0, 1), 3), is_offered), query
+
+
+def _visits_with_tastes(
+    world: World, rng: np.random.Generator, day: int, item: np.ndarray, wanted: np.ndarray
+) -> Visits:
+    """Here the relevance does not know the query's category."""
+    user = (USERS * rng.random(len(item)) ** 1.5).astype(int)
+    item = np.sort(tastes.with_accessories(world, item, user, day), axis=1)
+    discount = rng.uniform(0.05, 0.4, item.shape) * (rng.random(item.shape) < 0.3)
+    price = np.round(world.list_price[item] * (1 - discount), 2)
+    relevance = np.round(rng.normal(0.5, 0.15, item.shape).clip(0, 1), 3)
+    return Visits(user, np.full(len(item), day), item, price, relevance, wanted_category=wanted)
 
 
 def _lengths(world: World, visits: Visits, offered: np.ndarray, logged: bool, rng: np.random.Generator) -> np.ndarray:
@@ -149,6 +164,9 @@ def traffic(
         columns["visitor_id"] = columns["user_id"]
         columns["user_id"] = pl.Series(columns["user_id"]).set(pl.Series(marketplace.is_guest(user)[of_page]), None)
         columns["surface"] = per_page(np.where(marketplace.is_cart(user, visits.day), "cart", "search"))
+    if world.preset == "tastes":
+        columns |= {name: per_page(values) for name, values in tastes.page_columns(world, visits, rng).items()}
+        del columns["taste_score"], columns["query_searches"]
     if not logged or shuffled or logs_its_rank(world.preset):
         columns["upstream_rank"] = ranks[is_row]
     if not logged:
@@ -181,6 +199,9 @@ def catalogue(world: World) -> pl.DataFrame:
     }
     if world.preset == "marketplace":
         columns["product_id"] = [f"product-{at}" for at in world.product]
+    if world.preset == "tastes":
+        columns |= tastes.item_columns(world)
+        del columns["text_vec"]
     if world.preset == "reference":
         noise = rng.normal(0, 0.5, (ITEMS, world.size.vector))
         columns["image_vec"] = (world.style @ world.image_lens + noise).astype(np.float32)
@@ -217,6 +238,12 @@ def groups(world: World) -> dict[str, dict[str, Any]]:
     if world.preset == "marketplace":
         declared["context"]["surface"] = dict(small)
         declared["item"]["product_id"] = "category"
+    if world.preset == "tastes":
+        declared["user"]["region"] = "category"
+        declared["query"] = {"query": {"kind": "text", "max_length": 4}}
+        declared["item"]["ships_from"] = dict(small)
+        declared["vectors"] = {"user_vec": "vector", "item_vec": "vector"}
+        del declared["cross"]["taste_score"]
     if world.preset == "fatigue":
         declared["upstream"] = {"upstream_score": "number"}
     if world.preset == "reference":

@@ -8,7 +8,7 @@ import polars as pl
 
 from slaterank.errors import DataError
 from slaterank.logs.pages import page_starts
-from slaterank.simulation import tables
+from slaterank.simulation import tables, tastes
 from slaterank.simulation.shoppers import Visits
 from slaterank.simulation.world import World
 
@@ -31,7 +31,11 @@ class Truth:
         day = (offers["time"] - tables.FIRST_DAY).dt.total_days().to_numpy()[rows[:, 0]]
         shopper = "visitor_id" if "visitor_id" in offers else "user_id"
         user, price, relevance = (offers[name].to_numpy()[rows] for name in (shopper, "price", "relevance"))
-        self.shoppers = tables.shoppers_of(world, Visits(user[:, 0], day, self._items, price, relevance, is_offered))
+        wanted = (
+            tastes.wanted_categories(world, offers["query"].gather(rows[:, 0])) if world.preset == "tastes" else None
+        )
+        visits = Visits(user[:, 0], day, self._items, price, relevance, is_offered, wanted)
+        self.shoppers = tables.shoppers_of(world, visits)
         self.page_sizes = np.minimum(world.page_sizes(user[:, 0], day), is_offered.sum(axis=1))
 
     def on_page(self, ranked: pl.DataFrame, rank: str = "rank") -> pl.DataFrame:

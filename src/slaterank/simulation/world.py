@@ -27,6 +27,7 @@ Preset = Literal[
     "wide-prices",
     "returns",
     "marketplace",
+    "tastes",
 ]
 
 COUNTRIES = np.array(["ID", "MY", "PH", "SG", "TH", "VN"])

@@ -135,6 +135,8 @@ def without_each_group(config: Config, layout: Layout) -> Plan:
         less.groups.pop(group, None)
         if less.groups:
             plan[f"without {group}"] = (less, "all groups")
+    if layout.page_factors:
+        plan["without @product"] = (changed(config, model={"factors": 0}), "all groups")
     return plan
 
 

@@ -18,6 +18,7 @@ from slaterank.training.competition import ShuffleCollector, measure_exclusivity
 from slaterank.training.loop import Trainer
 from slaterank.training.pair_effects import fit_pair_effects
 from slaterank.training.price_evidence import PriceCollector
+from slaterank.training.product_strength import set_product_strength
 from slaterank.training.rank_prior import estimate_prior, fit_tail_slope, slope_of_top_ranks
 from slaterank.training.record import complete_record
 from slaterank.training.residuals import ScoredRows
@@ -43,6 +44,7 @@ def finish(trainer: Trainer, start: Ranker | None, running_sums: Arrays) -> Rank
     sample = data.reader.examples(_spread(chunks, min(_SAMPLE_CHUNKS, len(chunks) // 16 + 4)))
     earlier = start.training.running_sums if start and start.training and not data.manifest.replays else {}
 
+    running_sums = running_sums | set_product_strength(trainer, scorer, earlier)
     if network.layout.optional_rates and not (start and start.encoder.statistics.decided_features):
         _decide_on_rates(trainer, scorer, start)
     encoder = _with_priors(trainer, sample, start)

@@ -54,7 +54,8 @@ class Trainer:
         self._best_weights: dict[str, Tensor] = {}
         self._best_ndcgs = torch.zeros(0, dtype=torch.float64)
         self._recent_outcomes: list[Tensor] = []
-        loss = BatchLoss(network, data.encoder.statistics.priors, self.position_plan, processes.device)
+        self._starting_factors: list[Tensor] = []
+        loss = BatchLoss(network, self.position_plan, processes.device)
         self._loss = processes.synchronised(loss, self.optimiser.dense.values())
 
     def scale_to_new_share(self, new_share: float) -> None:
@@ -66,6 +67,11 @@ class Trainer:
             self.optimiser.slow_down(new_share / _SMALL_SHARE)
             if not self.batches.days:
                 self.batches.rounds = 1
+
+    def note_starting_factors(self) -> None:
+        """Each epoch starts the factor tables from here, or they would memorise the labels (arXiv 2407.01607)."""
+        if self.batches.rounds > 1 and not self.batches.days:
+            self._starting_factors = [tensor.clone() for tensor in self.optimiser.factor_state()]
 
     def resume(self, checkpoint: Checkpoint) -> None:
         progress, stored = checkpoint
@@ -160,6 +166,9 @@ class Trainer:
         plan = self.batches.plan(self.progress.round)
         title = f"{'day' if self.batches.days else 'epoch'} {progress.round + 1} of {self.batches.rounds}"
         steps_left = sum(window.steps for window in plan) - progress.batch
+        if not progress.batch:
+            for tensor, at_start in zip(self.optimiser.factor_state(), self._starting_factors, strict=False):
+                tensor.copy_(at_start)
         self.network.train()
         for step in track(self.batches.load(plan, progress.batch), title, steps_left):
             self.step(step)

@@ -64,12 +64,10 @@ class PageLoss:
 
     It has two terms. One is each target's binary cross-entropy, on the rows where its parent is positive.
     The listwise one is over the probabilities normalised within the page, which unlike a softmax over logits
-    leaves them calibrated (arXiv 2211.01494). As in NDCG, a page counts the same however many positives it has.
-    That weighting would pull all of a page's logits down, so their mean gets no gradient from this term.
+    leaves them calibrated (arXiv 2211.01494). Nothing is hidden from its gradient, since training could then run away.
     """
 
-    def __init__(self, targets: Targets, priors: list[float], device: torch.device) -> None:
-        self._priors = torch.tensor(priors, device=device)
+    def __init__(self, targets: Targets, device: torch.device) -> None:
         self._ancestors = torch.tensor(targets.ancestors, dtype=torch.float32, device=device)
         self._parents = torch.tensor(targets.parents, device=device)
         self._is_root = torch.tensor(targets.is_root, device=device)
@@ -90,23 +88,19 @@ class PageLoss:
         return -(weights * parent_is_positive * torch.where(positives > 0, log_positive, log_negative)).sum()
 
     def _listwise(self, logits: Tensor, positives: Tensor, weights: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]:
-        real = weights > 0
-        page_mean = (logits * real).sum(-2, keepdim=True) / real.sum(-2, keepdim=True).clamp(min=1)
-        log_p = (F.logsigmoid(logits - page_mean + page_mean.detach()) + theta.log()) @ self._ancestors
+        log_p = (F.logsigmoid(logits) + theta.log()) @ self._ancestors.to(logits.dtype)
         probabilities = log_p.exp()
         mean_p = (weights * probabilities).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True).clamp(min=_TINY)
-        expected_positives = (self._priors * real.sum(-2, keepdim=True)).clamp(min=1)
-        page_weight = expected_positives / (positives * real).sum(-2, keepdim=True).clamp(min=1)
-        return -(weights * positives * page_weight * (log_p - (mean_p + _TINY).log())).sum(), probabilities
+        return -(weights * positives * (log_p - (mean_p + _TINY).log())).sum(), probabilities
 
 
 class BatchLoss:
     """With `model.residual`, the pointwise logits and the corrected ones each have a loss of their own."""
 
-    def __init__(self, network: Network, priors: list[float], plan: PositionPlan, device: torch.device) -> None:
+    def __init__(self, network: Network, plan: PositionPlan, device: torch.device) -> None:
         self._network = network
         self._last = network.layout.targets.last
-        self._page_loss = PageLoss(network.layout.targets, priors, device)
+        self._page_loss = PageLoss(network.layout.targets, device)
         self._examination = torch.tensor(plan.examination, dtype=torch.float32, device=device)
         self._is_learned = torch.tensor(plan.is_learned, device=device)
         self._device = device

@@ -6,11 +6,12 @@ from torch.optim.adamw import adamw
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from slaterank.nn.network import Network
-from slaterank.nn.tables import dense_weights, id_tables
+from slaterank.nn.tables import FactorTable, dense_weights, id_tables
 
 _WARM_UP_STEPS = 20  # until Adam's second moments mean something
 _LARGEST_NORM = 1.0
 _TABLE_RATE = 1 / 3  # of the learning rate. It is slow on purpose: only an id that comes often moves far
+_FACTOR_RATE = 100 / 3  # of it, for the product term, whose tables must learn a taste within one pass
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -24,6 +25,7 @@ class Optimiser:
         self._rate = options.learning_rate
         self._horizon = horizon
         self.tables = {name: table.weight for name, table in id_tables(network).items()}
+        self.factor_tables = [name for name, table in id_tables(network).items() if isinstance(table, FactorTable)]
         self.dense = dense_weights(network)
         decayed = [name for name, weight in self.dense.items() if name.endswith("weight") and weight.ndim > 1]
         self._groups = [(decayed, options.weight_decay), ([name for name in self.dense if name not in decayed], 0.0)]
@@ -48,12 +50,17 @@ class Optimiser:
             self._adam_step([name for name in names if self.dense[name].grad is not None], rate, weight_decay)
         for name, (at, gradient) in zip(self.tables, rows, strict=True):  # Adagrad's steps need no clipping
             squares = self.state[f"squares/{name}"].index_add_(0, at, gradient.square().mean(1))
-            self.tables[name].index_add_(0, at, gradient / (squares[at, None].sqrt() + 1e-8), alpha=-rate * _TABLE_RATE)
+            table_rate = rate * (_FACTOR_RATE if name in self.factor_tables else _TABLE_RATE)
+            self.tables[name].index_add_(0, at, gradient / (squares[at, None].sqrt() + 1e-8), alpha=-table_rate)
         reach = min(self._horizon, 1 + step / 4)  # early on, the average covers the last quarter of the steps
         get_ema_multi_avg_fn(1 - 1 / reach)(list(self.average.values()), list(self.dense.values()), None)
         for weight in self.dense.values():
             weight.grad = None
         return True
+
+    def factor_state(self) -> list[Tensor]:
+        """The product term's live tables, and their sums of squared gradients."""
+        return [part for name in self.factor_tables for part in (self.tables[name].data, self.state[f"squares/{name}"])]
 
     def averaged(self) -> dict[str, Tensor]:
         """The network's state with the averaged weights in place. It shares the live tensors."""

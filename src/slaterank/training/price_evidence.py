@@ -5,11 +5,13 @@ from collections import defaultdict
 import numpy as np
 
 from slaterank.decoding.price_evidence import (
+    PLAUSIBLE_RISE,
     SHOWN,
     SHOWN_PRICES,
     SOLD,
     Limits,
     PriceEvidence,
+    highest_selling_price,
     log_prices,
     page_medians,
 )
@@ -20,7 +22,6 @@ from slaterank.training.processes import ProcessGroup
 
 _QUANTILE = 0.995  # of the prices that sold
 _HEADROOM = np.log(1.25)
-_LEAST_RISE = np.log(1.5)  # over a page's median or an item's usual price, that needs no evidence
 _FEWEST_ORDERS = 20  # with fewer, the limits would hang on one or two of them
 _KEPT_ORDERS = 20_000  # the latest, over all warm starts
 _KEPT_ITEMS = 1_000_000
@@ -61,7 +62,7 @@ class PriceCollector:
             if name in earlier:
                 items = (items + _faded(earlier[name].items)).capped(_KEPT_ITEMS)
             if len(orders) >= _FEWEST_ORDERS:
-                evidence[name] = PriceEvidence(_limits(orders), items)
+                evidence[name] = PriceEvidence(_limits(orders, items), items)
             elif name in earlier:
                 evidence[name] = earlier[name]
         return evidence, sums
@@ -75,9 +76,11 @@ def _with_rise(item_hashes: np.ndarray, sold: np.ndarray, items: CountTable) -> 
     return np.column_stack([sold, (sold[:, 0] - usual) * is_known])
 
 
-def _limits(orders: np.ndarray) -> Limits:
+def _limits(orders: np.ndarray, items: CountTable) -> Limits:
     overall, over_page, over_usual = (np.quantile(orders, _QUANTILE, axis=0, method="lower") + _HEADROOM).tolist()
-    return Limits(overall, max(over_page, _LEAST_RISE), max(over_usual, _LEAST_RISE))
+    return Limits(
+        max(overall, highest_selling_price(items)), max(over_page, PLAUSIBLE_RISE), max(over_usual, PLAUSIBLE_RISE)
+    )
 
 
 def _faded(items: CountTable) -> CountTable:

@@ -10,16 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from slaterank.config import Config, resolve
+from slaterank.config import Config, resolve, with_sizes_of
 from slaterank.errors import ConfigError, ModelError, TrainingError
 from slaterank.features.kinds.category import Category
+from slaterank.features.layout import FACTORS
 from slaterank.features.text.terms import FOLDING
 from slaterank.io.arrays import Arrays
 from slaterank.io.atomic import locked_folder
 from slaterank.io.scratch import scratch_folder
 from slaterank.io.storage import Place
-from slaterank.model.folder import check_target, is_model
-from slaterank.model.migrations import config_to_resume, encoder_to_resume, folding_to_resume, warn_of_first_warm_start
+from slaterank.model.folder import FORMAT, check_target, is_model
+from slaterank.model.migrations import (
+    config_as_of,
+    config_to_resume,
+    encoder_to_resume,
+    folding_to_resume,
+    warn_of_first_warm_start,
+)
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker, with_config
 from slaterank.model.terms import check_servable
@@ -66,11 +73,12 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
         if out:
             processes.run_on_first(lambda: _claim(out, options, stack))
         checkpoint = _find_checkpoint(place, options.resume, processes)
-        config = resolve(config_to_resume(checkpoint.progress, config) if checkpoint else config)
+        config = with_sizes_of(start.config.model, config) if start else config
+        config = resolve(config_to_resume(checkpoint.progress, config, checkpoint.tensors) if checkpoint else config)
         tracker = stack.enter_context(open_tracker(None if processes.rank else options.track, config, out))
         folding = folding_to_resume(checkpoint.progress) if checkpoint else FOLDING
         data = processes.run_everywhere(lambda: stack.enter_context(prepared_data(config, sources, options, folding)))
-        name = run_name(data, start) if data else ""
+        name = run_name(data, start, checkpoint.progress.first_format if checkpoint else FORMAT) if data else ""
         if len(set(processes.all_gather(name))) > 1:
             raise TrainingError("The processes read different data or configs. Give each the whole of the same log.")
         if data is None:
@@ -161,6 +169,7 @@ def new_trainer(
         if has_same_model(start.config, layout.config) and not data.manifest.replays:
             trainer.scale_to_new_share(data.encoder.statistics.new_share)
         warn_of_first_warm_start(start)
+    trainer.note_starting_factors()
     moments = standardise_derived_inputs(network, data, start)
     valid_rows = sum(chunk.rows for chunk in data.valid_chunks())
     judged = f" Validation judges '{layout.config.labels[-1]}' on {valid_rows:,.0f} rows." if valid_rows else ""
@@ -170,7 +179,7 @@ def new_trainer(
     return trainer, moments
 
 
-def run_name(data: Prepared, start: Ranker | None = None) -> str:
+def run_name(data: Prepared, start: Ranker | None = None, first_format: int = FORMAT) -> str:
     """What must be the same for a checkpoint to be continued."""
     free: dict[str, Any] = {
         "data": True,
@@ -179,8 +188,10 @@ def run_name(data: Prepared, start: Ranker | None = None) -> str:
         "events": True,
         "train": {"epochs", "patience", "checkpoint_steps"},
     }
-    config = data.encoder.config.model_dump_json(exclude=free, exclude_defaults=True)  # later keys change nothing
-    described = f"{config}{data.digest}{data.encoder.layout.tables}{start and start.version}"
+    config = config_as_of(first_format, data.encoder.config)
+    settings = config.model_dump_json(exclude=free, exclude_defaults=True)  # later keys change nothing
+    tables = {name: shape for name, shape in data.encoder.layout.tables.items() if not name.endswith(FACTORS)}
+    described = f"{settings}{data.digest}{tables}{start and start.version}"
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 

@@ -15,10 +15,12 @@ from slaterank.features.kinds.category import Category
 from slaterank.model.ranker import Ranker
 from slaterank.nn.network import Network, part_of
 from slaterank.nn.relations import DECAYS, PAIR_UNITS
-from slaterank.nn.tables import id_tables
+from slaterank.nn.tables import FactorTable, id_tables
 from slaterank.training.optimiser import Optimiser
 
 log = logging.getLogger(__name__)
+
+_PRODUCT = "the product term"
 
 
 class Piece(NamedTuple):
@@ -49,6 +51,8 @@ def carry_over(start: Ranker, optimiser: Optimiser, encoder: Encoder) -> None:
         else:
             fresh.append(piece)
     trained = {piece.tensor for piece in kept}
+    if "product.per_target" in trained:  # a new field's factors then learn from the other side's, and can start at zero
+        trained |= set(optimiser.factor_tables)
     for piece in fresh:
         if piece.input and piece.tensor in trained:
             targets[piece.tensor][piece.index] = 0
@@ -104,11 +108,11 @@ def _copy(source: Tensor, before: Piece, target: Tensor, piece: Piece) -> bool:
 
 
 def _pieces(network: Network) -> list[Piece]:
-    pieces = [*_embedder(network), *_tokenizer(network), *_relations(network), *_head(network)]
+    pieces = [*_embedder(network), *_tokenizer(network), *_relations(network), *_product(network), *_head(network)]
     model = network.layout.config.model
     cut = {piece.tensor for piece in pieces}
     for name in network.state_dict():
-        if name in cut:
+        if name in cut or name == "product.strength":  # training always has the whole term
             continue
         if ".gate." in name:
             for gate, index in _spans(dict.fromkeys(network.decoder.blocks[0].attention.gates, model.width)):
@@ -129,7 +133,8 @@ def _spans(sizes: dict[Any, int]) -> Iterator[tuple[Any, slice]]:
 
 def _embedder(network: Network) -> Iterator[Piece]:
     for weight_name, table in id_tables(network).items():
-        yield Piece(f"the embeddings of '{table.feature}'", None, weight_name, grows=True)
+        what = _PRODUCT if isinstance(table, FactorTable) else f"the embeddings of '{table.feature}'"
+        yield Piece(what, table.name, weight_name, input=what == _PRODUCT, grows=True)
     for name, at in network.embedder.own_at.items():
         for parameter in network.embedder.own[at].state_dict():
             yield Piece(
@@ -177,6 +182,14 @@ def _relations(network: Network) -> Iterator[Piece]:
             yield Piece(what, ("pair", name), "relations.pair.weight", (..., index), True)
         for name, index in _spans({n: size * len(DECAYS) for n, size in {**alike, "": PAIR_UNITS, **numbers}.items()}):
             yield Piece(what, ("out", name), "relations.out.weight", (..., index), True)
+
+
+def _product(network: Network) -> Iterator[Piece]:
+    if network.product:
+        for at, field in enumerate(network.product.fields):
+            yield Piece(_PRODUCT, ("map", field.name), f"product.maps.{at}")
+        for at, target in enumerate(network.layout.targets.names):
+            yield Piece(_PRODUCT, ("weights", target), "product.per_target", slice(at, at + 1))
 
 
 def _head(network: Network) -> Iterator[Piece]:

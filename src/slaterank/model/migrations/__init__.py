@@ -8,7 +8,7 @@ from slaterank.config import Config, changed
 from slaterank.features.encoder import Encoder
 from slaterank.features.text.terms import FOLDING
 from slaterank.io.arrays import Buffer
-from slaterank.model.migrations import v1, v2, v3
+from slaterank.model.migrations import v1, v2, v3, v4
 from slaterank.model.migrations.encoders import upgrade_encoder_files
 from slaterank.model.ranker import Ranker
 
@@ -25,6 +25,8 @@ def upgrade_files(version: int, files: Mapping[str, Buffer]) -> Mapping[str, Buf
         files = v2.upgrade_files(files)
     if version <= 3:
         files = upgrade_encoder_files(v3.upgrade_files(files))
+    if version <= 4:
+        files = v4.upgrade_files(files)
     return files
 
 
@@ -32,6 +34,8 @@ def upgrade_ranker(version: int, ranker: Ranker) -> None:
     """What can only be made from the opened model."""
     if version <= 3:
         ranker.price_evidence = v3.price_evidence(ranker.encoder)
+    if version <= 4:
+        ranker.price_evidence = {name: v4.price_evidence(stored) for name, stored in ranker.price_evidence.items()}
     ranker.sample = ranker.sample or v1.made_up_rows(ranker.encoder.layout)
 
 
@@ -43,7 +47,13 @@ def upgrade_checkpoint(progress: dict[str, Any], tensors: dict[str, T]) -> tuple
         progress, tensors = v2.upgrade_checkpoint(progress, tensors)
     if progress["format"] == 3:
         progress, tensors = v3.upgrade_checkpoint(progress, tensors)
+    if progress["format"] == 4:
+        progress = progress | {"format": 5}
     return progress, tensors
+
+
+def upgrade_prepared_settings(version: int, settings: dict[str, Any], config: Config) -> dict[str, Any]:
+    return v4.prepared_settings(settings, config) if version <= 4 else settings
 
 
 class ResumedRun(Protocol):
@@ -51,14 +61,23 @@ class ResumedRun(Protocol):
     residual: bool
 
 
-def config_to_resume(run: ResumedRun, config: Config) -> Config:
+def config_as_of(version: int, config: Config) -> Config:
+    """As a run that began in that format was named by it."""
+    return v4.config_as_it_was(config) if version <= 4 else config
+
+
+def config_to_resume(run: ResumedRun, config: Config, tensors: Mapping[str, Any]) -> Config:
     """A config of format 1 has no `model.residual`, and meant the form without it."""
+    if run.first_format <= 4:
+        config = v4.config_to_resume(config, tensors)
     return config if "residual" in config.model.model_fields_set else changed(config, model={"residual": run.residual})
 
 
 def encoder_to_resume(run: ResumedRun, encoder: Encoder, tensors: Mapping[str, Any]) -> Encoder:
     """The encoder with the inputs that a run had, which began in that format."""
     statistics = encoder.statistics
+    if run.first_format <= 4:
+        statistics = v4.checkpoint_statistics(statistics)
     if run.first_format <= 2:
         statistics = v2.checkpoint_statistics(statistics, tensors)
     if run.first_format <= 1:
