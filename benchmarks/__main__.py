@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks import (
     daily,
+    experiments,
     headline,
     ladder,
     lift,
@@ -32,11 +33,28 @@ from benchmarks.results import RESULTS, Case, Tables, result_file, timed
 _SIDE_BY_SIDE = (
     speed.preparations,
     *(module.cases for module in (tastes, toys, releases, daily, shops, real_logs, ladder, lift, money, scale)),
+    experiments.cases,
     shops.size_cases,
     ladder.attention_cases,
 )
 _ALONE = (speed.cases, outages.cases, store.cases)
-_TABLES = (daily, real_logs, toys, tastes, releases, shops, ladder, money, lift, speed, outages, store, scale, headline)
+_TABLES = (
+    daily,
+    experiments,
+    real_logs,
+    toys,
+    tastes,
+    releases,
+    shops,
+    ladder,
+    money,
+    lift,
+    speed,
+    outages,
+    store,
+    scale,
+    headline,
+)
 _DOCS = (Path("README.md"), Path("docs/benchmarks.md"))
 
 

@@ -1,6 +1,6 @@
 """The daily loop in simulated shops, by true GMV: against swapping every model in, the trees, and under faults.
 
-Half of the shoppers get the model's pages, which `rank` builds. Versions are not exported, which only saves time.
+Half of the shoppers get the model's pages, which `rank` builds.
 """
 
 import shutil
@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import polars as pl
@@ -22,15 +21,13 @@ from benchmarks.shop_trees import TreePeers
 from benchmarks.trees import Grid
 from slaterank import clock
 from slaterank.config import resolve
-from slaterank.decoding.competition import ChargeRule
-from slaterank.deployment import deploying, versions
+from slaterank.corrections.rank_prior import estimate_prior
 from slaterank.preparation.prepare import prepare
 from slaterank.preparation.sources import Sources
 from slaterank.simulation import days
 from slaterank.simulation.tables import traffic
 from slaterank.simulation.truth import Truth, world_of
 from slaterank.simulation.world import World
-from slaterank.training.rank_prior import estimate_prior
 from slaterank.workers import Workers
 
 FIRST_DAY = 14  # of the loop. The days before it are the training log's
@@ -50,11 +47,7 @@ _TREE_GRID = Grid(depths=(3, 5), leaf_rows=(500,), rate=0.1)
 @contextmanager
 def simulated_time(folder: Path) -> Iterator[Callable[[int], object]]:
     """Gives what sets the clock to a day's night."""
-    with (
-        clock.simulated(folder.with_name(f"{folder.name}.clock")) as set_time,
-        patch.object(versions, "write_version", versions.write_held_back),
-        patch.object(deploying, "write_version", versions.write_held_back),
-    ):
+    with clock.simulated(folder.with_name(f"{folder.name}.clock")) as set_time:
         yield lambda day: set_time(days.night_of(day))
 
 
@@ -157,10 +150,10 @@ def tree_gain(
         data = prepare(config, sources, Path(folder), Workers())
         prior = estimate_prior(data.encoder, data.reader.examples(data.valid_chunks()).lengths, None)
         encoder = data.encoder.changed(config, data.encoder.statistics.model_copy(update={"rank_prior": prior}))
-        trees = TreePeers(world, data, encoder, model.internal.position_bias.examination, world.seed)
+        trees = TreePeers(world, data, encoder, model.internal.corrections.position_bias.examination, world.seed)
         requests = trees.requests(judge.offers)
         if with_context:
-            charge = ChargeRule(model.internal.competition, model.internal.exclusivity)
+            charge = model.internal.charge_rule
             return max(map(judge.gain, trees.pages(requests, world.preset, True, charge).values()))
         variants = trees.peers(with_context=False, grid=_TREE_GRID)
         return max(judge.gain(requests.pages(requests.logits(peer))) for _, peer in variants)

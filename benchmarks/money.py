@@ -10,7 +10,8 @@ import slaterank as sr
 from benchmarks.common import HELD_OUT_SEEDS, SHORTLIST, Judge, shop, with_rank
 from benchmarks.results import Case, Tables, kept, over_seeds, table
 from benchmarks.shops import DAYS, PAGES
-from slaterank.decoding.revenue import RevenueFactors
+from slaterank.corrections.prices import Prices
+from slaterank.corrections.revenue import RevenueFactors
 
 _SEEDS = HELD_OUT_SEEDS[:1]
 _KEYS = ["page_id", "item_id"]
@@ -18,8 +19,12 @@ _LUXURY = 6  # times its neighbours' price
 _LUXURY_ITEMS = 10
 
 
+def _with(model: sr.Model, **corrections: object) -> sr.Model:
+    return sr.Model(replace(model.internal, corrections=replace(model.internal.corrections, **corrections)))
+
+
 def _without_evidence(model: sr.Model) -> sr.Model:
-    return sr.Model(replace(model.internal, price_evidence={}))
+    return _with(model, prices=Prices())
 
 
 def _top_three_share(model: sr.Model, candidates: pl.DataFrame, marked: pl.DataFrame) -> float:
@@ -64,7 +69,7 @@ def money_gains(seed: int) -> dict[str, dict[str, float]]:
     folder = shop(PAGES, DAYS, "returns", 0.05, seed)
     model = sr.train(sr.Config.load(folder / "config.yaml", [f"train.seed={seed}"]))
     models = {
-        "the price": sr.Model(replace(model.internal, revenue=RevenueFactors())),
+        "the price": _with(model, revenue=RevenueFactors()),
         "`columns.revenue`": model,
         "that, and a weight of 3 on margin": with_rank(model, value={"gmv": 1, "margin": 3}),
         "`columns.revenue`, with every price believed": _without_evidence(model),

@@ -14,10 +14,15 @@ import polars as pl
 
 from benchmarks.common import tuning_candidates
 from benchmarks.trees import Features, Grid, Predict, Table, Task, lightgbm, xgboost
+from slaterank.corrections.fading import EarlierSums
+from slaterank.corrections.pair_effects import PairEffects
+from slaterank.corrections.pair_fitting import fit_pairs_and_repeats
+from slaterank.corrections.position_bias import PositionBias
+from slaterank.corrections.protocol import ChargeRule
+from slaterank.corrections.rank_prior import fit_tail_slope, slope_of_top_ranks
+from slaterank.corrections.scored_log import ScoredRows
 from slaterank.decoding.backend import stacks
-from slaterank.decoding.competition import FLOOR, ROUNDS, ChargeRule, one_order_competition
-from slaterank.decoding.pair_effects import PairEffects
-from slaterank.decoding.scorer import PositionBias
+from slaterank.decoding.charge import FLOOR, ROUNDS
 from slaterank.features.encoder import Encoder
 from slaterank.features.layout import Inputs, Layout
 from slaterank.logs.pages import page_starts
@@ -25,9 +30,6 @@ from slaterank.nn.relations import DECAYS
 from slaterank.preparation.prepared import Prepared
 from slaterank.simulation.truth import Truth
 from slaterank.simulation.world import World
-from slaterank.training.pair_effects import fit_pair_effects
-from slaterank.training.rank_prior import fit_tail_slope, slope_of_top_ranks
-from slaterank.training.residuals import ScoredRows
 
 _GRID = Grid(depths=(3, 5), leaf_rows=(100, 1_000), rate=0.08)
 _TUNING_REQUESTS = 400
@@ -132,7 +134,7 @@ class Requests:
             page = np.argsort(-rates * amounts, axis=1)[:, : len(attention)]
             orders = np.take_along_axis(rates, page, 1) * attention
             per_order = (orders * np.take_along_axis(self.prices, page, 1)).sum(axis=1) / orders.sum(axis=1)
-            competition = np.maximum(rule.competition, rule.exclusivity * one_order_competition(orders.sum(axis=1)))
+            competition = np.maximum(rule.competition, rule.exclusivity * np.minimum(orders.sum(axis=1), 1))
             amounts = np.maximum(self.prices - (competition * per_order)[:, None], FLOOR * self.prices)
         return amounts
 
@@ -277,7 +279,7 @@ class TreePeers:
 
         layout = self._encoder.layout
         examples = self._parts[0].examples
-        rows = ScoredRows.of(layout, examples, peer.logits(self._xs[0], more[0] if more else None))
+        rows = ScoredRows.of(layout, examples, peer.logits(self._xs[0], more[0] if more else None), peer.bias)
         if self._encoder.statistics.rank_prior:
 
             def logits_of(inputs: Inputs) -> np.ndarray:
@@ -285,6 +287,6 @@ class TreePeers:
                 return peer.logits(x, more[0][: len(x)] if sees == "above" else None)
 
             of_top_ranks = slope_of_top_ranks(self._encoder, examples, logits_of)
-            peer.tail_slope, _ = fit_tail_slope(self._encoder, peer.bias, rows, np.zeros(2), of_top_ranks, {}, 0)
-        peer.pair_effects, _ = fit_pair_effects(layout, peer.bias, rows, {}, 0)
+            peer.tail_slope, _ = fit_tail_slope(self._encoder, rows, np.zeros(2), of_top_ranks, EarlierSums())
+        peer.pair_effects = PairEffects(*fit_pairs_and_repeats(layout, rows, EarlierSums())[:2])
         return peer

@@ -9,7 +9,6 @@ import slaterank as sr
 from benchmarks.common import HELD_OUT_SEEDS, Judge, prepared, shop, with_rank
 from benchmarks.results import Case, Tables, kept, over_seeds, table, verdict
 from benchmarks.shop_trees import TreePeers
-from slaterank.decoding.competition import ChargeRule
 from slaterank.simulation.scenarios import SCENARIOS
 
 DAYS = 20
@@ -31,9 +30,9 @@ def gains(preset: str, pages: int, seed: int) -> dict:
     ranker = model.internal
 
     has_context = preset not in SCENARIOS or SCENARIOS[preset].context in ("boredom", "complements")
-    trees = TreePeers(folder, data, ranker.encoder, ranker.position_bias.examination, seed)
+    trees = TreePeers(folder, data, ranker.encoder, ranker.corrections.position_bias.examination, seed)
     requests = trees.requests(judge.candidates)
-    variants = trees.pages(requests, preset, has_context, ChargeRule(ranker.competition, ranker.exclusivity))
+    variants = trees.pages(requests, preset, has_context, ranker.charge_rule)
     charges = _CHARGES if preset in _COMPETING else ()
     found = {
         "slaterank": judge.gains_of(model)["gmv"],

@@ -13,7 +13,6 @@ from benchmarks.common import HELD_OUT_SEEDS, Judge, prepared, shop
 from benchmarks.results import RUNS, Case, Tables, kept, over_seeds, table, verdict
 from benchmarks.shop_trees import TreePeers
 from benchmarks.trees import Table
-from slaterank.decoding.competition import ChargeRule
 from slaterank.simulation import days
 from slaterank.simulation.truth import world_of
 
@@ -63,8 +62,8 @@ def tree_gains(seed: int) -> dict[str, float]:
     ranker = sr.load(_model_folder(release.NOW, seed)).internal
     judge = Judge(_shop(seed))
     data = prepared(_shop(seed) / "config.yaml")
-    trees = TreePeers(_shop(seed), data, ranker.encoder, ranker.position_bias.examination, seed)
-    charge = ChargeRule(ranker.competition, ranker.exclusivity)
+    trees = TreePeers(_shop(seed), data, ranker.encoder, ranker.corrections.position_bias.examination, seed)
+    charge = ranker.charge_rule
     variants = trees.pages(trees.requests(judge.candidates), "tastes", True, charge)
     shutil.rmtree(data.workspace.place)
     return {name: judge.gains(pages)["gmv"] for name, pages in variants.items()}

@@ -14,11 +14,10 @@ import xgboost as xgb
 from slaterank.evaluation.metrics import log_loss
 from slaterank.features.columns import feature_columns, optional_where_listed
 from slaterank.features.encoder import Encoder
-from slaterank.features.layout import Inputs, Layout
+from slaterank.features.layout import Examples, Inputs, Layout
 from slaterank.logs.pages import Log, page_of_rows, shown_order, slots_of_rows
 from slaterank.logs.roles import echo_columns
 from slaterank.preparation.prepared import Prepared
-from slaterank.preparation.shards import Examples
 
 Predict = Callable[[np.ndarray], np.ndarray]
 _COMPONENTS = 16

@@ -15,10 +15,23 @@ groups:
         for: 10m
         annotations: {summary: One page in a hundred takes over 100 ms.}
       - alert: ReloadFails
+        expr: slaterank_refusals > 0
+        for: 1m
+        annotations: {summary: "A new model, policy or config is refused, and the old one is still served."}
+      - alert: NoEventsCome
         expr: >-
-          increase(slaterank_reloads_total{result="failed"}[15m]) > 0
-          or increase(slaterank_policy_reloads_total{result="failed"}[15m]) > 0
-        annotations: {summary: "A new model or policy is broken, and the old one is still served."}
+          sum(increase(slaterank_writes_total{kind="events"}[1h])) == 0
+          and sum(increase(slaterank_requests_total{status="200"}[1h])) > 500
+        annotations: {summary: "Pages are served, and no event is posted. Drop this rule if a warehouse exports them."}
+      - alert: ValuesAreUnknown
+        expr: >-
+          sum by (feature) (rate(slaterank_unknown_total{feature!~".*_id"}[15m]))
+          / scalar(sum(rate(slaterank_arm_candidates_total[15m]) and on (arm) slaterank_model_info)) > 0.9
+        for: 15m
+        annotations: {summary: "The model knows hardly any value of {{ $labels.feature }}. Has their spelling changed?"}
+      - alert: DeploymentNeedsALook
+        expr: kube_job_status_failed{job_name=~"slaterank-status.*"} > 0
+        annotations: {summary: "`slaterank status` exits with 6, as when `main` is losing. Its output says why."}
       - alert: RuleIsOff
         expr: >-
           rate(slaterank_missing_rule_columns_total[10m]) > 0

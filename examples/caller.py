@@ -1,11 +1,14 @@
-"""Re-rank a search engine's hits, page through them, and fall back on their order if slaterank does not answer."""
+"""Re-rank a search engine's hits, page through them with a fallback on their own order, and post the events."""
 
 import logging
+import time
 import uuid
 
 import httpx
 
 log = logging.getLogger(__name__)
+
+RETRY_SECONDS = (0, 0.2, 1, 5)  # before each try
 
 
 class Results:
@@ -34,8 +37,31 @@ class Results:
         return page
 
 
+def post_events(client: httpx.Client, events: list[dict]) -> None:
+    """Call it off the shopper's path. A retry counts once, so it is safe after a timeout.
+
+    A 422 refuses the whole batch for one bad event. Its halves are then sent apart, so that only that one is lost.
+    """
+    for pause in RETRY_SECONDS:
+        time.sleep(pause)
+        try:
+            answer = client.post("/events", json={"events": events})
+        except httpx.TransportError:
+            continue
+        if answer.status_code == httpx.codes.UNPROCESSABLE_ENTITY and len(events) > 1:
+            post_events(client, events[: len(events) // 2])
+            post_events(client, events[len(events) // 2 :])
+        elif answer.is_client_error:
+            log.error(f"{len(events)} events are refused: {answer.text}")
+        if not answer.is_server_error:
+            return
+    log.error(f"{len(events)} events could not be posted. Keep them, and send them later.")
+
+
 if __name__ == "__main__":
     with httpx.Client(base_url="http://127.0.0.1:8000", timeout=0.2) as server:
         results = Results(server, {"user_id": 5, "query": "kettle"}, [{"item_id": at} for at in range(60)])
-        while page := results.next_page():
-            print([hit["item_id"] for hit in page])
+        page = results.next_page()
+        print([hit["item_id"] for hit in page])
+        click = {"label": "click", "user_id": 5, "item_id": page[0]["item_id"], "page_id": results.page_id}
+        post_events(server, [click | {"time": time.time()}])

@@ -38,6 +38,7 @@ spec:
   concurrencyPolicy: Forbid
   jobTemplate:
     spec:
+      activeDeadlineSeconds: 72000 # or a run that hangs would forbid all later ones
       backoffLimit: 2 # a run may be repeated after a kill
       podFailurePolicy: # a version that is held back, or a day that is set aside, needs a look and no retry
         rules: [{action: FailJob, onExitCodes: {operator: In, values: [3, 5]}}]
@@ -50,6 +51,25 @@ spec:
               args: [daily, s3://shop/ranking]
               envFrom: [{secretRef: {name: slaterank}}]
               resources: {requests: {cpu: "2", memory: 4Gi}}
+---
+apiVersion: batch/v1
+kind: CronJob # it fails when the deployment needs a look, and alerts.yaml then fires
+metadata: {name: slaterank-status}
+spec:
+  schedule: "*/15 * * * *"
+  concurrencyPolicy: Replace
+  jobTemplate:
+    spec:
+      backoffLimit: 0
+      ttlSecondsAfterFinished: 900
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: status
+              image: slaterank-daily
+              args: [status, s3://shop/ranking]
+              envFrom: [{secretRef: {name: slaterank}}]
 ---
 apiVersion: v1
 kind: Service

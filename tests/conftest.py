@@ -35,8 +35,11 @@ def trace_quickly(call, ports, outputs, dynamic_axes):
     axes = {name: list(range(dynamic_axes)) for name in ports}
     arguments = (list(ports.values()),)
     names = {"input_names": list(ports), "output_names": outputs}
+    weights_as_inputs = {"export_params": False, "do_constant_folding": False}
     with patch.object(torch.Tensor, "unflatten", unflatten):
-        torch.onnx.export(call, arguments, file := io.BytesIO(), dynamic_axes=axes, dynamo=False, **names)
+        torch.onnx.export(
+            call, arguments, file := io.BytesIO(), dynamic_axes=axes, dynamo=False, **names, **weights_as_inputs
+        )
     proto = onnx.load_from_string(file.getvalue())
     for node in proto.graph.node:
         if node.op_type == "Reshape":  # or the empty cache's size of 0 would mean "as before"

@@ -3,6 +3,7 @@
 from slaterank.api import (
     ablate,
     abtest,
+    apply,
     convert,
     daily,
     deploy,
@@ -31,6 +32,7 @@ __all__ = [
     "SlaterankError",
     "ablate",
     "abtest",
+    "apply",
     "convert",
     "daily",
     "deploy",

@@ -11,7 +11,9 @@ import polars as pl
 
 from slaterank.config import Config, parse_config, resolve, with_sizes_of
 from slaterank.config.events import AmountPer
-from slaterank.deployment.layout import Deployment, open_model
+from slaterank.deployment.configs import config_in_force
+from slaterank.deployment.layout import Deployment
+from slaterank.deployment.opening import open_model
 from slaterank.errors import ConfigError, nearest
 from slaterank.io.output import output
 from slaterank.io.reading import Source, is_stored
@@ -206,20 +208,29 @@ def abtest(
 
 
 def read_out(source: Source, design: "Design") -> "ReadOut":
-    from slaterank.deployment.read_out import as_test
-    from slaterank.evaluation.abtest import abtest
+    from slaterank.deployment.experiments import abtest as of_deployment
+    from slaterank.evaluation import abtest as of_file
 
     deployment = Deployment.find(source) if is_stored(source) else None
-    return abtest(*as_test(deployment, design)) if deployment else abtest(source, design)
+    return of_deployment.abtest(deployment, design) if deployment else of_file.abtest(source, design)
 
 
-def deploy(model: ModelOrPath, deployment: str | Path, *, store: str | None = None) -> dict[str, Any]:
-    """Make the deployment, or make the model its live version."""
+def deploy(
+    model: ModelOrPath, deployment: str | Path, *, store: str | None = None, challenger: bool = False
+) -> dict[str, Any]:
+    """Make the deployment, or make the model its live version. A `challenger` is only added, for an arm to name."""
     from slaterank.deployment import deploying
 
     ranker = _ranker(model)
     assert ranker
-    return deploying.deploy(ranker, locate(deployment), store and str(store))
+    return deploying.deploy(ranker, locate(deployment), store and str(store), challenger)
+
+
+def apply(file: str | Path, deployment: str | Path, *, dry_run: bool = False) -> dict[str, Any]:
+    """Check a policy or a config, say what it changes, and put it in place."""
+    from slaterank.deployment import applying
+
+    return applying.apply(locate(file), Deployment.open(deployment), dry_run)
 
 
 def daily(
@@ -272,6 +283,7 @@ def init(
     revenue: str | None = None,
     product: str | None = None,
     visitor: str | None = None,
+    surface: str | None = None,
 ) -> Config:
     """Look at a log, and give a config that trains on it. With `out`, it is also written there, with comments."""
     from slaterank.logs.guess.config_file import to_yaml, write_draft
@@ -284,6 +296,7 @@ def init(
         "revenue": revenue,
         "product": product,
         "visitor": visitor,
+        "surface": surface,
     }
     draft = draft_config({"train": source, "valid": valid, "items": items}, roles, _names(labels))
     if out:
@@ -325,7 +338,7 @@ def push(
     naming = Naming(_config(config) if config else None, columns or {})
     where = str(store)
     if not where.startswith("redis") and (deployment := Deployment.find(store)):
-        naming.config = naming.config or deployment.config()
+        naming.config = naming.config or config_in_force(deployment, deployment.state()).config
         where = os.environ.get("SLATERANK_STORE") or deployment.store(deployment.state()) or ""
         if not where or where == str(store):
             raise ConfigError(f"{store} has no store. Name one with `slaterank deploy MODEL {store} --store URL`.")

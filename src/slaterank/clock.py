@@ -41,3 +41,8 @@ def day_name(number: int) -> str:
 
 def day_number(name: str) -> int:
     return (date.fromisoformat(name) - _EPOCH).days
+
+
+def minute_name(seconds: float) -> str:
+    """Such as 2026-03-02 14:05, in UTC."""
+    return time.strftime("%Y-%m-%d %H:%M", time.gmtime(seconds))

@@ -7,14 +7,16 @@ import pytest
 
 import slaterank as sr
 from slaterank.config.rules import Rule
+from slaterank.corrections.pair_effects import PairEffects
+from slaterank.corrections.pair_fitting import REACH
+from slaterank.corrections.position_bias import PositionBias
 from slaterank.decoding.decode import Search
 from slaterank.decoding.native import library, page, quantising
 from slaterank.decoding.native.backend import NativeBackend
-from slaterank.decoding.pair_effects import REACH, PairEffects
 from slaterank.decoding.rules import forms
 from slaterank.decoding.rules.constraints import Constraints
 from slaterank.decoding.rules.matching import BoundRule
-from slaterank.decoding.scorer import PositionBias, Scorer
+from slaterank.decoding.scorer import Scorer
 from slaterank.decoding.search import Candidates, build_pages
 from slaterank.features.columns import Cells
 from slaterank.features.layout import MISSING_NUMBER
@@ -149,7 +151,8 @@ def scorers(ranker, rng):
     pairs.repeats["brand"] = rng.normal(0, 0.5, (2**REACH, 2)).astype(np.float32)
     pairs.tables["brand"][:, 0] = 0  # index 0 stands for no item above
     plain = Scorer(backend, ranker.encoder.layout, bias, pairs)
-    return plain, replace(plain, compiled_search=page.CompiledSearch(plain, backend))
+    search = page.CompiledSearch(plain, backend)
+    return plain, replace(plain, compile_search=lambda _: search)
 
 
 def test_the_compiled_search_builds_the_pages_of_the_numpy_search(exact):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from polars.testing import assert_frame_equal
 
 import slaterank as sr
-from slaterank.decoding.pair_effects import PairEffects
+from slaterank.corrections.pair_effects import PairEffects
 from tests import tiny
 
 LOG = tiny.log(30, seed=1, size=(1, 14))

@@ -1,11 +1,26 @@
 import shutil
+from unittest.mock import patch
 
 import polars as pl
 import pytest
 
 import slaterank as sr
+from slaterank.deployment import report
 from tests import tiny
 from tests.deployment import shop
+
+
+@pytest.fixture(scope="package", autouse=True)
+def no_charts():
+    """They take a quarter of a tiny night. The tests of the report ask for `charts`."""
+    shipped = report._charts
+    with patch.object(report, "_charts", lambda *_: {}):
+        yield shipped
+
+
+@pytest.fixture
+def charts(no_charts, monkeypatch):
+    monkeypatch.setattr(report, "_charts", no_charts)
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +44,8 @@ def saved_night(first_model, tmp_path_factory):
         for day in (5, 6):
             shop.write_day(folder / "shop", day)
             clock.write_text(str(tiny.START + (day + 2.1) * 86_400))
-            assert sr.daily(folder / "shop")["outcome"] == "promoted"
+            result = sr.daily(folder / "shop")
+            assert result["outcome"] == "promoted", result["gate"]
     return folder / "shop"
 
 

@@ -5,6 +5,7 @@ from datetime import date, timedelta
 import polars as pl
 
 import slaterank as sr
+from slaterank.deployment.catalogues import as_table
 from slaterank.io.output import write_table
 from slaterank.io.storage import locate
 from tests import tiny
@@ -61,3 +62,9 @@ def learned_pages(folder):
 def edit(file, old, new):
     assert old in file.read_text()
     file.write_text(file.read_text().replace(old, new))
+
+
+def catalogue_of(folder, column):
+    """As the live version is served with it."""
+    table = as_table(sr.load(folder).internal.encoder.catalogue)
+    return dict(table.select("item", column).rows())

@@ -14,6 +14,7 @@ from slaterank.deployment.lease import only_run
 from tests import tiny
 from tests.deployment.shop import (
     PAGES,
+    catalogue_of,
     edit,
     joined,
     learned_pages,
@@ -144,7 +145,7 @@ def test_a_late_feed_is_learned_from_the_version_before_that_day(deployment, hea
 
 def test_a_late_refund_rejoins_only_its_day_and_reaches_the_model(deployment, set_clock, caplog):
     def revenue_factor():
-        return sr.load(deployment).internal.revenue.tables["@mean"][0]
+        return sr.load(deployment).internal.corrections.revenue.tables["@mean"][0]
 
     before, pages, other = revenue_factor(), len(learned_pages(deployment)), joined(deployment, 6)
     refunds = orders_of(log_of(5))[:40].with_columns(-pl.col("amount"), pl.col("time") + timedelta(12))
@@ -234,23 +235,17 @@ def test_a_new_feature_waits_for_its_first_day_and_is_missing_in_the_days_before
     assert "distance" in sr.load(deployment).config.features and f"'distance' counts as missing on {DAY}" in caplog.text
 
 
-def test_a_day_is_joined_with_the_catalogue_that_served_it_and_the_next_version_has_the_new_one(deployment, tmp_path):
-    def brands():
-        table = sr.load(deployment).internal.encoder.catalogue
-        return dict(zip(table.column("id:item").to_pylist(), table.column("id:brand").to_pylist(), strict=True))
-
-    tiny.catalogue()[:5].with_columns(brand=pl.lit("renamed")).write_parquet(tmp_path / "items.parquet")
+def test_a_day_is_joined_with_the_catalogue_that_served_it_and_no_logged_value_enters_the_next(deployment, tmp_path):
+    tiny.catalogue()[:5].with_columns(brand=pl.lit("b3")).write_parquet(tmp_path / "items.parquet")
     config = deployment / "config.yaml"
     edit(config, str(sr.Config.load(config).data.items), str(tmp_path / "items.parquet"))
     is_new = pl.col("item") == 39
-    write_day(
-        deployment,
-        7,
-        LOG.with_columns(item=pl.when(is_new).then(900).otherwise("item"), brand=pl.when(is_new).then(pl.lit("b9"))),
-    )
+    brand = pl.when(is_new).then(pl.lit("b9")).when(item=6).then(pl.lit("of one request"))
+    write_day(deployment, 7, LOG.with_columns(item=pl.when(is_new).then(900).otherwise("item"), brand=brand))
     assert sr.daily(deployment)["outcome"] == "promoted"
-    assert set(joined(deployment, 7)["brand"]) == {"b0", "b1", "b2", "b3", "b9"}
-    assert (brands()["0"], brands()["5"], brands()["900"]) == ("renamed", "b1", "b9")
+    assert set(joined(deployment, 7).filter(pl.col("item").cast(int).is_in([0, 900]))["brand"]) == {"b0", "b9"}
+    brands = catalogue_of(deployment, "brand")
+    assert (brands["0"], brands["5"], brands["6"], "900" in brands) == ("b3", "b1", "b2", False)
 
 
 def test_a_team_may_write_only_the_columns_that_it_has(deployment):

@@ -7,6 +7,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import slaterank as sr
+from slaterank.deployment.configs import config_in_force
 from slaterank.deployment.days import join_days
 from slaterank.deployment.layout import Deployment
 from slaterank.serving.app import create_app
@@ -34,6 +35,12 @@ def with_status(column, usual, odd):
     return ORDERS.with_columns(pl.when(IS_ODD).then(pl.lit(odd)).otherwise(pl.lit(usual)).alias(column))
 
 
+def with_refunds(time):
+    return pl.concat(
+        [ORDERS.with_columns(event_name=pl.lit("purchase")), ODD.with_columns(time, event_name=pl.lit("refund"))]
+    )
+
+
 # Each with its GMV, and whether the odd orders still count as orders.
 TABLES = {
     "plain": (ORDERS, ALL, True),
@@ -43,13 +50,8 @@ TABLES = {
     "the total on the first line": (ORDERS.with_columns(amount=pl.when(IS_FIRST_LINE).then(TOTAL)), ALL, True),
     "empty child lines": (pl.concat([ORDERS, ODD.with_columns(amount=pl.lit(None, float))]), ALL, True),
     "the price of one unit": (ORDERS.with_columns(quantity=1 + IS_ODD), 2 * ALL - KEPT, True),
-    "refunds by name": (
-        pl.concat(
-            [ORDERS.with_columns(event_name=pl.lit("purchase")), ODD.with_columns(LATER, event_name=pl.lit("refund"))]
-        ),
-        KEPT,
-        True,
-    ),
+    "refunds by name": (with_refunds(pl.col("time") + timedelta(hours=2)), KEPT, True),
+    "refunded at once": (with_refunds(LATER), KEPT, False),
     "a row for each status": (
         pl.concat([ORDERS.with_columns(status=pl.lit("paid")), ODD.with_columns(status=pl.lit("shipped"))]).rename(
             {"order_id": "order_ref"}
@@ -73,7 +75,7 @@ def by_daily(deployment, orders, until=7):
     write_day(deployment, 7, LOG, orders)
     opened = Deployment.find(deployment)
     state = opened.state()
-    join_days(opened, opened.config(), state, opened.open_version(state.live), name(until))
+    join_days(opened, config_in_force(opened, state).config, state, opened.open_version(state.live), name(until))
     return joined(deployment, 7)
 
 

@@ -102,10 +102,12 @@ def test_python_gives_the_gates_verdict_and_the_groups_importances(model):
 @pytest.mark.slow
 def test_training_learns_the_bias_from_shuffled_rows_and_without_them_says_what_would_settle_it(shop, caplog):
     config = sr.Config.load(shop / "config.yaml", ["model={width: 8, layers: 0}", "train.epochs=1"])
-    examination = sr.train(config).internal.position_bias.examination
+    examination = sr.train(config).internal.corrections.position_bias.examination
     assert examination[[0, 1, 3, 7]] == pytest.approx([1, 1 / 2, 1 / 4, 1 / 8], rel=0.25)
     config.columns.shuffled = None
-    fixed = sr.train(config, pl.read_parquet(shop / "test.parquet").filter(~pl.col("shuffled"))).internal.position_bias
+    fixed = sr.train(
+        config, pl.read_parquet(shop / "test.parquet").filter(~pl.col("shuffled"))
+    ).internal.corrections.position_bias
     assert not fixed.logits.any() and "To settle it" in caplog.text
     assert all(1 / slot < rate < 1 for slot, rate in enumerate(fixed.examination[1:], 2))  # less bias than there is
 

@@ -4,9 +4,10 @@ import pytest
 from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
 
 import slaterank as sr
+from slaterank.corrections.resampling import BUCKETS
 from slaterank.evaluation import sums
 from slaterank.evaluation.evaluate import evaluate_log
-from slaterank.evaluation.sums import ALL, BUCKETS, PooledAuc, Where, interval
+from slaterank.evaluation.sums import ALL, PooledAuc, Where, interval
 from slaterank.evaluation.verdicts import notes
 from tests import tiny
 

@@ -6,12 +6,12 @@ import pytest
 from fastapi.testclient import TestClient
 
 import slaterank as sr
+from slaterank.corrections.position_bias import plan_position_bias
 from slaterank.features.statistics import Statistics
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from slaterank.simulation.simulate import simulate
 from slaterank.simulation.truth import Truth
-from slaterank.training.position_bias import plan_position_bias
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def test_the_pages_earn_more_than_the_live_order(tmp_path, preset, least_gain):
     truth = Truth(tmp_path, candidates)
     live = truth.expected(candidates.filter(pl.col("upstream_rank") <= truth.page_size), "upstream_rank")["gmv"]
     assert truth.expected(model.rank(candidates, truth.page_size))["gmv"].mean() > least_gain * live.mean()
-    assert bool(model.internal.pair_effects.tables) == (preset == "complements")
+    assert bool(model.internal.corrections.pair_effects.tables) == (preset == "complements")
 
 
 def test_with_the_role_and_only_then_a_request_without_ranks_takes_its_items_order(tmp_path):

@@ -7,24 +7,26 @@ import polars as pl
 import pytest
 
 import slaterank as sr
-from slaterank.decoding.scorer import PositionBias
+from slaterank.corrections.fading import EarlierSums
+from slaterank.corrections.pair_fitting import _fit_repeats
+from slaterank.corrections.rank_prior import fit_tail_slope
+from slaterank.corrections.scored_log import ScoredRows
 from slaterank.training import finishing
-from slaterank.training.pair_effects import _fit_repeats
-from slaterank.training.rank_prior import fit_tail_slope
-from slaterank.training.residuals import ScoredRows
 from slaterank.training.validation import Quality
 from tests import tiny
 
 ROWS = 60_000
 PLACES = np.arange(ROWS) % 6
-NO_BIAS = PositionBias(np.zeros((1, 2)), np.ones(1))
 
 
 def scored_rows(true_logits, keys=None, tail_depths=None):
     """The network said −1 for every row, and the clicks follow `true_logits`."""
     clicks = np.random.default_rng(0).random(ROWS) < 1 / (1 + np.exp(-true_logits))
     positives = np.column_stack([clicks, clicks & (np.arange(ROWS) % 37 < 10)])
-    return ScoredRows(np.full((ROWS, 2), -1.0), PLACES, PLACES, positives, np.ones(ROWS), None, keys, tail_depths)
+    without_bias = np.ones(ROWS), np.zeros((ROWS, 2))
+    return ScoredRows(
+        np.full((ROWS, 2), -1.0), PLACES, positives, np.ones(ROWS), None, keys, tail_depths, *without_bias
+    )
 
 
 @pytest.mark.parametrize("effect", [0, -0.6])
@@ -32,7 +34,7 @@ def test_a_repeats_effect_is_found_and_none_is_made_up(model, effect):
     layout = model.internal.encoder.layout
     keys = np.random.default_rng(1).integers(1, 5, (ROWS, len(layout.above_keys))).astype(np.float32)
     is_repeat = (keys[:, 0] == np.roll(keys[:, 0], 1)) & (PLACES > 0)
-    tables, _, logits = _fit_repeats(layout, NO_BIAS, scored_rows(effect * is_repeat - 1, keys), {}, 1)
+    tables, _, logits = _fit_repeats(layout, scored_rows(effect * is_repeat - 1, keys), EarlierSums())
     assert list(tables) == [layout.above_keys[0].name] * bool(effect)
     assert logits[is_repeat, 0].mean() - logits[~is_repeat, 0].mean() == pytest.approx(effect, abs=0.1)
 
@@ -43,7 +45,7 @@ def test_the_tails_slope_follows_the_top_ranks_until_deep_rows_correct_it():
 
     def slope(depths):
         rows = scored_rows(-1 - 0.2 * depths, tail_depths=depths)
-        return fit_tail_slope(encoder, NO_BIAS, rows, np.zeros(2), np.full(2, -0.5), {}, 1)[0][0]
+        return fit_tail_slope(encoder, rows, np.zeros(2), np.full(2, -0.5), EarlierSums())[0][0]
 
     assert slope(np.zeros(ROWS)) == pytest.approx(-0.75)
     assert slope(PLACES / 3) == pytest.approx(-0.2, abs=0.04)

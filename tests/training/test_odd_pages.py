@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import slaterank as sr
-from slaterank.training.position_bias import plan_position_bias
+from slaterank.corrections.position_bias import plan_position_bias
 from tests import tiny
 
 ROLES = ("columns.time=time", "columns.upstream_rank=upstream_rank", "groups.upstream={upstream_rank: number}")

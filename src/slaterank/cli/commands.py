@@ -36,6 +36,6 @@ for command in (
     *(demo, logs.simulate, logs.convert, logs.join, logs.init),
     *(models.prepare, models.train, models.predict, models.rank, models.evaluate, models.ablate, models.export),
     *(deployments.deploy, launch.serve, deployments.daily, deployments.status, deployments.rollback),
-    *(launch.push, launch.abtest),
+    *(deployments.apply, launch.push, launch.abtest),
 ):
     app.command()(command)

@@ -12,7 +12,7 @@ import slaterank
 from slaterank import clock
 from slaterank.cli import deployments, show
 from slaterank.config import Config
-from slaterank.deployment.layout import open_model
+from slaterank.deployment.opening import open_model
 from slaterank.evaluation.evaluate import Question, evaluate_log
 from slaterank.evaluation.report import write_report
 from slaterank.evaluation.results import Evaluation

@@ -96,6 +96,7 @@ def init(
     revenue: Annotated[str | None, Option(help="The column with what each row really earned.")] = None,
     product: Annotated[str | None, Option(help="The column that the variants of one product share.")] = None,
     visitor: Annotated[str | None, Option(help="The column that also names guests, such as a cookie.")] = None,
+    surface: Annotated[str | None, Option(help="The column that tells a grid from a list, say.")] = None,
 ) -> None:
     """Look at a log, and write a config that trains on it."""
     from slaterank.logs.guess.config_file import write_draft
@@ -108,6 +109,7 @@ def init(
         "revenue": revenue,
         "product": product,
         "visitor": visitor,
+        "surface": surface,
     }
     draft = draft_config({"train": source, "valid": valid, "items": items}, roles, label or [])
     write_draft(draft, out)

@@ -11,7 +11,7 @@ import slaterank
 from slaterank.api import under_one_policy
 from slaterank.cli import options, show
 from slaterank.config import Config
-from slaterank.deployment.layout import open_model
+from slaterank.deployment.opening import open_model
 from slaterank.io.output import output, write_table
 from slaterank.io.storage import locate
 from slaterank.model.batch import predict_frames, rank_frames

@@ -67,7 +67,7 @@ def training(ranker: Ranker, out: str) -> None:
         "out": out,
         "model": ranker.version,
         "validation": record.validation or None,
-        "position_bias": ranker.position_bias.examination.tolist() if ranker.position_bias else None,
+        "position_bias": ranker.corrections.position_bias.examination.tolist(),
         "competition": [
             {"label": label, "value": measured[0], "error": measured[1]}
             for label, measured in record.competition.items()
@@ -201,8 +201,9 @@ def ablation(rows: list[dict[str, Any]], label: str) -> None:
 
 def read_out(found: ReadOut, as_json: bool) -> None:
     if as_json:
-        print(json.dumps({"metrics": found.rows}))
+        print(json.dumps({"metrics": found.rows} | ({"test": found.title} if found.title else {})))
     else:
+        say(*filter(None, [found.title]))
         lines = [
             (
                 *(row["slice"], row["metric"], number(row["control"]), number(row["treatment"])),

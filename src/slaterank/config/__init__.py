@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from slaterank import limits
 from slaterank.config.events import Event
 from slaterank.config.rules import Rule
-from slaterank.config.section import Count, PathOrUrl, Section, describe_problems
+from slaterank.config.section import Competition, Count, PathOrUrl, Section, describe_problems
 from slaterank.config.yaml_text import apply_override, read_text, read_yaml
 from slaterank.errors import ConfigError, nearest, shown
 
@@ -50,6 +49,7 @@ class Columns(Section):
     revenue: str | None = None
     product: str | None = None
     visitor: str | None = None
+    surface: str | None = None
 
 
 class Feature(Section):
@@ -116,20 +116,11 @@ class Train(Section):
     patience: Count = 2
 
 
-def _share_or_auto(given: Any) -> Any:
-    if given is None:
-        return 0
-    with suppress(ValueError, TypeError):
-        if given == "auto" or 0 <= float(given) <= 1:
-            return given
-    raise ValueError(f"is `auto`, or a number from 0 to 1, and not {shown(given)}")
-
-
 class Rank(Section):
     value: dict[str, float] = {}
     rules: list[Rule] = []
     depth: Count = 100
-    competition: Annotated[Literal["auto"] | float, BeforeValidator(_share_or_auto)] = "auto"
+    competition: Competition = "auto"
 
 
 class Check(Section):
@@ -166,7 +157,11 @@ class Config(Section):
     def load(cls, path: str | Path, overrides: Iterable[str] = ()) -> Config:
         """Read a YAML file. Each override is `dotted.key=value`. Data paths are relative to the file."""
         path = Path(path)
-        config = parse_config(read_text(path, "`slaterank init` writes a config."), str(path), overrides)
+        return cls.of_file(read_text(path, "`slaterank init` writes a config."), path, overrides)
+
+    @staticmethod
+    def of_file(text: str, path: Path, overrides: Iterable[str] = ()) -> Config:
+        config = parse_config(text, str(path), overrides)
         folder = path.absolute().parent
         config.anchor_paths(lambda relative: folder / relative.expanduser())
         for feature in config.features.values():
@@ -209,6 +204,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
+        _add_surface(self)
         _check_roles(self)
         _check_groups(self)
         _check_gains(self)
@@ -275,6 +271,17 @@ def check_comparable(config: Config, columns: Iterable[str], where: str) -> None
         feature = config.features.get(column)
         if feature and feature.kind in ("history", "vector"):
             raise ConfigError(f"{where}: '{column}' is a {feature.kind}. Name a category, a number or tags")
+
+
+def _add_surface(config: Config) -> None:
+    """It is a feature too, since surfaces differ in their rates as well as in their position bias."""
+    name = config.columns.surface
+    if name and name not in config.features:
+        config.groups.setdefault("context", {})[name] = Feature(kind="category")
+    if name and config.features[name].kind != "category":
+        raise ValueError(
+            f"columns.surface: '{name}' is a {config.features[name].kind} in its group. Make it a category"
+        )
 
 
 def _check_roles(config: Config) -> None:

@@ -1,10 +1,11 @@
 """What all sections of a config or a policy share."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from slaterank.errors import nearest, shown
 
@@ -13,6 +14,18 @@ URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 PathOrUrl = Annotated[str | Path, AfterValidator(lambda text: text if URL.match(str(text)) else Path(text))]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 UNION_TAGS = ("list", "range")  # that Pydantic adds to the place of a problem
+
+
+def _share_or_auto(given: Any) -> Any:
+    if given is None:
+        return 0
+    with suppress(ValueError, TypeError):
+        if given == "auto" or 0 <= float(given) <= 1:
+            return given
+    raise ValueError(f"is `auto`, or a number from 0 to 1, and not {shown(given)}")
+
+
+Competition = Annotated[Literal["auto"] | float, BeforeValidator(_share_or_auto)]
 
 
 class Section(BaseModel):

@@ -1,7 +1,9 @@
 """Exported graphs as a backend, on ONNX Runtime."""
 
 import os
+import tempfile
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -79,3 +81,15 @@ class OnnxBackend:
 
 def input_widths(layout: Layout) -> dict[str, int]:
     return {name: array.shape[1] for name, array in layout.blank(0)._asdict().items()}
+
+
+def folded(graph: bytes) -> bytes:
+    """With all that is constant computed, by the optimisations that hold on any processor."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.intra_op_num_threads = 1
+    options.log_severity_level = _ERRORS_ONLY
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(path := Path(folder) / "folded.onnx")
+        ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        return path.read_bytes()

@@ -1,14 +1,15 @@
 """From a backend's relevance logits to probabilities: pair effects, position bias and the funnel."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from slaterank.corrections.pair_effects import PairEffects
+from slaterank.corrections.position_bias import PositionBias
 from slaterank.decoding.backend import STACK_ROWS, Backend, ItemStates, KVCache, shown_by_steps, stacks
-from slaterank.decoding.pair_effects import PairEffects
 from slaterank.errors import ModelError
 from slaterank.features.layout import Inputs, Layout
 from slaterank.logs.labels import NO_PARENT
@@ -18,12 +19,17 @@ _LONGEST_AT_ONCE = 256  # a longer page is scored slot by slot
 LOGIT_CLIP = 30
 
 
-@dataclass
-class PositionBias:
-    """Past the last slot of either array, its last value goes on."""
+class RowFactors(NamedTuple):
+    """What a row's probabilities depend on, besides its logits and its slot."""
 
-    logits: np.ndarray  # [slots, targets]: learned, and added to the relevance logits
-    examination: np.ndarray  # [slots]: θ, measured or given. It multiplies the probabilities
+    surfaces: np.ndarray | None = None  # [rows]: as `Layout.surfaces` gives them
+    demand: np.ndarray | None = None  # [rows, targets]: it lowers the probabilities of prices beyond the evidence
+
+    def take(self, rows: np.ndarray) -> "RowFactors":
+        return RowFactors(*(None if array is None else array[rows] for array in self))
+
+
+_NO_FACTORS = RowFactors()
 
 
 @dataclass
@@ -32,7 +38,18 @@ class Scorer:
     layout: Layout
     position_bias: PositionBias
     pair_effects: PairEffects
-    compiled_search: Callable[..., Any] | None = None  # a `CompiledSearch`, where the backend is the native one
+    compile_search: Callable[["Scorer"], Callable[..., Any]] | None = None  # where the backend is the native one
+    _on_surfaces: dict[int, "Scorer"] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def compiled_search(self) -> Callable[..., Any] | None:
+        return self.compile_search and self.compile_search(self)
+
+    def on_surface(self, surface: int) -> "Scorer":
+        """For pages that all have this one."""
+        if surface not in self._on_surfaces:
+            self._on_surfaces[surface] = replace(self, position_bias=self.position_bias.on_surface(surface))
+        return self._on_surfaces[surface]
 
     @property
     def stack_rows(self) -> int:
@@ -77,17 +94,19 @@ class Scorer:
         rows = np.arange(len(states.vector))[None]
         return self.backend.step(states, rows, KVCache.allocate(1, 0, self.backend.cache_widths))[0][0]
 
-    def probabilities(self, logits: np.ndarray, slots: np.ndarray | int) -> np.ndarray:
+    def probabilities(
+        self, logits: np.ndarray, slots: np.ndarray | int, factors: RowFactors = _NO_FACTORS
+    ) -> np.ndarray:
         """Relevance logits [..., targets] in `slots` [...], from 0 -> each target's probability."""
         bias = self.position_bias
         probabilities = np.exp(np.minimum(-bias.logits.take(slots, axis=0, mode="clip") - logits, LOGIT_CLIP))
         probabilities += 1
         np.reciprocal(probabilities, out=probabilities)
-        examined = bias.examination.take(slots, mode="clip")
+        examined = bias.examined(slots, factors.surfaces)
         for target, parent in enumerate(self.layout.targets.parents.tolist()):
             of_target = probabilities[..., target]
             of_target *= examined if parent == NO_PARENT else probabilities[..., parent]
-        return probabilities
+        return probabilities if factors.demand is None else probabilities * factors.demand
 
 
 def check_finite(logits: np.ndarray) -> None:

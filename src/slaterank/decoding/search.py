@@ -1,19 +1,19 @@
 """Building pages from candidates, under their rules."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from slaterank.decoding.backend import ItemStates, Stack, stacks
 from slaterank.decoding.beam import BeamSearch
-from slaterank.decoding.competition import Charge, charged_weights
+from slaterank.decoding.charge import Charge, charged_weights
 from slaterank.decoding.decode import Filled, GreedySearch, Search, StackCandidates
 from slaterank.decoding.guided import GuidedSearch
 from slaterank.decoding.rules.constraints import Constraints, StackRules
 from slaterank.decoding.rules.look_ahead import LookAhead
-from slaterank.decoding.scorer import Scorer, check_finite
+from slaterank.decoding.scorer import RowFactors, Scorer, check_finite
 from slaterank.features.layout import Inputs
 from slaterank.logs.pages import page_of_rows, page_starts
 
@@ -30,16 +30,14 @@ class Candidates:
     value_weights: np.ndarray  # [rows, targets]: a slot's value is these, dotted with the targets' probabilities
     constraints: Constraints
     charge: Charge | None = None
-    demand: np.ndarray | None = None  # [rows, targets]: it lowers the probabilities of prices beyond the evidence
+    factors: RowFactors = field(default_factory=RowFactors)
 
     def take(self, rows: np.ndarray, lengths: np.ndarray) -> "Candidates":
         charge = self.charge and self.charge.take(rows)
-        demand = None if self.demand is None else self.demand[rows]
         constraints = self.constraints.take(rows)
-        return Candidates(self.inputs.take(rows), lengths, self.value_weights[rows], constraints, charge, demand)
-
-    def demand_of(self, rows: np.ndarray | slice) -> np.ndarray | float:
-        return 1.0 if self.demand is None else self.demand[rows]
+        return Candidates(
+            self.inputs.take(rows), lengths, self.value_weights[rows], constraints, charge, self.factors.take(rows)
+        )
 
 
 class Placed(NamedTuple):
@@ -74,10 +72,15 @@ def build_pages(scorer: Scorer, candidates: Candidates, search: Search) -> Place
 
 
 def _stacks(scorer: Scorer, candidates: Candidates, search: Search) -> Iterator[Stack]:
-    """Of the candidates that no rule excludes. The pages of one stack have the same rules."""
+    """Of the candidates that no rule excludes. The pages of one stack have the same rules and position bias."""
     page_of_row = page_of_rows(candidates.lengths)
-    applies = candidates.constraints.applies[page_starts(candidates.lengths)]
-    rule_set = np.zeros(len(applies), int) if applies.all() else np.unique(applies, axis=0, return_inverse=True)[1]
+    starts = page_starts(candidates.lengths)
+    kinds = candidates.constraints.applies[starts]
+    if (surfaces := _surfaces(scorer, candidates)) is not None:
+        kinds = np.column_stack([kinds, surfaces[starts]])
+    rule_set = (
+        np.zeros(len(kinds), int) if (kinds == kinds[:1]).all() else np.unique(kinds, axis=0, return_inverse=True)[1]
+    )
     for set_number in range(rule_set.max(initial=-1) + 1):
         eligible = np.flatnonzero(~candidates.constraints.excluded & (rule_set[page_of_row] == set_number))
         counts = np.bincount(page_of_row[eligible])
@@ -86,11 +89,17 @@ def _stacks(scorer: Scorer, candidates: Candidates, search: Search) -> Iterator[
             yield Stack(pages[stack.pages], eligible[stack.rows], stack.real)
 
 
+def _surfaces(scorer: Scorer, candidates: Candidates) -> np.ndarray | None:
+    return candidates.factors.surfaces if scorer.position_bias.by_surface.size else None
+
+
 class _StackBuilder:
     def __init__(self, scorer: Scorer, candidates: Candidates, stack: Stack, search: Search) -> None:
+        if (surfaces := _surfaces(scorer, candidates)) is not None:
+            scorer = scorer.on_surface(int(surfaces[stack.rows[0, 0]]))
         self._scorer = scorer
         self._constraints = candidates.constraints
-        self._demand_of = candidates.demand_of
+        self._factors = candidates.factors
         self._stack = stack
         self._search = search
         self._sizes = np.minimum(stack.real.sum(axis=1), search.page_size or stack.real.shape[1])
@@ -101,12 +110,15 @@ class _StackBuilder:
         self._states: ItemStates = scorer.backend.encode(inputs)
         state_rows = stack.packed_rows
         self._weights = candidates.value_weights[stack.rows]
-        demand = candidates.demand_of(stack.rows)
+        factors = candidates.factors.take(stack.rows)
         if candidates.charge:
-            alone = scorer.probabilities(scorer.pointwise_logits(self._states)[state_rows], 0) * demand
+            alone = scorer.probabilities(scorer.pointwise_logits(self._states)[state_rows], 0, factors)
             self._weights = charged_weights(scorer, candidates.charge, stack, self._weights, alone, self._sizes)
         categories = scorer.pair_effects.categories(inputs, scorer.layout)[state_rows]
-        self._candidates = StackCandidates(state_rows, stack.real, self._weights * demand, categories)
+        in_demand = (
+            self._weights if factors.demand is None else self._weights * factors.demand
+        )  # the loop sees only values
+        self._candidates = StackCandidates(state_rows, stack.real, in_demand, categories)
 
     def run(self) -> Placed:
         rules = StackRules(self._constraints, self._stack.rows, self._stack.real, self._sizes)
@@ -127,7 +139,7 @@ class _StackBuilder:
             row=self._stack.rows[cells],
             slot=slots,
             logits=logits,
-            probabilities=self._scorer.probabilities(logits, slots) * self._demand_of(self._stack.rows[cells]),
+            probabilities=self._scorer.probabilities(logits, slots, self._factors.take(self._stack.rows[cells])),
             value_weights=self._weights[cells],
             rule=names[is_filled],
             breaks_rule=breaks[is_filled],

@@ -1,26 +1,27 @@
-"""A deployment's catalogue: the snapshots that days are joined with, and the next version's."""
+"""A deployment's one catalogue, apart from its versions. Nothing that was logged ever enters it."""
 
 import hashlib
 import logging
-from dataclasses import replace
+from contextlib import suppress
 
 import polars as pl
 
-from slaterank.clock import DAY_SECONDS, day_number
+from slaterank import clock
 from slaterank.config import Config
+from slaterank.deployment.catalogue_check import catalogue_problem
 from slaterank.deployment.layout import Deployment
 from slaterank.deployment.state import State
-from slaterank.errors import DataError
+from slaterank.errors import DataError, SlaterankError
 from slaterank.features.catalogue import Catalogue
 from slaterank.features.columns import open_catalogue
 from slaterank.features.kinds import FeatureSet
 from slaterank.io.arrays import table_of, table_to_bytes
 from slaterank.io.atomic import write_bytes
-from slaterank.io.cast import cell_column
-from slaterank.io.reading import fetched
-from slaterank.io.typed import TypedReader
-from slaterank.logs.roles import item_column
+from slaterank.io.formats.raw import find_name
+from slaterank.io.reading import Source
+from slaterank.io.storage import Place
 from slaterank.model.ranker import Ranker
+from slaterank.model.storing import read_newer_catalogue, use_catalogue
 from slaterank.preparation.parse import input_files
 
 log = logging.getLogger(__name__)
@@ -28,68 +29,119 @@ log = logging.getLogger(__name__)
 Snapshots = list[tuple[float, str]]  # from when on each served, in seconds since 1970; and its name
 
 
-def write_snapshot(deployment: Deployment, ranker: Ranker) -> str | None:
-    """Of the columns that a log gets. Vectors are large and hold no outcome, so training reads the latest."""
-    if ranker.encoder.catalogue is None:
+def current_items(deployment: Deployment, state: State, config: Config) -> pl.DataFrame | None:
+    """Its raw values. Where its file is not there, `data.items` is read anew, or else the live version's stands in."""
+    name = state.catalogues.current
+    if name and (table := _read(deployment, name)) is not None:
+        return table
+    if not (name or state.catalogues.is_unread):
         return None
-    config = ranker.config
-    table = as_table(ranker.encoder.catalogue)
-    used = {config.columns.item, config.columns.product, *config.money.values()}
-    used |= {name for name, feature in config.features.items() if feature.kind != "vector"}
-    names = [name for name in table.columns if name in used]
-    if len(names) < 2:
-        return None
-    data = table_to_bytes(pl.DataFrame([table[name] for name in names]).to_arrow())
-    name = hashlib.sha256(data).hexdigest()[:12]
-    write_bytes(deployment.catalogues / f"{name}.parquet", data)
-    return name
+    live = deployment.open_version(state.live)
+    own = as_table(live.encoder.catalogue) if live.encoder.catalogue else None
+    with suppress(DataError):
+        if config.data.items:
+            listed = read_items(config.data.items, config)
+            was_accepted = not state.catalogues.problem and _fingerprint(config) == state.catalogues.source
+            if was_accepted or not catalogue_problem(own, listed, live):
+                return merged(own, listed) if name else listed
+    return own
+
+
+def use_current_items(ranker: Ranker, deployment: Deployment, state: State, config: Config) -> None:
+    """Give a version the deployment's catalogue, unless it was saved with that very one."""
+    table = None if is_saved_with_current(state, ranker.version) else current_items(deployment, state, config)
+    if table is not None:
+        use_catalogue(ranker, read_newer_catalogue(ranker, items_for(ranker, table)))
+
+
+def is_saved_with_current(state: State, version: str) -> bool:
+    return state.catalogues.current is not None and state.versions[version].catalogue == state.catalogues.current
+
+
+def items_for(ranker: Ranker, table: pl.DataFrame) -> pl.DataFrame:
+    """With any of the model's features that only its own catalogue has, as a challenger's may."""
+    own = ranker.encoder.catalogue
+    needed = {*ranker.config.features, *ranker.config.money.values(), ranker.config.columns.boost}
+    listed = [key.partition(":")[2] for key in own.keys] if own else []
+    lacking = [name for name in listed if name in needed and not find_name(name, table.columns)]
+    if not own or not lacking:
+        return table
+    own_table = as_table(own)
+    return merged(pl.DataFrame([own_table[name] for name in (own_table.columns[0], *lacking)]), table)
+
+
+def refresh(deployment: Deployment, state: State, config: Config, live: Ranker, accepts: bool = False) -> bool:
+    """Take `data.items` up if its files have changed, unless it is far off. True if this has set it aside."""
+    catalogues = state.catalogues
+    current = current_items(deployment, state, config)
+    if catalogues.is_unread or (catalogues.current and _read(deployment, catalogues.current) is None):
+        make_current(deployment, state, current)
+    if not config.data.items:
+        catalogues.problem = None
+        return False
+    fingerprint = _fingerprint(config)
+    if fingerprint is None or (fingerprint == catalogues.source and not (accepts and catalogues.problem)):
+        return False
+    catalogues.source = fingerprint
+    try:
+        listed = read_items(config.data.items, config)
+        table = merged(current, listed)
+        read_newer_catalogue(live, items_for(live, table))
+        problem = None if accepts else catalogue_problem(current, listed, live)
+        catalogues.problem = problem and f"{config.data.items}: {problem} Repair it, or run `daily --accept catalogue`."
+    except SlaterankError as error:
+        catalogues.problem = str(error)
+    if not catalogues.problem:
+        make_current(deployment, state, table)
+    return bool(catalogues.problem)
+
+
+def make_current(deployment: Deployment, state: State, table: pl.DataFrame | None) -> None:
+    catalogues = state.catalogues
+    if table is not None:
+        data = table_to_bytes(table.rechunk().to_arrow())
+        name = _name_of(data)
+        write_bytes(file_of(deployment, name), data)
+        if name != catalogues.current:
+            catalogues.history.append((clock.now(), name))
+    catalogues.is_unread = False
+
+
+def items_of_day(deployment: Deployment, state: State, config: Config, day: str) -> pl.DataFrame | None:
+    """The catalogues that served it, each with its `valid_from`. The current one stands in for one that is gone.
+
+    Vectors are large and hold no outcome, so they are left out, and training reads the latest.
+    """
+    used = [config.columns.item, config.columns.product or "", *config.money.values()]
+    used += [name for name, feature in config.features.items() if feature.kind != "vector"]
+    frames = []
+    for since, name in snapshots_of_day(state, day):
+        table = _read(deployment, name)
+        table = current_items(deployment, state, config) if table is None else table
+        columns = [] if table is None else [column for column in table if find_name(column.name, used)]
+        if len(columns) > 1:
+            frames.append(pl.DataFrame(columns).with_columns(valid_from=float(since)))
+    return pl.concat(frames, how="diagonal_relaxed") if frames else None
 
 
 def snapshots_of_day(state: State, day: str) -> Snapshots:
-    """The first version's also holds for the days before it was deployed."""
-    start = day_number(day) * DAY_SECONDS
+    """The first also holds for the days before it was deployed."""
+    start = clock.day_number(day) * clock.DAY_SECONDS
     found: Snapshots = []
-    for at, (time, version) in enumerate(state.promotions):
-        name = state.versions[version].catalogue
+    for at, (time, name) in enumerate(state.catalogues.history):
         if not at or time <= start:
-            found = [(0, name)] if name else []
-        elif name and time < start + DAY_SECONDS and (not found or found[-1][1] != name):
+            found = [(0, name)]
+        elif time < start + clock.DAY_SECONDS:
             found.append((time, name))
     return found
 
 
-def snapshots_table(deployment: Deployment, snapshots: Snapshots) -> pl.DataFrame | None:
-    files = [(since, deployment.catalogues / f"{name}.parquet") for since, name in snapshots]
-    frames = [
-        pl.DataFrame(table_of(file.read_bytes())).with_columns(valid_from=float(since))
-        for since, file in files
-        if file.exists()  # it does not for a day that turns up after a month
-    ]
-    return pl.concat(frames, how="diagonal_relaxed") if frames else None
+def file_of(deployment: Deployment, name: str) -> Place:
+    return deployment.catalogues / f"{name}.parquet"
 
 
-def items_fingerprint(config: Config) -> str | None:
-    """Of the files of `data.items`. None if they cannot be seen from here."""
-    try:
-        return hashlib.sha256(str(input_files(config.data.items)).encode()).hexdigest()[:16]
-    except DataError as error:
-        log.warning(f"The catalogue is not refreshed from data.items: {error}")
-        return None
-
-
-def next_catalogue(
-    deployment: Deployment, state: State, config: Config, live: Ranker, days: list[str], reads_items: bool
-) -> pl.DataFrame | None:
-    """The live one, with the item values that `days` served, and then with `data.items`. No item is ever dropped."""
-    catalogue = live.encoder.catalogue
-    table = as_table(catalogue) if catalogue else None
-    for day in days:
-        if catalogue and table is not None:
-            table = _updated(table, _served_changes(deployment, state, live, catalogue, day))
-    if reads_items:
-        listed = as_table(open_catalogue(config.data.items, config, FeatureSet(config)))
-        table = listed if table is None else _updated(table, listed, nulls_clear=True)
-    return table
+def read_items(source: Source, config: Config) -> pl.DataFrame:
+    return as_table(open_catalogue(source, config, FeatureSet(config)))
 
 
 def as_table(catalogue: Catalogue) -> pl.DataFrame:
@@ -98,54 +150,47 @@ def as_table(catalogue: Catalogue) -> pl.DataFrame:
     return pl.DataFrame(columns)
 
 
-def _served_changes(deployment: Deployment, state: State, live: Ranker, catalogue: Catalogue, day: str) -> pl.DataFrame:
-    """Each item's last logged value in each of the catalogue's columns, which a request or the store brought."""
-    config = live.config
-    item = item_column(config)
-    typed = {parser.column.key: replace(parser.column, optional=True) for parser in live.encoder.parsers}
-    columns = {
-        column.name: column
-        for column in (typed.get(key) or cell_column(key.partition(":")[2]) for key in catalogue.keys)
-    }
-
-    def last_values(frame: pl.DataFrame) -> pl.DataFrame:
-        return frame.group_by(item.key, maintain_order=True).agg(pl.all().drop_nulls().last())
-
-    latest = None
-    with fetched(deployment.served / day) as pages:
-        for frame in TypedReader(
-            pages, [replace(item, optional=True, filled=False), *columns.values()], config.data.csv
-        ):
-            latest = last_values(frame if latest is None else pl.concat([latest, frame], how="vertical_relaxed"))
-    assert latest is not None
-    changes = pl.DataFrame(
-        {item.name: latest[item.key], **{name: latest[column.key] for name, column in columns.items()}}
-    )
-    served = snapshots_table(deployment, snapshots_of_day(state, day))
-    for name in config.money.values():  # the server also logs the catalogue's own money, which is no change
-        if served is not None and name in served and name in changes:
-            is_listed = changes[[item.name, name]].to_struct().is_in(served[[item.name, name]].to_struct().implode())
-            changes = changes.with_columns(changes[name].set(is_listed, None))
-    return changes.drop_nulls(item.name)
-
-
-def _updated(table: pl.DataFrame, newer: pl.DataFrame, nulls_clear: bool = False) -> pl.DataFrame:
+def merged(table: pl.DataFrame | None, newer: pl.DataFrame) -> pl.DataFrame:
+    """An empty cell clears a value. No item and no column is dropped, so a recall outlasts a partial feed."""
+    if table is None:
+        return newer
     key = table.columns[0]
-    names = [
-        column.name for column in newer if column.name != key and (nulls_clear or column.null_count() < len(column))
-    ]
-    if not names:
-        return table
-    newer = pl.DataFrame([newer[name] for name in (key, *names)])
-    for name in (name for name in names if name in table and table[name].dtype != newer[name].dtype):
-        is_list = table[name].dtype == pl.List and newer[name].dtype == pl.List
-        if is_list or not (table[name].dtype.is_nested() or newer[name].dtype.is_nested()):
-            are_numbers = table[name].dtype.is_numeric() and newer[name].dtype.is_numeric()
-            common = pl.List(pl.String) if is_list else pl.Float64 if are_numbers else pl.String
+    newer = newer.rename({name: find_name(name, table.columns) or name for name in newer.columns})
+    for name in [name for name in newer.columns if name in table and table[name].dtype != newer[name].dtype]:
+        if common := _common_type(table[name].dtype, newer[name].dtype):
             table, newer = (frame.with_columns(frame[name].cast(common)) for frame in (table, newer))
         else:
-            table, newer = (table.drop(name), newer) if nulls_clear else (table, newer.drop(name))
+            table = table.drop(name)
     table = table.with_columns(
         pl.lit(None, newer[name].dtype).alias(name) for name in newer.columns if name not in table
     )
-    return table.update(newer, on=key, how="full", include_nulls=nulls_clear)
+    return table.update(newer, on=key, how="full", include_nulls=True) if newer.width > 1 else table
+
+
+def _common_type(one: pl.DataType, other: pl.DataType) -> pl.DataType | None:
+    if one == pl.List and other == pl.List:
+        return pl.List(pl.String)
+    if one.is_nested() or other.is_nested():
+        return None
+    return pl.Float64() if one.is_numeric() and other.is_numeric() else pl.String()
+
+
+def _read(deployment: Deployment, name: str) -> pl.DataFrame | None:
+    """None if its file is gone or damaged. A name is the checksum of its file."""
+    with suppress(FileNotFoundError):
+        data = file_of(deployment, name).read_bytes()
+        return pl.DataFrame(table_of(data)) if _name_of(data) == name else None
+    return None
+
+
+def _name_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def _fingerprint(config: Config) -> str | None:
+    """Of the files of `data.items`. None if they cannot be seen from here."""
+    try:
+        return hashlib.sha256(str(input_files(config.data.items)).encode()).hexdigest()[:16]
+    except DataError as error:
+        log.warning(f"The catalogue is not refreshed from data.items: {error}")
+        return None

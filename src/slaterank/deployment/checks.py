@@ -1,132 +1,140 @@
-"""The data check: whether a day is far off the good days before it, beyond its own noise.
+"""The data check: whether a day is far off the good days before it, beyond its own noise."""
 
-A figure is compared with the nearer quartile of the reference's days, so one sale among them does no harm.
-"""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from slaterank import clock
 from slaterank.config import Config
-from slaterank.deployment.profiles import PRICE_LEVELS
+from slaterank.deployment.label_checks import part_findings, rate_findings, unusual_levels
+from slaterank.deployment.profiles import MISDATED_DAYS, PRICE_LEVELS
+from slaterank.deployment.reference import STANDARD_ERRORS, Count, Reference, in_arm, quartiles
 from slaterank.deployment.state import Day, Profile, State
 
-_REFERENCE_DAYS = 28
+REFERENCE_DAYS = 28
 _DAYS_WITH_THE_TRAINING_LOG = 7  # good days, after which it is no longer part of the reference
-_STANDARD_ERRORS = 3
+_USUAL_DAYS_BETWEEN = 3  # of the six between two like weekdays. Otherwise it is a lasting fault, and no pattern
 # A figure is far off beyond these multiples of the reference's. They are round numbers between a sale and a fault.
-_LABEL_FALL = 0.55
-_FIRST_LABEL_RISE = 1.5
-_LATER_LABEL_RISE = 6
 _PAGE_LENGTH_FALL = 0.4
 _PRESENCE_FALL = 0.7
 _MONEY_FACTOR = 4
+_NUMBER_FACTOR = 10
 _ORPHAN_RISE = 0.3  # of the day's events
-_SALE_EXPONENT = 0.65  # in a sale, orders rise by at least this power of the clicks' rise. Bots order nothing
+_MISDATED_SHARE = 0.2
+_STUCK_SHARE = 0.95  # of the rows with one value, where the reference has under `_VARIED_SHARE`
+_VARIED_SHARE = 0.75
 _FEWEST_ORDERS = 5  # for their median revenue to count
+_FEWEST_PAGES = 50  # for a feature's spread to count
+_FINDINGS_TOLD = 3
+
+ArmCheck = Callable[[Profile, list[Profile], Config], Iterator[str]]
 
 
-class _Count(NamedTuple):
-    """Beside what the reference's lower quartile, median and upper quartile would give."""
+def check_days(state: State, config: Config, joined: list[str]) -> None:
+    """Days that are set aside are checked once more after the new ones, which may show a weekly pattern."""
 
-    observed: float
-    low: float
-    usual: float
-    high: float
+    def set_aside() -> list[str]:
+        return [name for name in state.open_days if state.days[name].problem and not state.days[name].decision]
 
-    @classmethod
-    def of(cls, observed: float, exposure: float, rates: Sequence[float]) -> "_Count":
-        low, high = np.quantile(rates, 0.25, method="lower"), np.quantile(rates, 0.75, method="higher")
-        return cls(observed, exposure * float(low), exposure * float(np.median(rates)), exposure * float(high))
-
-    def has_fallen(self, factor: float) -> bool:
-        return self.observed < factor * self.low and _errors_between(self.observed, self.low) > _STANDARD_ERRORS
-
-    def has_risen(self, factor: float) -> bool:
-        return self.observed > factor * self.high and _errors_between(self.high + 1, self.observed) > _STANDARD_ERRORS
+    for name in sorted({*joined, *set_aside()}):
+        _check_day(state, name, config)
+    for name in set_aside():
+        _check_day(state, name, config)
 
 
-@dataclass
-class _Reference:
-    days: list[Day]
-    training_log: list[Profile]  # one or none
+def findings(day: Day, reference: Reference, config: Config, with_rates: bool = True) -> list[str]:
+    found = [*part_findings(day, reference), *(rate_findings(day, reference, config.labels) if with_rates else ())]
+    for check in (_money_findings, _presence_findings, _value_findings):
+        found += _of_first_arm(check, day, reference, config)
+    found += _of_first_arm(_length_findings, day, Reference(reference.days, []), config)
+    if day.misdated_share > _MISDATED_SHARE:
+        distance = f"over {MISDATED_DAYS} days from their folder's day"
+        found.append(f"{day.misdated_share:.0%} of the rows have a '{config.columns.time}' {distance}.")
+    return [*found, *_orphan_findings(day, reference)]
 
-    def of_arm(self, arm: str) -> list[Profile]:
-        """A new arm is compared with all the others."""
-        arm_profiles = [day.arms[arm] for day in self.days if arm in day.arms]
-        return [*self.training_log, *(arm_profiles or [profile for day in self.days for profile in day.arms.values()])]
+
+def _check_day(state: State, name: str, config: Config) -> None:
+    day = state.days[name]
+    if not day.digest:
+        return
+    references = _references(state, name)
+    is_weekly = any(not any(rate_findings(day, like, config.labels)) for like in _like_weekdays(state, name))
+    problems = [findings(day, reference, config, with_rates=not is_weekly) for reference in references]
+    day.problem = " ".join(problems[0][:_FINDINGS_TOLD]) if all(problems) else None
+    day.has_odd_money = bool(day.problem) and any(_of_first_arm(_money_findings, day, references[0], config))
+    day.levels = {} if day.problem else unusual_levels(day, references[0])
 
 
-def check_day(state: State, name: str, config: Config) -> str | None:
-    """What is wrong with the day, if anything. An accepted day starts a new reference, once another confirms it."""
+def _references(state: State, name: str) -> list[Reference]:
+    """An accepted day starts a new reference, once another confirms it. Until then a day may fit either."""
     before = [state.days[good_day] for good_day in state.good_days if good_day < name]
     start = max((at for at, day in enumerate(before) if day.decision == "accept" and day.problem), default=None)
     spans = [before] if start is None else [before[start:], *([before[:start]] if start == len(before) - 1 else [])]
-    problems = []
+    references = []
     for days in spans:
-        is_first = days == before[: len(days)] and not (days and days[0].problem)
+        is_first = not days or (days[0] is before[0] and not days[0].problem)
         training_log = [state.baseline] if is_first and len(days) < _DAYS_WITH_THE_TRAINING_LOG else []
-        reference = _Reference(days[-_REFERENCE_DAYS:], training_log)
-        problems.append(" ".join(list(_findings(state.days[name], reference, config))[:3]))
-    return problems[0] if all(problems) else None
+        references.append(Reference(days[-REFERENCE_DAYS:], training_log))
+    return references
 
 
-def _findings(day: Day, reference: _Reference, config: Config) -> Iterator[str]:
-    """Of each kind, the first arm's that has one."""
-    yield from _label_findings(day, reference, config)
-    for check in (_money_findings, _presence_findings, _length_findings):
-        found = [
-            (arm, text) for arm, profile in day.arms.items() for text in check(profile, reference.of_arm(arm), config)
-        ]
-        yield from (f"{text}{_where(arm, day)}." for arm, text in found if arm == found[0][0])
-    yield from _orphan_findings(day, reference)
+def _like_weekdays(state: State, name: str) -> Iterator[Reference]:
+    """References for the labels' rates: the same weekday in the weeks around, and as the training log had it."""
+    number = clock.day_number(name)
+    for other in (number - 7, number + 7, number - 14):
+        between = range(min(number, other) + 1, max(number, other))
+        usual_days = sum(state.days.get(clock.day_name(day), Day()).is_good for day in between)
+        like = state.days.get(clock.day_name(other), Day())
+        has_rates = like.digest and like.decision != "skip" and all(like.positives.values())
+        if has_rates and usual_days >= _USUAL_DAYS_BETWEEN * abs(number - other) // 7:
+            yield Reference([like], [])
+    if state.weekdays:
+        *_, of_last_label = state.weekdays.values()
+        positives = {
+            label: count * state.weekdays.get(label, of_last_label)[number % 7]
+            for label, count in state.baseline.positives.items()
+        }
+        yield Reference([], [state.baseline.model_copy(update={"positives": positives})])
 
 
-def _label_findings(day: Day, reference: _Reference, config: Config) -> Iterator[str]:
-    """Of all the arms together, which shows a smaller fault, and then of each."""
-    counts: dict[str, dict[str | None, _Count]] = {}
-    for label in config.labels:
-        by_arm: dict[str | None, _Count] = {}
-        for arm, arm_profile in day.arms.items():
-            rates = [p.positives[label] / p.expected[label] for p in reference.of_arm(arm) if p.expected.get(label)]
-            by_arm |= (
-                {arm: _Count.of(arm_profile.positives[label], arm_profile.expected[label], rates)} if rates else {}
-            )
-        if by_arm:
-            counts[label] = {None: _Count(*np.sum(list(by_arm.values()), axis=0)), **by_arm}
-    for label, by_arm in counts.items():
-        for name, count in by_arm.items():
-            is_first = label == config.labels[0]
-            rise = _FIRST_LABEL_RISE if is_first else _LATER_LABEL_RISE
-            is_sale = is_first and len(config.labels) > 1 and _is_sale(count, counts.get(config.labels[-1]))
-            if count.has_fallen(_LABEL_FALL) or (count.has_risen(rise) and not is_sale):
-                rows = day.arms[name].rows if name else sum(profile.rows for profile in day.arms.values())
-                figures = f"{count.observed / rows:.3%} of the rows, against {count.usual / rows:.3%} on good days"
-                yield f"'{label}' is on {figures}{_where(name, day)}."
-                break
+def _of_first_arm(check: ArmCheck, day: Day, reference: Reference, config: Config) -> list[str]:
+    """Those of the first arm that has any."""
+    for arm, profile in day.arms.items():
+        if found := [f"{text}{in_arm(arm, day)}." for text in check(profile, reference.of_arm(arm), config)]:
+            return found
+    return []
 
 
-def _is_sale(clicks: _Count, orders_by_arm: dict[str | None, _Count] | None) -> bool:
-    if not orders_by_arm:
-        return False
-    orders = orders_by_arm[None]
-    return bool(orders.observed >= orders.usual * (clicks.observed / max(clicks.usual, 1)) ** _SALE_EXPONENT)
+def _value_findings(checked: Profile, reference: list[Profile], config: Config) -> Iterator[str]:
+    """A feature that is stuck at one value, or whose unit has changed."""
+    for name, spread in checked.spreads.items() if checked.pages >= _FEWEST_PAGES else ():
+        spreads = [profile.spreads[name] for profile in reference if name in profile.spreads]
+        _, usual_share = quartiles([each.commonest_share for each in spreads] or [1])
+        if usual_share >= _VARIED_SHARE:
+            continue
+        magnitudes = [each.magnitude for each in spreads if each.magnitude]
+        if spread.commonest_share >= _STUCK_SHARE:
+            figures = f"{spread.commonest_share:.0%} of the rows, against {usual_share:.0%} on good days"
+            yield f"'{name}' has one value in {figures}"
+        elif spread.magnitude and magnitudes and name != config.columns.price:
+            low, high = quartiles(magnitudes)
+            if not low / _NUMBER_FACTOR < spread.magnitude < high * _NUMBER_FACTOR:
+                figures = f"{spread.magnitude:,.6g}, against {np.median(magnitudes):,.6g} on good days"
+                yield f"The 90th percentile of '{name}' is {figures}"
 
 
 def _money_findings(checked: Profile, reference: list[Profile], config: Config) -> Iterator[str]:
     usual_prices = np.array([profile.prices for profile in reference if len(profile.prices) and profile.prices[0] > 0])
     if checked.prices and len(usual_prices):
         spread = np.log(np.median(usual_prices[:, -1]) / np.median(usual_prices[:, 0]))
-        allowed = np.log(_MONEY_FACTOR) + _STANDARD_ERRORS * spread / np.sqrt(checked.pages)
+        allowed = np.log(_MONEY_FACTOR) + STANDARD_ERRORS * spread / np.sqrt(checked.pages)
         for at in (1, 0, 2):
             usual = np.median(usual_prices[:, at])
             if abs(np.log(checked.prices[at] / usual)) > allowed:
                 figures = f"{checked.prices[at]:,.6g}, against {usual:,.6g} on good days"
                 yield f"The {PRICE_LEVELS[at]:.0%} quantile of '{config.columns.price}' is {figures}"
                 return
-    if checked.paid_share and checked.positives[config.labels[-1]] >= _FEWEST_ORDERS:
+    if checked.paid_share and checked.positives.get(config.labels[-1], 0) >= _FEWEST_ORDERS:
         usual = np.median([profile.paid_share or 1.0 for profile in reference] or [checked.paid_share])
         if abs(np.log(checked.paid_share / usual)) > np.log(2 * _MONEY_FACTOR):
             figures = f"{checked.paid_share:,.3g} times its price, against {usual:,.3g} on good days"
@@ -137,36 +145,27 @@ def _presence_findings(checked: Profile, reference: list[Profile], config: Confi
     """A page's rows mostly lack a value together, so the noise is that of pages."""
     for name, share in checked.present.items():
         shares = [profile.present[name] for profile in reference if name in profile.present]
-        if shares and (count := _Count.of(share * checked.pages, checked.pages, shares)).has_fallen(_PRESENCE_FALL):
+        if shares and (count := Count.of(share * checked.pages, checked.pages, shares)).has_fallen(_PRESENCE_FALL):
             usual = 1 - count.usual / checked.pages
             yield f"'{name}' is missing in {1 - share:.0%} of the rows, against {usual:.0%} on good days"
 
 
 def _length_findings(checked: Profile, reference: list[Profile], config: Config) -> Iterator[str]:
     """Less traffic does no harm, but pages that have lost rows do. The training log's may have had another length."""
-    lengths = [profile.rows / profile.pages for profile in reference if profile.buckets]
-    if lengths and (count := _Count.of(checked.rows, checked.pages, lengths)).has_fallen(_PAGE_LENGTH_FALL):
+    lengths = [profile.rows / profile.pages for profile in reference]
+    if lengths and (count := Count.of(checked.rows, checked.pages, lengths)).has_fallen(_PAGE_LENGTH_FALL):
         length = checked.rows / checked.pages
         yield f"A page has {length:.1f} rows, against {count.usual / checked.pages:.1f} on good days"
 
 
-def _orphan_findings(day: Day, reference: _Reference) -> Iterator[str]:
+def _orphan_findings(day: Day, reference: Reference) -> Iterator[str]:
     for label, (events, orphans) in day.events.items():
         shares = [
             event_counts[1] / event_counts[0]
             for earlier in reference.days
             if (event_counts := earlier.events.get(label)) and event_counts[0]
         ]
-        count = _Count.of(orphans, events, shares) if shares else None
+        count = Count.of(orphans, events, shares) if shares else None
         if count and count.has_risen(1) and orphans > count.high + _ORPHAN_RISE * events:
             figures = f"{orphans / events:.0%} of the '{label}' events fit no shown row"
             yield f"{figures}, against {count.usual / events:.0%} on good days."
-
-
-def _where(arm: str | None, day: Day) -> str:
-    return f", in the arm '{arm}'" if arm and len(day.arms) > 1 else ""
-
-
-def _errors_between(smaller: float, larger: float) -> float:
-    """The root of a Poisson count has a standard error of one half."""
-    return float(2 * (np.sqrt(larger) - np.sqrt(smaller + 3 / 8)))

@@ -1,7 +1,6 @@
 """Erasing forgotten users from a deployment's logs and models. It knows them only by a digest of their id."""
 
 import hashlib
-import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -10,23 +9,29 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_json
 
-from slaterank.config import Config
-from slaterank.deployment.inputs import files_in
-from slaterank.deployment.layout import TRAINED, Deployment
+from slaterank.config import Config, Csv
+from slaterank.deployment.layout import TRAINED, Deployment, entries_of, files_in
 from slaterank.deployment.state import State
-from slaterank.errors import BadValue, DataError
+from slaterank.deployment.tidy import last_settled_day
+from slaterank.errors import BadValue, DataError, ModelError
 from slaterank.features.derived.counts import CountTable
 from slaterank.features.hashing import hash_ids
 from slaterank.features.kinds.category import Category
-from slaterank.io.atomic import replacing, write_bytes
+from slaterank.io.atomic import write_bytes
+from slaterank.io.cast import id_column, raw_column
 from slaterank.io.cells import to_id
+from slaterank.io.columns import Column
+from slaterank.io.discovery import SERVER_PART, format_of
+from slaterank.io.formats.raw import fold
 from slaterank.io.objects import ObjectPath
+from slaterank.io.reading import column_names
+from slaterank.io.rewriting import rewrite
 from slaterank.io.storage import Place, size_and_time
-from slaterank.logs.pages import is_nobody
+from slaterank.io.typed import TypedReader
+from slaterank.logs.pages import is_nobody, key_column
 from slaterank.logs.tables.roles import PAGES, Naming, Table
 from slaterank.model.folder import is_model
 from slaterank.model.storing import open_ranker, save_ranker
@@ -41,40 +46,59 @@ def user_digest(user: str) -> str:
     return hashlib.sha256(f"slaterank user {user}".encode()).hexdigest()[:32]
 
 
+class _Ledger(BaseModel):
+    digests: set[str] = set()  # of the users who have been erased
+    visitors: set[str] = set()  # and of their visitor ids
+    files: dict[str, tuple[int, int]] = {}  # that are clean, with their size and time
+
+
 def erase_forgotten(deployment: Deployment, config: Config, state: State) -> int:
     """Gives the rows that were erased. A file is searched once, and again only when another user is forgotten."""
-    files = [split.source for split in files_in(deployment.forgotten)]
-    digests = {digest for file in files for digest in pl.read_parquet(file.read_bytes())["digest"]}
-    if not digests:
+    ledger_file = deployment.forgotten / "_erased.json"
+    ledger = _Ledger()
+    with suppress(FileNotFoundError, ValidationError):
+        ledger = _Ledger.model_validate_json(ledger_file.read_bytes())
+    users = ledger.digests | _forgotten_users(deployment)
+    if not users:
         return 0
-    ledger = deployment.forgotten / "_erased.json"
-    known = json.loads(ledger.read_bytes()) if ledger.exists() else {}
-    has_news = known.get("users") != len(digests)
-    clean = {} if has_news else known["files"]
-    eraser = _Eraser(deployment, config, digests, set(known.get("visitors", ())))
+    has_news = users != ledger.digests
+    eraser = _Eraser(deployment, config, users, set(ledger.visitors))
     logs = (deployment.served, deployment.events, deployment.requests, deployment.logs)
-    files = [file for folder in logs for file in _parquet_files(folder)]
-    searched = [file for file in files if clean.get(str(file)) != list(size_and_time(file))]
+    files = [file for folder in logs for file in _data_files(folder)]
+    searched = [file for file in files if has_news or ledger.files.get(str(file)) != size_and_time(file)]
     if eraser.find_visitors(searched):  # they are noted first, since the rows that tell of them are about to go
         searched = files
-        write_bytes(ledger, json.dumps({"visitors": sorted(eraser.visitors)}).encode())
+        write_bytes(ledger_file, _Ledger(digests=ledger.digests, visitors=eraser.visitors).model_dump_json().encode())
     holding = [file for file in searched if eraser.holds_any(file)]
     if has_news or holding:  # the models go first, since only the logs tell what else was these users' alone
         values = eraser.values_in([file for file in holding if str(file).startswith(f"{deployment.served}/")])
         for name in (name for name, version in state.versions.items() if version.is_kept):
             for place in filter(is_model, (deployment.models / name, deployment.models / name / TRAINED)):
-                eraser.erase_from_model(place, values)
+                with suppress(ModelError):  # a damaged form is never read again
+                    state.rewrites += eraser.erase_from_model(place, values)
     rows = sum(map(eraser.erase_from_file, holding))
     for folder in logs:
         for segment in folder.glob(".journals/*.bad") if isinstance(folder, Path) else ():
             eraser.erase_from_segment(segment)
     checked = {str(file): size_and_time(file) for file in files}
-    write_bytes(
-        ledger, json.dumps({"users": len(digests), "visitors": sorted(eraser.visitors), "files": checked}).encode()
-    )
+    write_bytes(ledger_file, _Ledger(digests=users, visitors=eraser.visitors, files=checked).model_dump_json().encode())
     if rows:
         log.info(f"Erased {rows:,} rows of forgotten users from {len(holding):,} files.")
     return rows
+
+
+def _forgotten_users(deployment: Deployment) -> set[str]:
+    digests: set[str] = set()
+    column = id_column("digest")
+    for split in files_in(deployment.forgotten):
+        try:
+            digests.update(
+                digest for typed in TypedReader(split.source, [column], Csv()) for digest in typed[column.key]
+            )
+        except DataError as error:
+            if split.source.exists():  # and else a server has just merged it into another
+                log.warning(f"{error} Send DELETE /users again for that day's users, and remove the file.")
+    return digests
 
 
 class _Eraser:
@@ -90,38 +114,44 @@ class _Eraser:
         """Whether the users' own rows show any further visitor ids."""
         before = len(self.visitors)
         for file in files:
-            with suppress(pa.ArrowException, DataError):  # a damaged file is named by its day's join
+            with suppress(DataError):  # a damaged file is named by its day's join
                 for users, visitors in self._ids_in(file):
                     own = visitors.filter(_are_among(users, self._users)).drop_nulls().unique()
                     self.visitors.update(map(user_digest, own))
         return len(self.visitors) > before
 
     def holds_any(self, file: Place) -> bool:
-        with suppress(pa.ArrowException, DataError):
+        with suppress(DataError):
             return any(self._are_forgotten(*ids).any() for ids in self._ids_in(file))
         return False
 
     def values_in(self, files: list[Place]) -> ValuePages:
         page = self._config.columns.page
         found: ValuePages = defaultdict(Counter)
-        for batch, is_forgotten in (marked for file in files for marked in self._marked_batches(file)):
-            rows = pl.DataFrame(batch.filter(is_forgotten))
-            for name, feature in self._config.features.items():
-                if feature.kind == "category" and name in rows and page in rows and name != page:
-                    found[name].update(filter(None, map(_as_id, rows[[page, name]].unique()[name])))
+        for file in files:
+            with suppress(DataError):
+                for rows, is_forgotten in self._marked_rows(file):
+                    own = rows.filter(is_forgotten)
+                    for name, feature in self._config.features.items():
+                        if feature.kind == "category" and name in own and page in own and name != page:
+                            found[name].update(filter(None, map(_as_id, own[[page, name]].unique()[name])))
         return found
 
     def erase_from_file(self, file: Place) -> int:
+        """It is written again in its own format. One that cannot be read whole is left as it is."""
         erased = 0
-        with (
-            replacing(file) as partial,
-            file.open("rb") as opened,
-            pq.ParquetFile(opened) as parquet,
-            pq.ParquetWriter(partial, parquet.schema_arrow, compression="zstd") as writer,
-        ):
-            for batch, is_forgotten in self._marked_batches(file):
+
+        def kept() -> Iterator[pl.DataFrame]:
+            nonlocal erased
+            for rows, is_forgotten in self._marked_rows(file):
                 erased += int(is_forgotten.sum())
-                writer.write_batch(batch.filter(~is_forgotten))
+                yield rows.filter(~is_forgotten)
+
+        try:
+            rewrite(file, kept())
+        except DataError as error:
+            log.warning(f"A forgotten user's rows cannot be erased: {error} Repair or delete that file.")
+            return 0
         return erased
 
     def erase_from_segment(self, segment: Path) -> None:
@@ -132,7 +162,7 @@ class _Eraser:
                 kept.append(to_json([record for record in from_json(line) if not self._is_named_in(record)]))
         write_bytes(segment, b"\n".join(kept))
 
-    def erase_from_model(self, place: Place, values: ValuePages) -> None:
+    def erase_from_model(self, place: Place, values: ValuePages) -> bool:
         """From its vocabularies and its rates: the users' ids, and any value of a page that only they had."""
         ranker = open_ranker(place)
         encoder = ranker.encoder
@@ -158,6 +188,7 @@ class _Eraser:
         # Object storage keeps a folder's files until its next write, for readers that are half way.
         for _ in range(1 + isinstance(place, ObjectPath)) if has_changed else ():
             save_ranker(ranker, place)
+        return has_changed
 
     def _is_named_in(self, record: dict[str, object] | list[object]) -> bool:
         """An event is an object. A page is a list, with the fields of a `ServedPage`."""
@@ -173,34 +204,28 @@ class _Eraser:
     def _are_forgotten(self, users: pl.Series, visitors: pl.Series) -> np.ndarray:
         return (_are_among(users, self._users) | (users.is_null() & _are_among(visitors, self.visitors))).to_numpy()
 
-    def _id_columns(self, file: Place) -> tuple[str | None, str | None]:
-        """The file's user column and its visitor column, as `join` finds them."""
+    def _key_columns(self, file: Place) -> tuple[Column, Column, Column]:
+        """The file's user, visitor and item columns, as `join` finds and reads them. The last marks the header."""
         events = self._deployment.events.parts
         name = file.parts[len(events)] if file.parts[: len(events)] == events else PAGES
-        roles = Table(name, file, Naming(self._config)).roles
-        return roles.get("user"), roles.get("visitor")
+        table = Table(name, file, Naming(self._config))
+        user, visitor = (
+            key_column(table.roles.get(role, f"@no {role}"), optional=True) for role in ("user", "visitor")
+        )
+        return user, visitor, raw_column(table.roles.get("item") or table.require("user"))
 
     def _ids_in(self, file: Place) -> Iterator[tuple[pl.Series, pl.Series]]:
-        names = self._id_columns(file)
-        with file.open("rb") as opened, pq.ParquetFile(opened) as parquet:
-            for batch in parquet.iter_batches(columns=list(filter(None, names))):
-                yield _ids(batch, names[0]), _ids(batch, names[1])
+        user, visitor, item = self._key_columns(file)
+        for typed in TypedReader(file, [user, visitor, item], self._config.data.csv):
+            yield typed[user.key], typed[visitor.key]
 
-    def _marked_batches(self, file: Place) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        user, visitor = self._id_columns(file)
-        with file.open("rb") as opened, pq.ParquetFile(opened) as parquet:
-            for batch in parquet.iter_batches(8_192):
-                yield batch, self._are_forgotten(_ids(batch, user), _ids(batch, visitor))
-
-
-def _ids(batch: pa.RecordBatch, name: str | None) -> pl.Series:
-    """As text, with null for nobody."""
-    if name is None:
-        return pl.Series([None] * len(batch), dtype=pl.String)
-    values = pl.Series(batch[name])
-    distinct = values.drop_nulls().unique()
-    texts = pl.Series(list(map(_as_id, distinct)), dtype=pl.String)
-    return values.replace_strict(distinct, texts, default=None, return_dtype=pl.String)
+    def _marked_rows(self, file: Place) -> Iterator[tuple[pl.DataFrame, np.ndarray]]:
+        user, visitor, item = self._key_columns(file)
+        names = column_names(file, lambda header: fold(item.name) in header, every_row=True)
+        cells = [raw_column(name, optional=name != item.name) for name in names]
+        for typed in TypedReader(file, [user, visitor, *cells], self._config.data.csv):
+            rows = pl.DataFrame({column.name: typed[column.key] for column in cells})
+            yield rows, self._are_forgotten(typed[user.key], typed[visitor.key])
 
 
 def _are_among(ids: pl.Series, digests: set[str]) -> pl.Series:
@@ -215,10 +240,15 @@ def _as_id(value: object) -> str | None:
     return None
 
 
-def _parquet_files(folder: Place) -> Iterator[Place]:
-    """Also the small parts that a merged one has replaced, which no reader lists."""
-    for entry in folder.iterdir() if folder.is_dir() else ():
-        if entry.name.endswith(".parquet"):
+def _data_files(folder: Place) -> Iterator[Place]:
+    """Also the small parts that a merged one has replaced, which no reader lists.
+
+    A server merges its parts until their day has settled, so those are left for the night after that.
+    """
+    for entry in entries_of(folder):
+        if SERVER_PART.fullmatch(entry.name):
+            yield from [entry] if folder.name <= last_settled_day() else []
+        elif entry.is_dir():
+            yield from [] if entry.name.startswith("_") else _data_files(entry)
+        elif not entry.name.startswith("_") and format_of(entry):
             yield entry
-        elif not entry.name.startswith((".", "_")):
-            yield from _parquet_files(entry)

@@ -3,15 +3,12 @@
 So a new version goes live unless a check shows harm.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from slaterank.config import Check
 from slaterank.decoding.search import build_pages
-from slaterank.deployment.inputs import files_in
-from slaterank.deployment.layout import Deployment, days_in
-from slaterank.errors import DataError
+from slaterank.deployment.layout import Deployment
+from slaterank.deployment.requests import sampled_requests
 from slaterank.evaluation.evaluate import Question, evaluate_log
 from slaterank.evaluation.gate import (
     CALIBRATED,
@@ -23,16 +20,16 @@ from slaterank.evaluation.gate import (
 )
 from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.sums import interval
-from slaterank.io.reading import Fetched, Split, fetched
+from slaterank.io.reading import Fetched, Split
 from slaterank.io.storage import Place
-from slaterank.logs.pages import Log, Pages
-from slaterank.model.batch import FileOffers, ranking_columns
+from slaterank.logs.pages import Pages
+from slaterank.model.batch import FileOffers
 from slaterank.model.ranker import Ranker
+from slaterank.preparation.prepared import has_same_model
 from slaterank.workers import Workers
 
 _POSITIVES_TO_PROVE = 300  # of the first label. With fewer, an honest model's interval often reaches the tolerance
 _USUAL_TOLERANCE = 0.02
-_REQUEST_DAYS = 3
 _TOP_SLOTS = 10
 _FEWEST_COMPARED = 60  # top slots, for the pages to be compared at all
 _LEAST_AGREEMENT = 0.25  # where two unrelated rankers have 0, and two equal ones 1
@@ -41,12 +38,14 @@ _LEAST_AGREEMENT = 0.25  # where two unrelated rankers have 0, and two equal one
 def judge(deployment: Deployment, new: Ranker, live: Ranker, held_out: Place | None, workers: Workers) -> list[Finding]:
     """Both are under the policy. Any finding that `fails` holds the new version back."""
     findings = []
-    pages = _sampled_requests(deployment, new, live)
+    pages = sampled_requests(deployment, [new, live])
     predicts_better = False
     if held_out:
         pages_file = Fetched("the held-out pages", [Split(held_out)])
         evaluation = evaluate_log(new, pages_file, Question(baseline=live, for_gate=True), workers)
-        of_first_label, predicts_better = _first_label(evaluation)
+        of_first_label, predicts_better = _first_label(
+            evaluation, is_new_network=not has_same_model(live.config, new.config)
+        )
         findings = [of_first_label, *_calibration(evaluation)]
         for check in new.config.checks:
             if (check.label, check.metric, check.by) != (new.config.labels[0], "logloss", None):
@@ -55,7 +54,7 @@ def judge(deployment: Deployment, new: Ranker, live: Ranker, held_out: Place | N
     return findings + (_agreement(new, live, pages, predicts_better) if pages else [])
 
 
-def _first_label(evaluation: Evaluation) -> tuple[Finding, bool]:
+def _first_label(evaluation: Evaluation, is_new_network: bool) -> tuple[Finding, bool]:
     """It has the most positives, so its log loss shows a broken training even on a small day."""
     config = evaluation.config
     label = config.labels[0]
@@ -70,7 +69,7 @@ def _first_label(evaluation: Evaluation) -> tuple[Finding, bool]:
     if low >= -tolerance:
         return Finding("passes", sentence), low > 0
     must_prove = evaluation.positives[label, "all"] >= _POSITIVES_TO_PROVE
-    shows_harm = high < 0 and gain < -tolerance
+    shows_harm = (high < 0 or is_new_network) and gain < -tolerance  # a new network gets no benefit of the doubt
     return Finding("fails" if must_prove or shows_harm else "cannot tell", sentence), False
 
 
@@ -92,17 +91,6 @@ def _calibration(evaluation: Evaluation) -> list[Finding]:
     is_worse = abs(np.log(value)) > abs(np.log(before)) + np.log(CALIBRATED[1]) / 2
     sentence = f"calibration of {label}: {value:.2f} (95%: {low:.2f} to {high:.2f}), against the live {before:.2f}."
     return [Finding("fails" if is_off and is_worse else "passes", sentence)]
-
-
-def _sampled_requests(deployment: Deployment, new: Ranker, live: Ranker) -> Pages | None:
-    days = days_in(deployment.requests)[-_REQUEST_DAYS:]
-    splits = [split for day in days for split in files_in(deployment.requests / day)]
-    columns = [replace(column, optional=True) for ranker in (new, live) for column in ranking_columns(ranker)]
-    try:
-        with fetched(Fetched(str(deployment.requests), splits)) as source:
-            return next(iter(Log(source, new.config, columns, within=[])))
-    except DataError:  # there are none, or they are of a config that no longer holds
-        return None
 
 
 def _agreement(new: Ranker, live: Ranker, pages: Pages, predicts_better: bool) -> list[Finding]:

@@ -17,12 +17,12 @@ from pydantic import BaseModel, ValidationError
 from slaterank.clock import day_number
 from slaterank.config import Config
 from slaterank.config.events import window_days
-from slaterank.deployment.layout import Deployment, days_in
+from slaterank.deployment.layout import Deployment, days_in, files_in
 from slaterank.deployment.state import OPEN_DAYS
-from slaterank.errors import DataError, NoFiles
+from slaterank.errors import DataError
 from slaterank.io.atomic import write_bytes
-from slaterank.io.reading import Fetched, Split, fetched, whole_files
-from slaterank.io.storage import Place, locate, size_and_time
+from slaterank.io.reading import Fetched, Split, fetched
+from slaterank.io.storage import locate, size_and_time
 from slaterank.logs.tables.events import EventReader
 from slaterank.logs.tables.roles import Naming, Table
 from slaterank.logs.tables.statuses import SALE
@@ -189,14 +189,6 @@ def _links(rows: pl.DataFrame, file: int) -> pl.DataFrame:
         )
         for seed, names in enumerate(_LINKS)
     )
-
-
-def files_in(source: Place) -> list[Split]:
-    """None, where a folder has no data yet."""
-    try:
-        return whole_files(source)
-    except NoFiles:
-        return []
 
 
 def _key(label: str, split: Split) -> str:

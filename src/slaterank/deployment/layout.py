@@ -3,26 +3,23 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from slaterank.config import Config
-from slaterank.config.events import AMOUNT, usual_events
-from slaterank.config.policy import Policy
+from slaterank import clock
 from slaterank.deployment.state import LAYOUT, State
-from slaterank.errors import ConfigError, ModelError, nearest
-from slaterank.io.atomic import replacing, write_bytes
-from slaterank.io.objects import ObjectPath
-from slaterank.io.reading import Source
-from slaterank.io.settings_files import load_config, load_policy
+from slaterank.errors import ConfigError, ModelError, NoFiles, nearest
+from slaterank.io.atomic import update_file, write_bytes
+from slaterank.io.reading import Split, whole_files
 from slaterank.io.storage import Place, locate
 from slaterank.model.folder import is_model
+from slaterank.model.migrations.deployments import upgrade_state
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker
 
 TRAINED = "trained"  # inside a version's folder, which is itself the exported form
+_STATE_COPY = ".state-copy.json"
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -33,7 +30,8 @@ class Deployment:
     @classmethod
     def find(cls, where: str | Place) -> "Deployment | None":
         place = locate(where)
-        is_one = (place / "state.json").is_file() and not is_model(place) and (place / "models").is_dir()
+        has_state = (place / "state.json").is_file() or (place / _STATE_COPY).is_file()
+        is_one = has_state and not is_model(place) and (place / "models").is_dir()
         return cls(place) if is_one else None
 
     @classmethod
@@ -82,25 +80,23 @@ class Deployment:
     def catalogues(self) -> Place:
         return self.place / "catalogues"
 
+    @property
+    def graph_templates(self) -> Place:
+        return self.place / "graphs"
+
+    @property
+    def policies_file(self) -> Place:
+        return self.place / "policies.json"
+
+    @property
+    def heartbeats(self) -> Place:
+        return self.place / "servers"
+
     def log_file(self, day: str) -> Place:
         return self.logs / day / "log.parquet"
 
     def report_file(self, day: str) -> Place:
         return self.place / "reports" / f"{day}.html"
-
-    def config(self) -> Config:
-        """With each label's events settled."""
-        config = load_config(self.config_file)
-        for label, usual in usual_events(config.labels).items():
-            event = config.events.setdefault(label, usual)
-            event.window = event.window or usual.window
-            event.amount = event.amount or (AMOUNT if usual.amount else None)
-        for event in config.events.values():
-            event.window = event.window or "30m"
-        return config
-
-    def policy(self) -> Policy:
-        return load_policy(self.policy_file)
 
     def store(self, state: State) -> str | None:
         """A local deployment's own SQLite file moves with it."""
@@ -113,40 +109,51 @@ class Deployment:
             raise ConfigError(f"{self.place} has no version '{name}' any more, or never had. {nearest(name, kept)}")
         return self.models / name
 
-    def open_version(self, name: str, trained: bool = False, items: Source = None) -> Ranker:
-        ranker = open_ranker(trained_form(self.models / name) if trained else self.models / name, items)
+    def open_version(self, name: str, trained: bool = False) -> Ranker:
+        """With the catalogue that it was saved with."""
+        ranker = open_ranker(trained_form(self.models / name) if trained else self.models / name)
         ranker.version = name
         return ranker
 
     def state(self) -> State:
-        return self._parse(self.state_file.read_bytes())
+        with suppress(FileNotFoundError):
+            return self._state_of(self.state_file.read_bytes())
+        return self._state_of(None)
 
     def create_state(self, state: State) -> None:
-        write_bytes(self.state_file, _readable_json(state))
+        for file in (self.state_file, self.place / _STATE_COPY):
+            write_bytes(file, _readable_json(state))
 
     def update_state(self, change: Callable[[State], State]) -> State:
         """`change` gets the state as it is now, and nobody else writes in between. It may be called again."""
-        file = self.state_file
-        if isinstance(file, ObjectPath):
-            while True:
-                data, revision = file.read_tagged()
-                state = change(self._parse(data))
-                if file.write_if(_readable_json(state), revision):
-                    return state
-        with replacing(file) as partial:  # which holds a lock
-            state = change(self.state())
-            partial.write_bytes(_readable_json(state))
-        return state
+        written: list[State] = []
 
-    def _parse(self, data: bytes) -> State:
-        try:
-            layout = json.loads(data)["layout"]
-            state = State.model_validate_json(data) if layout <= LAYOUT else None
-        except (ValidationError, ValueError, KeyError, TypeError):
-            raise ModelError(f"{self.state_file} is damaged. Restore it from a copy.") from None
-        if state is None:
-            raise ModelError(f"{self.place} has layout {layout}, and this slaterank reads {LAYOUT}. Upgrade slaterank.")
-        return state
+        def changed(data: bytes | None) -> bytes:
+            written.append(change(self._state_of(data)))
+            return _readable_json(written[-1])
+
+        update_file(self.state_file, changed)
+        write_bytes(self.place / _STATE_COPY, _readable_json(written[-1]))
+        return written[-1]
+
+    def _state_of(self, data: bytes | None) -> State:
+        """A state that is damaged or gone is read from its copy."""
+        if data and (state := self._parse(data)):
+            return state
+        with suppress(FileNotFoundError):
+            if state := self._parse((self.place / _STATE_COPY).read_bytes()):
+                return state
+        raise ModelError(f"{self.state_file} is damaged. Restore it from a copy.")
+
+    def _parse(self, data: bytes) -> State | None:
+        with suppress(ValueError, KeyError, TypeError):
+            raw = json.loads(data)
+            if (layout := raw["layout"]) > LAYOUT:
+                raise ModelError(
+                    f"{self.place} has layout {layout}, and this slaterank reads {LAYOUT}. Upgrade slaterank."
+                )
+            return State.model_validate(upgrade_state(raw))
+        return None
 
 
 def _readable_json(state: State) -> bytes:
@@ -159,14 +166,34 @@ def trained_form(place: Place) -> Place:
     return place / TRAINED if is_model(place / TRAINED) else place
 
 
-def open_model(where: str | Place, items: Source = None, trained: bool = False) -> Ranker:
-    """A model's folder, or a deployment's live version under its policy. `trained` asks for the PyTorch weights."""
-    if deployment := Deployment.find(where):
-        return deployment.open_version(deployment.state().live, trained, items).under(deployment.policy())
-    place = locate(where)
-    return open_ranker(trained_form(place) if trained else place, items)
-
-
 def days_in(folder: Place) -> list[str]:
     """The names of its dated folders."""
-    return sorted(entry.name for entry in folder.iterdir() if _DAY.fullmatch(entry.name)) if folder.is_dir() else []
+    return [name for name in _named_as_days(folder) if _is_date(name)]
+
+
+def false_days_in(folder: Place) -> list[Place]:
+    """Such as 2026-02-30."""
+    return [folder / name for name in _named_as_days(folder) if not _is_date(name)]
+
+
+def files_in(source: Place) -> list[Split]:
+    """None, where a folder has no data yet."""
+    try:
+        return whole_files(source)
+    except NoFiles:
+        return []
+
+
+def entries_of(folder: Place) -> list[Place]:
+    """But for hidden ones. A folder that is not there has none."""
+    return [entry for entry in folder.iterdir() if not entry.name.startswith(".")] if folder.is_dir() else []
+
+
+def _named_as_days(folder: Place) -> list[str]:
+    return sorted(entry.name for entry in entries_of(folder) if _DAY.fullmatch(entry.name))
+
+
+def _is_date(name: str) -> bool:
+    with suppress(ValueError):
+        return clock.day_number(name) >= 0
+    return False

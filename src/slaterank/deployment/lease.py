@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from slaterank.errors import ConfigError
@@ -19,21 +19,22 @@ _RENEWALS = 10  # in that time
 
 
 @contextmanager
-def only_run(place: Place) -> Iterator[None]:
+def only_run(place: Place) -> Iterator[Callable[[], bool]]:
+    """Gives what tells whether this run still has the deployment to itself. One that has paused may not."""
     busy = ConfigError(f"Another `daily` or `deploy` is at work on {place}. Run this again when it has ended.")
     with ExitStack() as stack:
         if isinstance(place, ObjectPath):
-            stack.enter_context(_leased(place / ".lease.json", busy))
-        else:
-            try:
-                stack.enter_context(locked_folder(place))
-            except ConfigError:
-                raise busy from None
-        yield
+            yield stack.enter_context(_leased(place / ".lease.json", busy))
+            return
+        try:
+            stack.enter_context(locked_folder(place))
+        except ConfigError:
+            raise busy from None
+        yield lambda: True
 
 
 @contextmanager
-def _leased(file: ObjectPath, busy: Exception) -> Iterator[None]:
+def _leased(file: ObjectPath, busy: Exception) -> Iterator[Callable[[], bool]]:
     holder = uuid.uuid4().hex.encode()
     if not file.write_if(b"%s 0" % holder, _dead_lease(file, busy)):
         raise busy
@@ -48,15 +49,20 @@ def _leased(file: ObjectPath, busy: Exception) -> Iterator[None]:
                 if text.startswith(holder):
                     file.write_if(b"%s %d" % (holder, count), revision)
 
+    def is_held() -> bool:
+        with suppress(FileNotFoundError):
+            return file.read_tagged()[0].startswith(holder)
+        return False
+
     renewing = threading.Thread(target=keep_renewing, daemon=True)
     renewing.start()
     try:
-        yield
+        yield is_held
     finally:
         stop.set()
         renewing.join()
         with suppress(OSError):
-            if file.read_tagged()[0].startswith(holder):
+            if is_held():
                 file.unlink()
 
 

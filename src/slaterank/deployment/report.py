@@ -1,10 +1,17 @@
-"""A day's HTML report: what was decided and why, and the arms over time. It is made from the state alone."""
+"""A day's HTML report: what was decided and why, and the arms over time."""
 
+from typing import Any
+
+from slaterank import clock
 from slaterank.config import Config
-from slaterank.deployment import status
-from slaterank.deployment.arms import compare_arms
+from slaterank.deployment.day_outcomes import describe_day, recent_days
+from slaterank.deployment.experiments.read_out import all_experiments, metric_of, read_out
+from slaterank.deployment.experiments.rows import usual_metrics
+from slaterank.deployment.experiments.sums import counts_in_tests
 from slaterank.deployment.layout import Deployment
-from slaterank.deployment.state import OPEN_DAYS, State
+from slaterank.deployment.policies import read_record
+from slaterank.deployment.state import OPEN_DAYS, Day, State
+from slaterank.deployment.timeline import Change, timeline
 from slaterank.evaluation.templates import template
 from slaterank.io.atomic import write_bytes
 
@@ -14,62 +21,69 @@ _FACTORS = {
     "conversion": "conversion",
     "order_value": "order value",
 }
+_CHARTED_TESTS = 4
+_TOLD_ATTEMPTS = 3
 
 
 def write_reports(deployment: Deployment, config: Config, state: State, changed: list[str]) -> None:
     """Of the days that have changed, and of any that a killed run left without one."""
-    joined = [name for name in state.open_days if state.days[name].inputs]
-    names = [name for name in joined if name in changed or not deployment.report_file(name).exists()]
+    names = [name for name in state.open_days if name in changed or not deployment.report_file(name).exists()]
     if not names:
         return
-    days = [status.describe_day(state, name) for name in status.recent_days(state, OPEN_DAYS)]
+    days = [describe_day(state, name) for name in recent_days(state, OPEN_DAYS)]
+    since = clock.day_number(days[0]["day"]) * clock.DAY_SECONDS if days else 0
+    changes = timeline(state, read_record(deployment).notes)
+    changes = [change for change in changes if change.time >= since and change.kind != "nightly version"]
     shared = {
         "days": days,
-        "comparisons": status.comparisons(state),
+        "comparisons": read_out(state, config),
+        "changes": [(clock.minute_name(change.time), change) for change in changes],
         "factors": _FACTORS,
-        "charts": _charts(state, days),
+        "charts": _charts(state, config, days, changes),
+        "live": state.live,
+        "labels": config.labels,
     }
     page = template("deployment/report.html")
     for name in names:
-        attempts = [
-            (version_name, version) for version_name, version in state.versions.items() if name in version.lessons
-        ]
+        attempts = [(version_name, version) for version_name, version in state.versions.items() if name in version.days]
+        was_promoted = attempts and attempts[0][1].outcome == "promoted"
         html = page.render(
-            day=status.describe_day(state, name),
-            attempts=attempts[:1] if attempts[:1] and attempts[0][1].outcome == "promoted" else attempts[:3],
+            day=describe_day(state, name),
+            attempts=attempts[: 1 if was_promoted else _TOLD_ATTEMPTS],
             failure=None if attempts or not state.days[name].is_good else state.attempt.failure,
-            live=state.live,
-            labels=config.labels,
             **shared,
         )
         write_bytes(deployment.report_file(name), html.encode())
 
 
-def _charts(state: State, days: list[status.Json]) -> list[str]:
+def _charts(state: State, config: Config, days: list[dict[str, Any]], changes: list[Change]) -> dict[str, str]:
     """One day makes no curve."""
-    from slaterank.evaluation import charts  # Matplotlib takes a second to import
+    counted = [day for day in days if counts_in_tests(state.days.get(day["day"], Day()))]
+    if len(counted) < 2:
+        return {}
+    from slaterank.deployment import charts  # Matplotlib takes a second to import
 
-    sound = status.sound_days(state)
-    if sum(day["day"] in sound for day in days) < 2:
-        return []
     names = [day["day"] for day in days]
+    marks = charts.Marks(
+        set_aside=[day["day"] for day in days if day["outcome"] == "set aside"],
+        unusual=[day["day"] for day in days if day["unusual"]],
+        changes=changes,
+    )
     arms = list(dict.fromkeys(arm for day in days for arm in day["arms"]))
     panels = {
-        title: {
-            arm: [day["arms"].get(arm, {}).get(key) if day["day"] in sound else None for day in days] for arm in arms
-        }
+        title: {arm: [day["arms"].get(arm, {}).get(key) if day in counted else None for day in days] for arm in arms}
         for key, title in _FACTORS.items()
     }
-    images = [charts.over_days(names, panels, [day["day"] for day in days if day["outcome"] == "set aside"])]
-    for found in status.comparisons(state)[:1]:
-        so_far = [
-            compare_arms([day for key, day in sound.items() if key <= name], found["arm"], found["against"])
+    headline = usual_metrics(config)[0]
+    lifts = {
+        f"{test.treatment[0]} against {test.control[0]}": [
+            test.through(name).comparison().lift(metric_of(headline, config)) if name in test.days else None
             for name in names
         ]
-        images.append(
-            charts.lift_over_days(
-                names,
-                [[comparison[key] if comparison else None for comparison in so_far] for key in ("lift", "low", "high")],
-            )
-        )
-    return images
+        for test in reversed(all_experiments(state)[:_CHARTED_TESTS])
+        if test.days[-1] >= names[0]
+    }
+    images = {"factors": charts.over_days(names, panels, marks)}
+    return images | (
+        {"lifts": charts.lifts_over_days(names, dict(reversed(lifts.items())), headline, marks)} if lifts else {}
+    )

@@ -3,28 +3,37 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-
-import pyarrow as pa
+from itertools import pairwise
 
 from slaterank import clock
 from slaterank.config.policy import Policy
-from slaterank.deployment.catalogues import snapshots_of_day
-from slaterank.deployment.inputs import files_in
-from slaterank.deployment.layout import Deployment, days_in
+from slaterank.deployment.checks import REFERENCE_DAYS
+from slaterank.deployment.heartbeats import stale_heartbeats
+from slaterank.deployment.layout import Deployment, days_in, entries_of, files_in
 from slaterank.deployment.state import OPEN_DAYS, State
+from slaterank.errors import DataError
 from slaterank.io.atomic import write_bytes
 from slaterank.io.discovery import SERVER_PART
 from slaterank.io.merging import merge_files
+from slaterank.io.reading import reading
 from slaterank.io.storage import Place, remove_tree, size_and_time
 
 log = logging.getLogger(__name__)
 
-_ROLLBACKS = 7  # earlier live versions that are always kept
+ROLLBACKS = 7  # earlier live versions that are always kept
+_CHALLENGERS = 3  # the latest, that are kept although the policy does not name them
+_TEMPLATES = 4
 _SETTLED_SECONDS = 900  # after a day's end, by which the servers have shipped it
 _SMALL_BYTES = 32 << 20
 _MERGED_BYTES = 256 << 20
+
+
+def last_settled_day() -> str:
+    """The last whose files no server still writes or merges."""
+    return clock.day_name(int((clock.now() - _SETTLED_SECONDS) // clock.DAY_SECONDS) - 1)
 
 
 def merge_small_files(deployment: Deployment) -> None:
@@ -32,7 +41,7 @@ def merge_small_files(deployment: Deployment) -> None:
     note = deployment.place / ".merging.json"
     if note.exists():  # a killed run's
         _remove_merged_parts(deployment, note)
-    last_day = clock.day_name(int((clock.now() - _SETTLED_SECONDS) // clock.DAY_SECONDS) - 1)
+    last_day = last_settled_day()
     for log_folder in _server_logs(deployment):
         for day in [day for day in days_in(log_folder) if day <= last_day][-OPEN_DAYS:]:
             for files in _groups_to_merge(log_folder / day):
@@ -40,36 +49,66 @@ def merge_small_files(deployment: Deployment) -> None:
                 name = f"{names[0][:6]}-{hashlib.sha256(str(names).encode()).hexdigest()[:12]}.parquet"
                 folder = (log_folder / day).parts[len(deployment.place.parts) :]
                 write_bytes(note, json.dumps({"folder": folder, "merged": name, "parts": names}).encode())
-                with suppress(pa.ArrowException):  # a damaged part stays, and its day's join names it
+                with suppress(DataError), reading(name):  # a damaged part stays, and its day's join names it
                     merge_files(files, log_folder / day / name)
                 _remove_merged_parts(deployment, note)
 
 
-def release_versions(state: State, policy: Policy) -> None:
+def release_unneeded(state: State, policy: Policy) -> None:
     """Mark the versions that are no longer needed. Their folders go only once the state says so."""
-    needed = {state.live, *(arm.model for arm in policy.arms.values())}
-    needed |= {name for _, name in state.promotions[-_ROLLBACKS - 1 :]}
-    needed |= set([name for name, version in state.versions.items() if version.outcome == "held back"][-1:])
+
+    def latest(outcome: str, count: int) -> list[str]:
+        return [name for name, version in state.versions.items() if version.outcome == outcome][-count:]
+
+    needed = {state.live, *(arm.model for arm in policy.arms.values()), *latest("held back", 1)}
+    needed |= {*latest("challenger", _CHALLENGERS), *(name for _, name in state.promotions[-ROLLBACKS - 1 :])}
     for _, version in state.lineage(state.live):
-        if version.parent and not version.lessons.keys().isdisjoint(state.open_days):
+        if version.parent and not version.days.keys().isdisjoint(state.open_days):
             needed.add(version.parent)
     for name, version in state.versions.items():
-        version.is_kept &= name in needed
+        if name not in needed:
+            version.is_kept = False
+            version.config = None
+    for name in sorted(state.days)[: -OPEN_DAYS - REFERENCE_DAYS]:  # no data check will read these again
+        state.days[name].slices = {}
+        for profile in state.days[name].arms.values():
+            profile.spreads = {}
 
 
-def remove_unneeded(deployment: Deployment, state: State) -> None:
-    kept = {name: version for name, version in state.versions.items() if version.is_kept or name == state.live}
-    folders: list[Place] = [*deployment.models.iterdir()]
-    for folder in folders:
-        if folder.name not in kept and (folder.name in state.versions or _is_version_name(folder.name)):
-            remove_tree(folder)
-    snapshots = {version.catalogue for version in kept.values()}
-    snapshots |= {name for day in state.open_days for _, name in snapshots_of_day(state, day)}
-    for split in files_in(deployment.catalogues):
-        if split.source.name.removesuffix(".parquet") not in snapshots:
-            split.source.unlink()
-    for day in days_in(deployment.requests)[:-OPEN_DAYS]:
-        remove_tree(deployment.requests / day)
+def remove_unneeded(deployment: Deployment, holds_lease: Callable[[], bool]) -> None:
+    """Each deletion needs the lease and the state as they are then, since a run may have paused for long."""
+    for place in list(_unneeded(deployment, deployment.state())):
+        if not holds_lease():
+            return
+        if place.parent == deployment.models and place not in _unneeded_versions(deployment, deployment.state()):
+            continue
+        if place.is_dir():
+            remove_tree(place)
+        else:
+            place.unlink(missing_ok=True)
+
+
+def _unneeded(deployment: Deployment, state: State) -> Iterator[Place]:
+    yield from _unneeded_versions(deployment, state)
+    first_open = clock.day_number(min(state.open_days, default=clock.day_name(0))) * clock.DAY_SECONDS
+    spans = pairwise([*state.catalogues.history, (math.inf, "")])
+    snapshots = {name for (_, name), (until, _) in spans if until > first_open}
+    yield from (
+        file for file in entries_of(deployment.catalogues) if file.name.removesuffix(".parquet") not in snapshots
+    )
+    yield from (deployment.requests / day for day in days_in(deployment.requests)[:-OPEN_DAYS])
+    yield from sorted(entries_of(deployment.graph_templates), key=lambda file: size_and_time(file)[1])[:-_TEMPLATES]
+    yield from stale_heartbeats(deployment)
+
+
+def _unneeded_versions(deployment: Deployment, state: State) -> list[Place]:
+    kept = {state.live, *(name for name, version in state.versions.items() if version.is_kept)}
+    ours = [
+        folder
+        for folder in entries_of(deployment.models)
+        if folder.name in state.versions or _is_version_name(folder.name)
+    ]
+    return [folder for folder in ours if folder.name not in kept]
 
 
 def _is_version_name(name: str) -> bool:
@@ -78,9 +117,7 @@ def _is_version_name(name: str) -> bool:
 
 
 def _server_logs(deployment: Deployment) -> list[Place]:
-    labels = deployment.events.iterdir() if deployment.events.is_dir() else ()
-    of_events = [folder for folder in labels if not folder.name.startswith(".")]
-    return [deployment.served, deployment.requests, deployment.forgotten, *of_events]
+    return [deployment.served, deployment.requests, deployment.forgotten, *entries_of(deployment.events)]
 
 
 def _groups_to_merge(folder: Place) -> Iterator[list[Place]]:

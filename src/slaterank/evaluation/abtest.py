@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, combinations_with_replacement
 from typing import Any
@@ -22,7 +22,7 @@ from slaterank.io.typed import TypedReader
 from slaterank.logs.pages import key_column
 from slaterank.logs.tables.guests import shared_guest_id
 
-_SAMPLE_RATIO_P = 0.001
+SAMPLE_RATIO_P = 0.001
 _AA_P = 0.05
 _AA_BUCKETS = 10
 
@@ -37,14 +37,13 @@ class Design:
     before: dict[str, str] = field(default_factory=dict)  # metric: the column with its value before the test
     by: str | None = None
     shares: tuple[float, float] | None = None  # of the traffic, for control and treatment
-    other_units: Sequence[str] = ()  # columns that stand in where a row has no unit
-    drops_movers: bool = False  # a deployment's shares may change within a day, which moves some units
 
 
 @dataclass
 class ReadOut:
     rows: list[dict[str, Any]]
     checks: list[tuple[bool, str]]  # passed, and what was found
+    title: str = ""
 
 
 def abtest(source: Source, design: Design) -> ReadOut:
@@ -59,6 +58,15 @@ def abtest(source: Source, design: Design) -> ReadOut:
             for metric in design.metrics
         ]
         return ReadOut(rows, [test.sample_ratio(), *test.slice_checks(), *test.rows_left_out(), *test.aa_checks()])
+
+
+def volume_check(by: str, shifted: Mapping[str, Sequence[float | None]], what: str) -> tuple[bool, str]:
+    """`shifted` has the control's and the treatment's share of the volume, for the slices where those differ."""
+    if not shifted:
+        return True, f"Each slice has the same share of the {what} in both arms."
+    figures = "; ".join(f"'{name}' from {shares[0]:.1%} to {shares[1]:.1%}" for name, shares in shifted.items())
+    consequence = "So a slice's lift is partly moved volume, and only `all` tells what was gained"
+    return False, f"The treatment shifts {what} between the values of '{by}': {figures}. {consequence}."
 
 
 class _Test:
@@ -82,7 +90,6 @@ class _Test:
         self._before = {metric: f"before_{at}" for at, metric in enumerate(design.before)}
         self._slice_names: dict[str, str] = {}
         self._anonymous_rows = 0
-        self._movers = 0
         database.load("rows", self._frames(source))
         self._check_buckets()
 
@@ -139,10 +146,10 @@ class _Test:
     def sample_ratio(self) -> tuple[bool, str]:
         control, treatment = self._design.shares or map(len, self._arms.values())
         ratio = self._tt.SampleRatio(treatment / control).analyze(self.moments("treated")["all"], False, True)
-        is_fair = ratio.pvalue >= _SAMPLE_RATIO_P
+        is_fair = ratio.pvalue >= SAMPLE_RATIO_P
         counts = f"{ratio.control:,} units in control and {ratio.treatment:,} in treatment, p = {ratio.pvalue:.2g}"
         verdict = f"as {'those shares' if self._design.shares else 'equal buckets'} would give"
-        verdict += f" (the check fails at p < {_SAMPLE_RATIO_P})"
+        verdict += f" (the check fails at p < {SAMPLE_RATIO_P})"
         if not is_fair:
             verdict = (
                 "a sample ratio mismatch. If the arms are meant to be unequal, give --shares."
@@ -165,17 +172,39 @@ class _Test:
         for key, own_control, own_treatment in slices:
             units = own_control + own_treatment
             errors = abs(own_treatment - share * units) / math.sqrt(units * share * (1 - share))
-            if math.erfc(errors / math.sqrt(2)) * len(slices) < _SAMPLE_RATIO_P:
+            if math.erfc(errors / math.sqrt(2)) * len(slices) < SAMPLE_RATIO_P:
                 unequal.append(f"'{self._slice_names[key]}' has {own_control:,} and {own_treatment:,}")
         if unequal:
             cause = f"The treatment seems to change '{self._design.by}', so slice by something from before the test"
             yield False, f"Sample ratio mismatch in slices: {'; '.join(unequal)} units in the arms. {cause}."
         else:
             yield True, "Sample ratio in each slice: as in the whole."
+            yield volume_check(self._design.by, self._shifted_slices(len(slices)), "rows")
+
+    def _shifted_slices(self, count: int) -> dict[str, tuple[float, float]]:
+        """Those whose share of the rows differs between the arms. Its variance is that between units."""
+        rows = self._database.rows(
+            """WITH parts AS (SELECT treated, unit, slice, count(*) AS part
+                              FROM rows WHERE treated IS NOT NULL GROUP BY ALL),
+                    units AS (SELECT treated, unit, sum(part) AS whole FROM parts GROUP BY ALL),
+                    arms AS (SELECT treated, sum(whole) AS total, sum(whole * whole) AS squares FROM units GROUP BY ALL)
+               SELECT slice, treated, sum(part) / total AS share,
+                      (sum(part * part) - 2 * share * sum(part * whole) + share * share * squares) / total / total
+               FROM parts JOIN units USING (treated, unit) JOIN arms USING (treated)
+               GROUP BY slice, treated, total, squares ORDER BY 1"""
+        )
+        found = {(key, is_treated): (share, variance) for key, is_treated, share, variance in rows}
+        shifted = {}
+        for key in dict.fromkeys(key for key, _ in found):
+            shares, variances = zip(
+                *(found.get((key, is_treated), (0, 0)) for is_treated in (False, True)), strict=True
+            )
+            errors = abs(shares[1] - shares[0]) / math.sqrt(max(sum(variances), 1e-12))
+            if math.erfc(errors / math.sqrt(2)) * count < SAMPLE_RATIO_P:
+                shifted[self._slice_names[key]] = shares
+        return shifted
 
     def rows_left_out(self) -> Iterator[tuple[bool, str]]:
-        if self._movers:
-            yield False, f"{self._movers:,} units are in both arms, as after a change of the shares, and are left out."
         if self._anonymous_rows:
             yield False, f"{self._anonymous_rows:,} rows have no '{self._design.unit}', and are left out."
 
@@ -214,11 +243,7 @@ class _Test:
 
     def _frames(self, source: Source) -> Iterator[pl.DataFrame]:
         design = self._design
-        columns = {
-            "unit": key_column(design.unit, optional=bool(design.other_units)),
-            "bucket": id_column(design.bucket),
-        }
-        columns |= {f"unit_{at}": key_column(name, optional=True) for at, name in enumerate(design.other_units)}
+        columns = {"unit": key_column(design.unit), "bucket": id_column(design.bucket)}
         columns |= {"slice": id_column(design.by)} if design.by else {}
         columns |= {alias: number_column(name) for name, alias in self._summed.items()}
         columns |= {alias: number_column(design.before[metric]) for metric, alias in self._before.items()}
@@ -228,7 +253,7 @@ class _Test:
         )
         for typed in TypedReader(source, columns.values(), Csv()):
             frame = pl.DataFrame({name: typed[column.key] for name, column in columns.items()}).with_columns(
-                treated=treated, unit=pl.coalesce(pl.col("^unit.*$"))
+                treated=treated
             )
             self._anonymous_rows += frame["unit"].null_count()
             yield (frame.with_columns(self._slice_keys(frame["slice"])) if design.by else frame).drop_nulls("unit")
@@ -261,11 +286,8 @@ class _Test:
         self._anonymous_rows += self._database.value("DELETE FROM rows WHERE unit = $guest", guest=guest)
         movers = "SELECT unit FROM rows GROUP BY unit HAVING min(treated) < max(treated)"
         ((unit, count),) = self._database.rows(f"SELECT min(unit), count(*) FROM ({movers})")
-        if self._design.drops_movers:
-            self._movers = count
-            self._database.run(f"DELETE FROM rows WHERE unit IN ({movers})")
-        elif count:
+        if count:
             raise DataError(
                 f"{self._origin}, column '{self._design.unit}': '{unit}' is in both arms ({count:,} units are)."
-                " Mend the assignment, or remove them."
+                " Fix the assignment, or remove them."
             )

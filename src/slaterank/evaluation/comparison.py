@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from slaterank.corrections.resampling import DRAWS
 from slaterank.evaluation.scorecard import Draws
-from slaterank.evaluation.sums import DRAWS, interval
+from slaterank.evaluation.sums import interval
 
 LOWER_IS_BETTER = ("logloss",)
 

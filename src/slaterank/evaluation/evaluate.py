@@ -13,6 +13,7 @@ from slaterank.evaluation.examination import estimate_examination
 from slaterank.evaluation.judging import JudgingJob, judge_pages
 from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.slices import Slices, slice_column
+from slaterank.evaluation.sums import order_cap
 from slaterank.evaluation.tally import Tally
 from slaterank.evaluation.tradeoffs import reach
 from slaterank.io.cast import number_column, time_column
@@ -29,9 +30,7 @@ from slaterank.workers import Workers
 
 log = logging.getLogger(__name__)
 
-_CAP_QUANTILE = 0.99  # of the orders' revenue. One order counts for at most `_CAP_FACTOR` times that
-_CAP_FACTOR = 3
-_CAP_ORDERS = 100_000  # that the quantile is taken from
+_CAP_ORDERS = 100_000  # that the cap on an order is taken from
 
 
 @dataclass
@@ -124,14 +123,13 @@ def _slicings(config: Config, question: Question) -> dict[str | None, str | None
 
 
 def _revenue_cap(pages: Iterable[Pages], config: Config) -> float:
-    """So that one huge order cannot decide a verdict."""
     amounts = np.zeros(0)
     for chunk in pages if config.columns.revenue else ():
         revenue = chunk.numbers(config.columns.revenue)
         amounts = np.append(amounts, revenue[revenue > 0])
         if len(amounts) >= _CAP_ORDERS:
             break
-    return _CAP_FACTOR * float(np.quantile(amounts, _CAP_QUANTILE, method="lower")) if len(amounts) else np.inf
+    return order_cap(amounts)
 
 
 def _columns(ranker: Ranker, config: Config, question: Question) -> list[Column]:

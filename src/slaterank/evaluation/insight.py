@@ -36,14 +36,16 @@ class Insight:
 def look_closer(ranker: Ranker, sample: list[Pages]) -> Insight:
     layout = ranker.encoder.layout
     pages = Pages(pl.concat(chunk.frame for chunk in sample))
-    inputs = ranker.encoder.encode_pages(pages).inputs
+    encoded = ranker.encoder.encode_pages(pages)
+    inputs = encoded.inputs
+    factors = ranker.row_factors(encoded)
     slots = shown_slots(ranker, pages)
     positives = layout.targets.positives(pages)
     weights = row_weights(pages, ranker.config)
     targets = layout.targets
 
     def predict(rows: Inputs) -> np.ndarray:
-        return ranker.scorer.probabilities(ranker.scorer.shown_logits(rows, pages.lengths), slots)
+        return ranker.scorer.probabilities(ranker.scorer.shown_logits(rows, pages.lengths), slots, factors)
 
     def losses(probabilities: np.ndarray) -> np.ndarray:
         last = probabilities[:, targets.last], positives[:, targets.last]

@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from slaterank.config import Config
+from slaterank.corrections.context_sums import Predicted
 from slaterank.decoding.given_order import build_in_order
 from slaterank.decoding.rules.forms import UNPINNED
 from slaterank.decoding.search import Candidates, Placed, build_pages
-from slaterank.evaluation.context import InContext, Predicted
+from slaterank.evaluation.context import InContext
 from slaterank.evaluation.examination import LiftScope
 from slaterank.evaluation.lift import NOT_PLACED, Reordering
 from slaterank.evaluation.metrics import TOP, input_digests, reranked_slots, slots_by_score
@@ -84,10 +85,10 @@ class _Judge:
         encoded = self._encoded
         encoded.issues.update(ranker.encoder.count_outliers(encoded))
         result = Judgement(money=encoded.money, issues=encoded.issues)
-        demand = self._candidates.demand_of(np.s_[:])
+        factors = self._candidates.factors
         slots = shown_slots(ranker, self._pages)
-        as_shown = ranker.label_columns(ranker.scorer.probabilities(self._logits, slots) * demand)
-        pointwise = ranker.scorer.probabilities(self._pointwise, 0) * demand
+        as_shown = ranker.label_columns(ranker.scorer.probabilities(self._logits, slots, factors))
+        pointwise = ranker.scorer.probabilities(self._pointwise, 0, factors)
         for label in self._labels:
             result.probabilities[label] = as_shown[f"p_{label}"]
             result.scores[label] = ranker.label_columns(pointwise)[f"p_{label}"]
@@ -149,7 +150,8 @@ class _Judge:
         new_logits[rows] = logits
         is_unchanged = np.logical_and.reduceat(new_slots == self._pages.slots, self._pages.starts)
         change = self._in_context.of(new_logits, new_slots) - self._in_context.as_shown
-        change *= self._candidates.demand_of(np.s_[:])
+        if (demand := self._candidates.factors.demand) is not None:
+            change *= demand
         change[self._pages.spread(is_unchanged)] = 0  # there, any difference is rounding
         return Reordering(new_slots, {name: (change * weights).sum(axis=1) for name, weights in self._measures.items()})
 

@@ -17,10 +17,10 @@ from typing import NamedTuple
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.evaluation.competition import UNMEASURED
+from slaterank.corrections.resampling import BUCKETS, DRAWS, resampling
+from slaterank.corrections.shuffle_sums import UNMEASURED
 from slaterank.evaluation.examination import Examination
 from slaterank.evaluation.scorecard import Outcomes
-from slaterank.evaluation.sums import BUCKETS, DRAWS, resampling
 from slaterank.logs.pages import Pages
 
 NOT_PLACED = -1
@@ -49,13 +49,13 @@ class LiftSums:
         self.rows = 0
         self.fixed_rows = 0
         slots = np.arange(examination.rates.shape[1])
-        self._rates = examination.ratios(slots, np.full_like(slots, examination.scope.is_covered.argmax()))
+        self._rates = examination.ratios(slots, examination.scope.first_covered_slots())
 
     def add(self, pages: Pages, outcomes: Outcomes, reordering: Reordering, in_slice: np.ndarray | bool = True) -> None:
         scope = self._examination.scope
         counted = pages.spread(scope.pages(pages, self._config)) & in_slice
         logged_slots = scope.slots(pages, self._config)
-        new_slots = logged_slots - pages.slots + reordering.slots
+        new_slots = scope.slots(pages, self._config, reordering.slots)
         is_removed = counted & (reordering.slots == NOT_PLACED)
         is_moved = counted & ~is_removed & scope.covers(logged_slots) & scope.covers(new_slots)
         buckets = outcomes.rows.bucket

@@ -16,6 +16,8 @@ from slaterank.evaluation.scorecard import LIFT
 from slaterank.evaluation.sums import interval
 from slaterank.evaluation.templates import template
 from slaterank.evaluation.tradeoffs import Rebuilder
+from slaterank.features.hashing import hash_ids
+from slaterank.features.kinds.category import Category
 from slaterank.io.atomic import write_bytes
 from slaterank.io.storage import Place
 from slaterank.model.ranker import Ranker
@@ -45,7 +47,7 @@ def write_report(
     tradeoffs = rebuilt.tradeoffs() if config.columns.price else []
     charge_effects = []
     if (competition := evaluation.competition.get(last)) and competition.is_measured and config.columns.price:
-        charge_effects = rebuilt.charge_effects(float(np.clip(competition.estimate[0], 0, 1)), "gmv")
+        charge_effects = rebuilt.charge_effects(competition.estimate[0], "gmv")
     html = template("evaluation/report.html").render(
         gate=gate,
         name=name,
@@ -73,13 +75,25 @@ def write_report(
         charge_chart=charts.charge_effects(charge_effects) if charge_effects else None,
         tradeoffs=tradeoffs,
         tradeoff_chart=charts.tradeoffs(tradeoffs) if tradeoffs else None,
-        position_chart=charts.position_bias(evaluation.examination, ranker.scorer.slot_factors[:_PLOTTED_SLOTS])
+        position_chart=charts.position_bias(evaluation.examination, _model_curves(ranker))
         if config.columns.position or evaluation.examination
         else None,
         curves=charts.learning_curves(ranker.record),
         calibration={label: charts.calibration(bins) for label, bins in insight.calibration.items()},
     )
     write_bytes(place, html.encode())
+
+
+def _model_curves(ranker: Ranker) -> dict[str, np.ndarray]:
+    """The factor that the model gives each slot, per surface. The common curve has no name."""
+    scorer = ranker.scorer
+    feature = ranker.encoder.features.declared.get(ranker.config.columns.surface or "")
+    scorers = {"": scorer}
+    if scorer.position_bias.by_surface.size and isinstance(feature, Category):
+        names = list(ranker.encoder.statistics.surface_shuffles)
+        rows = feature.vocabulary.rows_of(hash_ids(names)).clip(0).tolist()
+        scorers = {name: scorer.on_surface(row) for name, row in zip(names, rows, strict=True)}
+    return {name: each.slot_factors[:_PLOTTED_SLOTS] for name, each in scorers.items()}
 
 
 def _dates(times: tuple[float, float]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.evaluation.competition import Competition
+from slaterank.corrections.shuffle_sums import Measured
 from slaterank.evaluation.examination import Examination
 from slaterank.evaluation.scorecard import Draws
 from slaterank.evaluation.sums import interval
@@ -49,7 +49,7 @@ class Evaluation(Figures):
     sample: list[Pages] = field(default_factory=list)  # the first pages in hash order, for a closer look
     times: tuple[float, float] = (np.inf, -np.inf)  # the first and last, in days
     examination: Examination | None = None
-    competition: dict[str, Competition] = field(default_factory=dict)
+    competition: dict[str, Measured] = field(default_factory=dict)
     units_needed: float | None = None  # per arm of an A/B test, to show the lift of `goal`
     context_slope: np.ndarray | None = None  # observed over predicted context effects, on shuffled rows
     context_size: float = 0  # the predicted effects' RMS, as a share of the first label's rate

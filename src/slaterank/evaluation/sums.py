@@ -1,17 +1,15 @@
 """Metrics summed per slice and per bucket of users, which is all that resampling needs. Memory stays bounded."""
 
 from collections import defaultdict
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from slaterank.corrections.resampling import BUCKETS, resampling
 from slaterank.evaluation.metrics import weight_below
 from slaterank.io.external_sort import KEY, ExternalSort
 
-BUCKETS = 2_048
-DRAWS = 1_000
 ALL = 0
 NO_SLICE = -1
 _RUN_BYTES = 8 << 20
@@ -103,11 +101,10 @@ def interval(draws: np.ndarray) -> tuple[float | None, float | None, float | Non
     return float(draws[0]), float(min(low, draws[0])), float(max(high, draws[0]))
 
 
-@cache
-def resampling() -> np.ndarray:
-    """[1 + DRAWS, BUCKETS]: how often each draw takes each bucket. The first takes all of them once."""
-    return np.vstack([np.ones(BUCKETS), np.random.default_rng(0).multinomial(BUCKETS, [1 / BUCKETS] * BUCKETS, DRAWS)])
-
-
 def _by_class(positives: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.column_stack([weights * ~positives, weights * positives])
+
+
+def order_cap(amounts: np.ndarray) -> float:
+    """The most that one order counts for, so that it cannot decide a result: three times the 99th percentile."""
+    return 3 * float(np.quantile(amounts, 0.99, method="lower")) if len(amounts) else np.inf

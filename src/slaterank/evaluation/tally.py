@@ -6,17 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.evaluation.competition import ShuffleSums, draws_for_lift
-from slaterank.evaluation.context import ContextSums, Predicted
+from slaterank.corrections.context_sums import ContextSums, Predicted
+from slaterank.corrections.order_pairs import OrderPairs
+from slaterank.corrections.resampling import BUCKETS
+from slaterank.corrections.shuffle_sums import ShuffleSums, draws_for_lift
 from slaterank.evaluation.drift import drift_findings
 from slaterank.evaluation.examination import Examination
 from slaterank.evaluation.judging import Judgement
 from slaterank.evaluation.lift import LiftSums
-from slaterank.evaluation.order_pairs import OrderPairs
 from slaterank.evaluation.results import Evaluation, Figures
 from slaterank.evaluation.scorecard import LIFT, Outcomes, Scorecard
 from slaterank.evaluation.slices import Slices
-from slaterank.evaluation.sums import ALL, BUCKETS, NO_SLICE, Where
+from slaterank.evaluation.sums import ALL, NO_SLICE, Where
 from slaterank.features.encoder import DataIssues
 from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets, page_fingerprints, row_weights

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.decoding.competition import ChargeRule
+from slaterank.corrections.protocol import ChargeRule
 from slaterank.decoding.search import Candidates, Placed, build_pages
 from slaterank.evaluation.results import Reach
 from slaterank.logs.pages import FIRST, Pages, page_of_rows

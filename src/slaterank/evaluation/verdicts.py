@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
+from slaterank.corrections.shuffle_sums import Measured
 from slaterank.evaluation.metrics import NDCG
 from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.scorecard import LIFT
@@ -100,7 +99,7 @@ def lift_notes(evaluation: Evaluation) -> list[str]:
     if examination is None:
         return [
             "The lift cannot be estimated: without clicks on shuffled rows,"
-            f" position bias cannot be told from merit. {LIFT_REMEDY}"
+            f" position bias cannot be told from relevance. {LIFT_REMEDY}"
         ]
     source = (
         "model.position_bias" if examination.clicks is None else f"{examination.clicks:,.0f} clicks on shuffled rows"
@@ -124,10 +123,8 @@ def lift_notes(evaluation: Evaluation) -> list[str]:
 
 
 def _competition_notes(evaluation: Evaluation) -> list[str]:
-    measured = {
-        label: competition.estimate for label, competition in evaluation.competition.items() if competition.is_measured
-    }
-    found = [competition_sentence(label, *estimate) for label, estimate in measured.items()]
+    measured = {label: competition for label, competition in evaluation.competition.items() if competition.is_measured}
+    found = [competition_sentence(label, competition) for label, competition in measured.items()]
     if unknown := [label for label in evaluation.config.labels if label not in measured]:
         found.append(
             f"This log cannot show how far items compete for {' and '.join(unknown)}. The lift assumes that they do"
@@ -136,11 +133,10 @@ def _competition_notes(evaluation: Evaluation) -> list[str]:
     return found
 
 
-def competition_sentence(label: str, estimate: float, error: float) -> str:
-    low, high = np.clip([estimate - 1.96 * error, estimate + 1.96 * error], 0, 1)
+def competition_sentence(label: str, measured: Measured) -> str:
     return (
-        f"Competition for {label}: about {np.clip(estimate, 0, 1):.0%} (95%: {low:.0%} to {high:.0%}) of what a better"
-        " slot gains an item is taken from the others on its page."
+        f"Competition for {label}: about {measured.estimate[0]:.0%} (95%: {measured.low:.0%} to {measured.high:.0%}) of"
+        " what a better slot gains an item is taken from the others on its page."
     )
 
 
@@ -148,11 +144,12 @@ def charge_sentence(ranker: Ranker, sample: Pages, estimate: float) -> str | Non
     """What the charge trades, if the last label's competition is as estimated."""
     config = ranker.config
     money = next((name for name in config.money if config.value.get(name)), None)
-    if money is None or not ranker.competition:
+    charged = ranker.charge_rule.competition
+    if money is None or not charged:
         return None
-    (effect,) = Rebuilder(ranker, sample).charge_effects(float(np.clip(estimate, 0, 1)), money, [ranker.competition])
+    (effect,) = Rebuilder(ranker, sample).charge_effects(estimate, money, [charged])
     return (
-        f"The charge of {ranker.competition:.2f} changes {money} by {effect.money:+.1%} and {config.labels[-1]} by"
+        f"The charge of {charged:.2f} changes {money} by {effect.money:+.1%} and {config.labels[-1]} by"
         f" {effect.orders:+.1%}, by the model's own predictions for the logged items."
     )
 

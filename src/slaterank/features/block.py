@@ -124,7 +124,8 @@ class RequestReader:
     def __init__(self, parsers: Iterable[ColumnParser], notation: Notation) -> None:
         self._notation = notation
         self._parsers = [(parser, parser.column.name, parser.column.key) for parser in parsers]
-        numbers = dict.fromkeys(name for parser, name, _ in self._parsers if parser.column.type == "number")
+        plain = (parser for parser in parsers if not getattr(parser, "holds_dates", False))  # a date may be a serial
+        numbers = dict.fromkeys(parser.column.name for parser in plain if parser.column.type == "number")
         self._number_at = {name: at for at, name in enumerate(numbers)}
         self._number_at_key = {number_column(name).key: at for name, at in self._number_at.items()}
 

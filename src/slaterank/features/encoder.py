@@ -131,6 +131,22 @@ class Encoder:
             count_input_issues=partial(self._count_issues, inputs, numbers.coded, is_unseen, rows.catalogue_rows),
         )
 
+    def encode_money(self, block: Block) -> Encoded:
+        """With blank inputs."""
+        rows = CodedRows(block, self.features.item, self.catalogue)
+        issues = DataIssues()
+        return Encoded(
+            inputs=self.layout.blank(rows.count),
+            lengths=block.lengths,
+            money=self._money(rows, issues),
+            boosts=np.ones(rows.count),
+            item_hashes=rows.item_hashes[:, 0],
+            catalogue_rows=rows.catalogue_rows,
+            given_numbers=np.full((len(self._numbers.index), rows.count), np.nan),
+            money_issues=issues,
+            count_input_issues=DataIssues,
+        )
+
     def money(self, pages: Pages) -> Money:
         parsers = [self.features.item, *(view.parser for view in self.value_views.values())]
         block = block_of_frame(pages.frame, pages.lengths, parsers)

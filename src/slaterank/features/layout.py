@@ -96,6 +96,16 @@ class _RowHashes:
         return hashes
 
 
+class Examples(NamedTuple):
+    """Whole pages with their outcomes."""
+
+    inputs: Inputs
+    lengths: np.ndarray
+    slots: np.ndarray
+    positives: np.ndarray  # [rows, targets]
+    weights: np.ndarray
+
+
 class Layout:
     def __init__(
         self, config: Config, statistics: Statistics, features: FeatureSet, derived: Iterable[DerivedField] = ()
@@ -113,6 +123,7 @@ class Layout:
         self.declared = {field.name: field for field in self.fields}
         rank = self.declared.get(config.columns.upstream_rank or "")
         self.upstream_rank = rank if rank and rank.array == "numbers" else None
+        self.surface = self.declared.get(config.columns.surface or "")
         self.first_derived = self.sizes["dense"]
         for field in derived:
             self._add(field.group, field.name, InputShape("derived", "dense", field.size, field.size))
@@ -180,6 +191,10 @@ class Layout:
             name: (page_ids if lookup.per_page else inputs.ids)[:, lookup.columns]
             for name, lookup in self.lookups.items()
         }
+
+    def surfaces(self, inputs: Inputs) -> np.ndarray | None:
+        """[rows]: the embedding row of each one's surface, if the config has that role."""
+        return inputs.ids[..., self.surface.start] if self.surface else None
 
     def blank(self, rows: int) -> Inputs:
         """Zeros to fill in. No array is narrower than 1, which spares ONNX the empty ones."""

@@ -28,8 +28,9 @@ class Statistics(BaseModel):
     position_base: int | None = None  # the position of the top slot, if the log has pages that start further down
     in_upstream_order: bool = False  # the slot and the upstream rank could not be told apart
     assumed_examination: list[float] = []  # θ as first assumed on such a log. It stands until shuffles measure it
-    shuffle_clicks: list[list[float]] = []  # `ShuffleCounts` of all the days so far
+    shuffle_clicks: list[list[float]] = []  # `ShuffleCounts` of the days so far, faded
     shuffle_pages: list[list[float]] = []
+    surface_shuffles: dict[str, tuple[list[list[float]], list[list[float]]]] = {}  # those two, per surface
     rank_prior: RankPrior | None = None
     slot_regression: SlotRegression | None = None  # in place of that prior
     half_life: float = 0  # of rates and distributions, in days

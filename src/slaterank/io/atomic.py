@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from slaterank.errors import ConfigError
 from slaterank.io.objects import ObjectPath
 from slaterank.io.storage import Place
 
+LOCK = ".slaterank-lock"
+_CONDITIONAL_WRITES = 20  # that are tried, before a service counts as one that never takes any
 _held_folders: set[tuple[Path, int]] = set()  # with the thread that holds each, which may take it again
 
 
@@ -42,11 +44,28 @@ def write_bytes(place: Place, data: bytes | memoryview, durable: bool = True) ->
         partial.write_bytes(data)
 
 
+def update_file(place: Place, change: Callable[[bytes | None], bytes]) -> None:
+    """`change` gets the file as it is now, or None, and nobody else writes in between. It may be called again."""
+    if not isinstance(place, ObjectPath):
+        with replacing(place) as partial:  # which holds a lock
+            partial.write_bytes(change(place.read_bytes() if place.exists() else None))
+        return
+    for _ in range(_CONDITIONAL_WRITES):
+        data, revision = place.read_tagged() if place.is_file() else (None, None)
+        if place.write_if(change(data), revision):
+            return
+    raise ConfigError(
+        f"{place} cannot be updated: the service refuses every conditional write (If-Match). A deployment needs"
+        " those, so keep it in a folder, or in a service that has them."
+    )
+
+
 @contextmanager
 def locked_folder(place: Place, wait: bool = False) -> Iterator[None]:
     """Create a folder and be its only writer. The system frees the lock if the process dies.
 
-    A folder that this call made is removed again if it stays empty. Object storage has no locks.
+    The lock is on a file in it, since NFS shares a folder's own lock with no other machine. A folder that this call
+    made is removed again if it stays empty. Object storage has no locks.
     """
     if isinstance(place, ObjectPath) or (holder := (place.resolve(), threading.get_ident())) in _held_folders:
         yield
@@ -55,14 +74,15 @@ def locked_folder(place: Place, wait: bool = False) -> Iterator[None]:
     is_new = not place.exists()
     while True:
         folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-        if _lock(descriptor, folder, wait):
-            break
+        with suppress(FileNotFoundError):  # the earlier holder has just removed the folder
+            if _lock(descriptor := os.open(folder / LOCK, os.O_CREAT | os.O_WRONLY, 0o666), folder / LOCK, wait):
+                break
     _held_folders.add(holder)
     try:
         yield
     finally:
         _held_folders.discard(holder)
+        (folder / LOCK).unlink(missing_ok=True)
         if is_new:
             with suppress(OSError):
                 folder.rmdir()
@@ -103,7 +123,7 @@ def _lock(descriptor: int, path: Path, wait: bool) -> bool:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         os.close(descriptor)
-        raise ConfigError(f"Another command is writing {path}. Wait for it, or choose another --out.") from None
+        raise ConfigError(f"Another command is writing {path.parent}. Wait for it, or choose another --out.") from None
     except OSError:  # some network file systems have no locks
         return True
     with suppress(FileNotFoundError):

@@ -139,7 +139,13 @@ class ObjectPath:
         return io.BufferedReader(_Ranges(self, size), _READ_BYTES)
 
     def read_bytes(self) -> bytes:
-        with self.store(is_large=not self.known or self.known.size > SMALL_BYTES) as store:
+        """An object counts as small until its header says otherwise, so that a stalled read ends soon."""
+        if not self.known or self.known.size <= SMALL_BYTES:
+            with self.store() as store:
+                found = obstore.get(store, self.key)
+                if found.meta["size"] <= SMALL_BYTES:
+                    return bytes(found.bytes())
+        with self.store(is_large=True) as store:
             return bytes(obstore.get(store, self.key).bytes())
 
     def tag(self) -> str:
@@ -155,13 +161,17 @@ class ObjectPath:
             return bytes(found.bytes()), revision
 
     def write_if(self, data: bytes, revision: Any) -> bool:
-        """Only if the object still has that revision or, for None, does not exist."""
-        with self.store() as store:
-            try:
-                obstore.put(store, self.key, data, mode=revision or "create")
-            except (obstore.exceptions.PreconditionError, obstore.exceptions.AlreadyExistsError):
-                return False
-        return True
+        """Only if the object still has that revision or, for None, does not exist.
+
+        A refusal may answer obstore's retry of a write that did land, so the object is read back.
+        """
+        refusals = (obstore.exceptions.PreconditionError, obstore.exceptions.AlreadyExistsError)
+        with self.store() as store, suppress(*refusals):
+            obstore.put(store, self.key, data, mode=revision or "create")
+            return True
+        with suppress(FileNotFoundError):
+            return self.read_tagged()[0] == data
+        return False
 
     def upload(self, local: Path) -> None:
         """A large file goes in parts, which appear together or are discarded."""

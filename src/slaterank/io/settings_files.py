@@ -15,10 +15,10 @@ def load_policy(where: str | Place) -> Policy:
     return parse_policy(read_text(locate(where), "A policy is a YAML file with `rules` or `values`."), str(where))
 
 
-def load_config(place: Place) -> Config:
-    """Its relative paths start from its own folder."""
+def config_at(place: Place, text: str) -> Config:
+    """The config that this text is at that place. Its relative paths start from the place's folder."""
     if isinstance(place, Path):
-        return Config.load(place)
-    config = parse_config(read_text(place, "`slaterank deploy` writes it."), str(place))
+        return Config.of_file(text, place)
+    config = parse_config(text, str(place))
     config.anchor_paths(lambda path: path if path.is_absolute() else str(place.parent / path.as_posix()))
     return config

@@ -10,6 +10,7 @@ from slaterank.logs.pages import Pages, page_of_rows
 from slaterank.logs.roles import SHUFFLE_SET
 
 EXAMINED_SLOTS = 100  # examination rates are estimated for so many slots at most
+SURFACES = 16  # and for so many surfaces. Any others share the common curve
 _PSEUDO_CLICKS = 0.5  # per slot, so that a slot without a click has a rate above 0
 _COVERING_SHARE = 0.02  # of the pages that shuffled the commonest slot, and at least so many:
 _COVERING_PAGES = 3
@@ -52,6 +53,16 @@ def shuffled_rows(pages: Pages, config: Config) -> np.ndarray:
     return pages.numbers(config.columns.shuffled) > 0
 
 
+def surfaces_of(pages: Pages, config: Config) -> dict[str, np.ndarray]:
+    """The rows of each of the commonest surfaces."""
+    values = pages.frame.get_column(f"id:{config.columns.surface}", default=None)
+    if values is None:
+        return {}
+    values = values.cast(str)
+    commonest = values.drop_nulls().value_counts(sort=True).to_series()[:SURFACES]
+    return {name: values.eq_missing(name).to_numpy() for name in commonest.sort()}
+
+
 def answer_lengths(pages: Pages) -> np.ndarray:
     """The rows of each answer. A page that was served in several has a shuffle of its own in each."""
     sets = np.nan_to_num(pages.numbers(SHUFFLE_SET))
@@ -69,6 +80,10 @@ class ShuffleCounts:
 
     clicks: np.ndarray  # [..., slots, slots]
     pages: np.ndarray  # [slots, slots]: how many pages shuffled both
+
+    @classmethod
+    def of_lists(cls, clicks: list[list[float]], pages: list[list[float]]) -> "ShuffleCounts":
+        return cls(*(np.array(rows, float).reshape(len(rows), len(rows)) for rows in (clicks, pages)))
 
     @classmethod
     def count(
@@ -94,6 +109,9 @@ class ShuffleCounts:
 
     def __add__(self, other: "ShuffleCounts") -> "ShuffleCounts":
         return ShuffleCounts(add_padded(self.clicks, other.clicks), add_padded(self.pages, other.pages))
+
+    def __mul__(self, weight: float) -> "ShuffleCounts":
+        return ShuffleCounts(weight * self.clicks, weight * self.pages)
 
     def covered_slots(self) -> np.ndarray:
         """The largest set of slots that shuffles connect with each other. Only their rates can be compared."""

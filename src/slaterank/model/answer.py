@@ -9,7 +9,7 @@ import numpy as np
 from slaterank.decoding.given_order import build_in_order
 from slaterank.decoding.rules.shuffling import shuffle_page
 from slaterank.decoding.search import Candidates, Placed, build_pages
-from slaterank.features.block import Fields
+from slaterank.features.block import Block, Fields
 from slaterank.features.encoder import DataIssues
 from slaterank.model.explain import explain
 from slaterank.model.ranker import Ranker
@@ -70,7 +70,7 @@ class PageRequest:
         ranker = self._ranker
         if not self._listed.ids:
             return Answer(ignored=self._plan.ignored(self._request, self._book, set()))
-        offers = self._offers()
+        offers = ranker.offers(self._block())
         candidates = self._candidates(offers, self._terms)
         placed = build_pages(ranker.scorer, candidates, ranker.search(self._last_slot, beam, shortlist))
         placed, shuffled = self._explored(candidates, placed, exploration)
@@ -94,12 +94,13 @@ class PageRequest:
         ranker = self._ranker
         if not self._listed.ids:
             return Answer(ignored=self._plan.ignored(self._request, self._book, set()))
-        offers = self._offers()
+        offers = ranker.unscored_offers(self._block())
         of_policy = set(ranker.rule_book.policy_rules)
         terms = self._terms._replace(rules=[rule for rule in self._terms.rules if rule in of_policy])
         candidates = self._candidates(offers, terms)
         placed = build_in_order(ranker.encoder.layout, candidates, self._listed.places, self._last_slot)
-        placed, shuffled = self._explored(self._candidates(offers, self._terms), placed, exploration)
+        under_all_rules = self._candidates(offers, self._terms) if exploration else candidates
+        placed, shuffled = self._explored(under_all_rules, placed, exploration)
 
         placed = placed.take(np.s_[self._earlier :])
         scores = dict.fromkeys(
@@ -107,10 +108,9 @@ class PageRequest:
         )
         return self._answer(offers, terms, placed, scores, shuffled[self._earlier :])
 
-    def _offers(self) -> Offers:
+    def _block(self) -> Block:
         context = self._request.context or {}
-        block = self._plan.block(context, self._listed, self._book, self._terms.rules, self._past_items or {})
-        return self._ranker.offers(block)
+        return self._plan.block(context, self._listed, self._book, self._terms.rules, self._past_items or {})
 
     def _candidates(self, offers: Offers, terms: Terms) -> Candidates:
         candidates = offers.candidates(self._ranker.encoder.layout.targets, [terms])
@@ -173,5 +173,5 @@ def _scored_again(ranker: Ranker, candidates: Candidates, placed: Placed) -> Pla
     decoded = min(len(placed.row), ranker.config.rank.depth)
     logits = placed.logits.copy()
     logits[:decoded] = ranker.scorer.shown_logits(candidates.inputs.take(placed.row[:decoded]), np.array([decoded]))
-    probabilities = ranker.scorer.probabilities(logits, placed.slot) * candidates.demand_of(placed.row)
+    probabilities = ranker.scorer.probabilities(logits, placed.slot, candidates.factors.take(placed.row))
     return placed._replace(logits=logits, probabilities=probabilities)

@@ -151,9 +151,7 @@ def _predict_pages(model: PortableRanker, pages: Pages) -> Result:
     ranker = model.ranker
     encoded = ranker.encoder.encode_pages(pages)
     logits = ranker.scorer.shown_logits(encoded.inputs, pages.lengths)
-    probabilities = ranker.scorer.probabilities(logits, shown_slots(ranker, pages))
-    if (demand := ranker.demand(encoded)) is not None:
-        probabilities = probabilities * demand
+    probabilities = ranker.scorer.probabilities(logits, shown_slots(ranker, pages), ranker.row_factors(encoded))
     issues = DataIssues({key: rows for key, rows in encoded.issues.items() if key[0] not in ("unpriced", "no amount")})
     return _result(ranker, pages.frame, pages.frame[ROW].to_numpy(), ranker.label_columns(probabilities)), issues
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from slaterank.decoding.backend import STACK_ROWS
-from slaterank.decoding.scorer import Scorer
+from slaterank.decoding.scorer import RowFactors, Scorer
 from slaterank.decoding.search import Candidates, Placed
 from slaterank.features.layout import Inputs
 from slaterank.model.ranker import Ranker
@@ -25,8 +25,10 @@ def explain(ranker: Ranker, candidates: Candidates, placed: Placed) -> dict[str,
     groups = list(layout.groups)
     columns = {group: layout.columns_of(field for field in layout.fields if field.group == group) for group in groups}
 
+    on_surface = RowFactors(candidates.factors.take(placed.row).surfaces)  # the price's demand is a part of its own
+
     def value_alone(rows: Inputs) -> np.ndarray:
-        return (scorer.probabilities(_logits_alone(scorer, rows), 0) * value_weights).sum(axis=1)
+        return (scorer.probabilities(_logits_alone(scorer, rows), 0, on_surface) * value_weights).sum(axis=1)
 
     own_value = value_alone(inputs)
     background = ranker.sample_rows()
@@ -41,8 +43,8 @@ def explain(ranker: Ranker, candidates: Candidates, placed: Placed) -> dict[str,
             after = own_value if group == order[-1] else value_alone(mixed)
             parts[group] += (after - before) / _PATHS
             before = after
-    in_context = (scorer.probabilities(placed.logits, 0) * value_weights).sum(axis=1)
-    in_slot = (scorer.probabilities(placed.logits, placed.slot) * value_weights).sum(axis=1)
+    in_context = (scorer.probabilities(placed.logits, 0, on_surface) * value_weights).sum(axis=1)
+    in_slot = (scorer.probabilities(placed.logits, placed.slot, on_surface) * value_weights).sum(axis=1)
     parts |= {"@above": in_context - own_value, "@slot": in_slot - in_context}
     if ranker.config.columns.price:
         parts["@price"] = values - in_slot

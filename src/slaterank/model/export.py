@@ -12,11 +12,12 @@ import torch
 from slaterank.decoding.native.weights import NORM_EPSILON
 from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.io.arrays import Arrays, Buffer
+from slaterank.io.storage import Place
 from slaterank.model.export_check import check_export
+from slaterank.model.graph_templates import graphs_of, quiet_libraries
 from slaterank.model.migrations.graphs import check_quantisable
 from slaterank.model.parts import Export
 from slaterank.model.ranker import Ranker
-from slaterank.model.tracing import quiet_libraries, trace
 from slaterank.nn.network import Network
 from slaterank.nn.relations import LIKENESS_SCALE
 from slaterank.nn.tables import id_tables
@@ -29,13 +30,15 @@ _KEPT_FLOAT = "catalogue"
 _STEP_MODULES = ("decoder", "head", "relations")
 
 
-def export(ranker: Ranker, int8: bool = False) -> Ranker:
+def export(ranker: Ranker, int8: bool = False, templates: Place | None = None) -> Ranker:
+    """`templates` is a folder that keeps traced graphs from one export to the next."""
     exported = ranker
     backend = ranker.scorer.backend
     if ranker.training and isinstance(backend, TorchBackend):
         network = backend.network
         tables = {table.name: ranker.training.weights[name] for name, table in id_tables(network).items()}
-        parts = Export(trace(network, ranker.sample_rows()), tables, step_weights(network))
+        graphs = graphs_of(network, ranker.training.weights, ranker.sample_rows(), templates)
+        parts = Export(graphs, tables, step_weights(network))
         exported = replace(ranker, training=None, export=parts)
         check_export(ranker, exported)
     if int8 and not ranker.record.int8:

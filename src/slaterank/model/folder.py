@@ -102,15 +102,15 @@ def check_target(place: Place) -> None:
     check_writable(place, is_folder=True)
 
 
-def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None) -> Manifest:
-    """A second writer waits for the first."""
+def write_folder(place: Place, files: Files, rank: dict[str, Any] | None = None, is_repair: bool = False) -> Manifest:
+    """A second writer waits for the first. A repair also writes where the manifest is damaged."""
     manifest = Manifest(format=FORMAT, files=_checksums(files), rank=rank)
     try:
-        if isinstance(place, ObjectPath):
+        if not is_repair:
             check_target(place)
+        if isinstance(place, ObjectPath):
             _write_objects(place, files, manifest)
             return manifest
-        check_target(place)
         with locked_folder(place, wait=True):
             _move_into_place(place)  # what a killed writer left
             _stage(place / STAGING, files, manifest)

@@ -23,7 +23,6 @@ class Record(BaseModel):
     int8: bool = False
     shortlist: int = 0  # that a deployment's export was checked with, and that its server uses
     competition: dict[str, tuple[float, float]] = {}  # per label: λ as the shuffles measured it, and its standard error
-    exclusivity: float = 0  # how far the log's pages hold one order at most; see `OrderPairs`
 
 
 @dataclass

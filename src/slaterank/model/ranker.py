@@ -9,13 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from slaterank.config import Config
-from slaterank.config.policy import Policy
-from slaterank.decoding.competition import ChargeRule
+from slaterank.config.policy import Arm, Policy
+from slaterank.config.section import Competition
+from slaterank.corrections import Corrections
+from slaterank.corrections.protocol import ChargeRule
 from slaterank.decoding.decode import Search
-from slaterank.decoding.pair_effects import PairEffects
-from slaterank.decoding.price_evidence import PriceEvidence
-from slaterank.decoding.revenue import RevenueFactors
-from slaterank.decoding.scorer import PositionBias, Scorer
+from slaterank.decoding.scorer import RowFactors, Scorer
 from slaterank.features.block import Block
 from slaterank.features.encoder import Encoded, Encoder
 from slaterank.features.layout import Inputs
@@ -27,21 +26,17 @@ from slaterank.model.terms import Offers, RuleBook
 
 log = logging.getLogger(__name__)
 
-_DOUBTED = 0.5  # of its demand, below which a price is reported
-
 
 @dataclass
 class Ranker:
     encoder: Encoder
     record: Record
-    position_bias: PositionBias | None  # None until it is read from graphs that hold it
-    pair_effects: PairEffects
+    corrections: Corrections
     sample: Inputs | None = None  # some encoded training rows, for the export's check and for explanations
     training: TrainingState | None = None
     export: Export | None = None
-    revenue: RevenueFactors = field(default_factory=RevenueFactors)
-    price_evidence: dict[str, PriceEvidence] = field(default_factory=dict)  # per kind of money
     policy: Policy | None = None  # it is the shop's, and is never saved with the model
+    arm_competition: Competition | None = None  # in place of the config's
     version: str = "unsaved"
     threads: int | None = None
     _scorers: dict[int, Scorer] = field(default_factory=dict, init=False, repr=False)
@@ -74,19 +69,17 @@ class Ranker:
         return RequestPlan(self.encoder, self.rule_book, self.notation)
 
     @property
-    def competition(self) -> float:
-        """The λ that items are charged by. Too high a one costs more than too low a one, so `auto` is cautious."""
-        setting = self.config.rank.competition
-        return 0.0 if setting == "auto" else setting
+    def charge_rule(self) -> ChargeRule:
+        """Under `auto` it is what training has measured. A number is λ itself."""
+        setting = self.config.rank.competition if self.arm_competition is None else self.arm_competition
+        return self.corrections.competition.charge if setting == "auto" else ChargeRule(setting)
 
-    @property
-    def exclusivity(self) -> float:
-        """Under `auto`, pages that hold one order at most are also evidence of competition."""
-        return self.record.exclusivity if self.config.rank.competition == "auto" else 0.0
-
-    def under(self, policy: Policy | None) -> "Ranker":
-        """The same model, with its backend shared, under a policy. What cannot hold is warned of."""
+    def under(self, policy: Policy | None, arm: Arm | None = None) -> "Ranker":
+        """The same model, with its backend shared, under a policy and as an arm. What cannot hold is warned of."""
         ranker = copy(self)
+        if arm and policy:
+            policy = policy.for_arm(arm)
+            ranker.arm_competition = arm.competition
         ranker.policy = policy
         ranker.rule_book = RuleBook(self.config, policy)
         ranker.request_plan = RequestPlan(self.encoder, ranker.rule_book, self.notation)
@@ -102,23 +95,20 @@ class Ranker:
 
     def offers(self, block: Block) -> Offers:
         encoded = self.encoder.encode(block)
-        money = {
-            name: amounts * self._within_evidence(name, encoded)
-            for name, amounts in encoded.money.items()
-            if name != "gmv"
-        }
-        if "gmv" in encoded.money:
-            money = {"gmv": encoded.money["gmv"] * self.revenue.of(encoded.inputs, self.encoder.layout)} | money
-        charge = ChargeRule(self.competition, self.exclusivity)
-        return Offers(self.rule_book, block, encoded, self.encoder.catalogue, money, self.demand(encoded), charge)
+        valuation = self.corrections.valuation(encoded, self.encoder.layout)
+        factors = RowFactors(self.encoder.layout.surfaces(encoded.inputs), valuation.demand)
+        return Offers(
+            self.rule_book, block, encoded, self.encoder.catalogue, valuation.money, factors, self.charge_rule
+        )
 
-    def demand(self, encoded: Encoded) -> np.ndarray | None:
-        """[rows, targets]: the factor on the probabilities, if some price lies beyond the evidence."""
-        factors = self._within_evidence("gmv", encoded)
-        if np.all(factors == 1):
-            return None
-        targets = self.encoder.layout.targets
-        return np.where(np.arange(len(targets)) >= targets.first[-1], np.reshape(factors, (-1, 1)), 1)
+    def unscored_offers(self, block: Block) -> Offers:
+        """For pages in another ranker's order, which need the rules' columns and the prices, and no inputs."""
+        encoded = self.encoder.encode_money(block)
+        return Offers(self.rule_book, block, encoded, self.encoder.catalogue, {}, RowFactors(), ChargeRule())
+
+    def row_factors(self, encoded: Encoded) -> RowFactors:
+        layout = self.encoder.layout
+        return RowFactors(layout.surfaces(encoded.inputs), self.corrections.valuation(encoded, layout).demand)
 
     def label_columns(self, probabilities: np.ndarray) -> dict[str, np.ndarray]:
         targets = self.encoder.layout.targets
@@ -129,26 +119,18 @@ class Ranker:
         assert self.sample
         return self.sample
 
-    def _within_evidence(self, name: str, encoded: Encoded) -> np.ndarray | float:
-        if name not in self.price_evidence or name not in encoded.money:
-            return 1.0
-        factors = self.price_evidence[name].demand(encoded.money[name], encoded.item_hashes, encoded.lengths)
-        encoded.money_issues["beyond_evidence", self.config.money[name]] = int(np.count_nonzero(factors < _DOUBTED))
-        return factors
-
     def _open_scorer(self, threads: int | None) -> Scorer:
         """Each backend is imported only when it is used, since PyTorch may be absent."""
         layout = self.encoder.layout
+        bias = self.corrections.position_bias
+        pair_effects = self.corrections.pair_effects
         if self.training:
             from slaterank.decoding.torch_backend import TorchBackend
 
-            assert self.position_bias
             backend = TorchBackend.from_weights(layout, self.training.weights, threads)
-            return Scorer(backend, layout, self.position_bias, self.pair_effects)
+            return Scorer(backend, layout, bias, pair_effects)
 
         from slaterank.model.exported import open_exported
 
         assert self.export
-        return open_exported(
-            self.export, self.record, layout, self.position_bias, self.pair_effects, self.sample_rows(), threads
-        )
+        return open_exported(self.export, self.record, layout, bias, pair_effects, self.sample_rows(), threads)

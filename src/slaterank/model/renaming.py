@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from slaterank.config import Config
+from slaterank.corrections.revenue import RevenueFactors
 from slaterank.features.encoder import Encoder
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.statistics import Statistics
@@ -37,6 +38,6 @@ def with_feature_renamed(ranker: Ranker, old: str, new: str) -> Ranker:
         ranker,
         encoder=Encoder(config, Statistics(**stored), features, earlier.counts, earlier.catalogue),
         record=ranker.record.model_copy(update=rates),
-        revenue=replace(ranker.revenue, tables=renamed(ranker.revenue.tables)),
+        corrections=replace(ranker.corrections, revenue=RevenueFactors(renamed(ranker.corrections.revenue.tables))),
         training=ranker.training and replace(ranker.training, running_sums=renamed(ranker.training.running_sums)),
     )

@@ -10,10 +10,7 @@ from pydantic import BaseModel
 
 from slaterank.config import Config, parse_config
 from slaterank.config.policy import Policy
-from slaterank.decoding.pair_effects import PairEffects
-from slaterank.decoding.price_evidence import evidence_of_arrays, evidence_to_arrays
-from slaterank.decoding.revenue import RevenueFactors
-from slaterank.decoding.scorer import PositionBias
+from slaterank.corrections import Corrections
 from slaterank.errors import ModelError
 from slaterank.features.catalogue import Catalogue
 from slaterank.features.columns import open_catalogue
@@ -88,14 +85,7 @@ def with_config(ranker: Ranker, config: Config) -> Ranker:
 
 
 def to_files(ranker: Ranker) -> dict[str, Buffer]:
-    arrays: dict[str, Arrays] = {
-        "position-bias": vars(ranker.position_bias) if ranker.position_bias else {},
-        "pair-effects": ranker.pair_effects.tables,
-        "repeat-effects": ranker.pair_effects.repeats,
-        "revenue": ranker.revenue.tables,
-        "price-evidence": evidence_to_arrays(ranker.price_evidence),
-        "sample": ranker.sample._asdict() if ranker.sample else {},
-    }
+    arrays = ranker.corrections.to_arrays() | {"sample": ranker.sample._asdict() if ranker.sample else {}}
     graphs = {}
     if export := ranker.export:
         arrays |= {"tables": export.tables, "native": export.step_weights}
@@ -128,19 +118,15 @@ def of_files(files: Files) -> Ranker:
     training = None
     if weights := arrays("weights"):
         training = TrainingState(weights, arrays("optimiser"), arrays("running-sums"), SeenPages(**arrays("seen")))
-    bias = arrays("position-bias")
     sample = arrays("sample")
     graphs = {name.removesuffix(".onnx"): data for name, data in files.items() if name.endswith(".onnx")}
     return Ranker(
         encoder_of_files(config, files),
         state.record,
-        PositionBias(**bias) if bias else None,
-        PairEffects(dict(sorted(arrays("pair-effects").items())), dict(sorted(arrays("repeat-effects").items()))),
+        Corrections.of_arrays(arrays),
         Inputs(**{name: array.copy() for name, array in sample.items()}) if sample else None,
         training,
         Export(graphs, arrays("tables"), arrays("native")) if graphs else None,
-        RevenueFactors(dict(sorted(arrays("revenue").items()))),
-        evidence_of_arrays(arrays("price-evidence")),
     )
 
 

@@ -13,9 +13,11 @@ import numpy as np
 from slaterank.config import Config, check_comparable, check_rules, check_value
 from slaterank.config.policy import Policy
 from slaterank.config.rules import Rule
-from slaterank.decoding.competition import Charge, ChargeRule
+from slaterank.corrections.protocol import ChargeRule
+from slaterank.decoding.charge import Charge
 from slaterank.decoding.rules.constraints import Constraints
 from slaterank.decoding.rules.matching import BoundRule, Condition, Context, RuleIndex, as_number
+from slaterank.decoding.scorer import RowFactors
 from slaterank.decoding.search import Candidates
 from slaterank.errors import ConfigError, shown
 from slaterank.features.block import Block
@@ -122,7 +124,7 @@ class Offers:
     encoded: Encoded
     catalogue: Catalogue | None
     money: dict[str, np.ndarray]  # that an order is expected to bring, with the learned revenue factor
-    demand: np.ndarray | None  # as in `Candidates`
+    factors: RowFactors
     charge_rule: ChargeRule
 
     _known_cells: dict[str, Cells] = field(default_factory=dict)
@@ -158,7 +160,7 @@ class Offers:
         boosts = self.encoded.boosts[:, None] * np.where(weights < 0, 1 / rule_boosts, rule_boosts)
         is_charged = any(self.charge_rule)
         charge = Charge(self.charge_rule, weights[:, targets.last], boosts[:, targets.last]) if is_charged else None
-        return Candidates(self.encoded.inputs, self.block.lengths, weights * boosts, constraints, charge, self.demand)
+        return Candidates(self.encoded.inputs, self.block.lengths, weights * boosts, constraints, charge, self.factors)
 
     def empty_columns(self, rules: Sequence[BoundRule]) -> list[str]:
         """The rules' columns in which no row has a value."""

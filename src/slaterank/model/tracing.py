@@ -1,11 +1,12 @@
-"""The network's calls as ONNX graphs: the item's share, the item tower, the first layer, and one step."""
+"""The network's calls as ONNX graphs: the item's share, the item tower, the first layer, and one step.
+
+Tracing is slow, and so is importing what it needs. `graph_templates.py` keeps the results, and puts weights into them.
+"""
 
 import contextlib
 import copy
 import gc
-import io
 import logging
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from slaterank.decoding.item_graphs import SHARE_PORT, TOWER_STATES, lookup_port
 from slaterank.decoding.onnx_backend import CACHE_PORTS
 from slaterank.features.layout import Inputs
 from slaterank.io.arrays import Buffer
+from slaterank.model.graph_templates import quiet_libraries
 from slaterank.nn.attention import Projections
 from slaterank.nn.embedder import Gathered
 from slaterank.nn.inputs import DeviceInputs
@@ -53,6 +55,7 @@ class _Call(nn.Module):
 
 
 def trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
+    """Each graph takes the weights as further inputs, so it serves any network of this layout."""
     layout = network.layout
     network = copy.deepcopy(network, {id(layout): layout, id(network.embedder.tables): nn.ModuleList()})
     item_ports = _item_ports(network, sample)
@@ -76,11 +79,12 @@ def trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
         step_ports[name] = torch.zeros(_PAGES, _PLACED, width)
     calls["step"] = (_step, step_ports, ["logits", *(f"new_{name}" for name in KVCache._fields)])
 
-    if len(layout.fields) > _MANY_FIELDS:
-        log.info("With so many inputs, tracing can take a minute.")
+    log.info(
+        "Tracing the graphs." + " With so many inputs, that can take a minute." * (len(layout.fields) > _MANY_FIELDS)
+    )
     graphs: dict[str, Buffer] = {}
     for at, (name, (function, ports, outputs)) in enumerate(calls.items(), 1):
-        log.info(f"Tracing graph {at} of {len(calls)}, `{name}`.")
+        log.debug(f"Tracing graph {at} of {len(calls)}, `{name}`.")
         with quiet_libraries(), _fast_tracing():
             graphs[name] = _graph(_Call(network, function, ports).eval(), ports, outputs, 2 if name == "step" else 1)
     return graphs
@@ -138,7 +142,11 @@ def _graph(call: _Call, ports: Ports, outputs: list[str], dynamic_axes: int) -> 
         verbose=False,
     )
     assert program
-    # By default, large weights are not folded. A scope's share of the mixer must be, or it could not be quantised.
+    graph = program.model.graph
+    for name in call.state_dict().keys() & graph.initializers.keys():
+        weight = graph.initializers.pop(name)
+        weight.const_value = None
+        graph.inputs.append(weight)
     model = onnxscript.optimizer.optimize(program.model, input_size_limit=_NO_LIMIT, output_size_limit=_NO_LIMIT)
     for unused in [port for port in model.graph.inputs if not port.uses()]:
         model.graph.inputs.remove(unused)
@@ -160,20 +168,3 @@ def _fast_tracing() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
-
-
-@contextlib.contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """The exporter and the quantiser warn of things that no user can act on."""
-    loggers = [logging.getLogger(name) for name in ("", "torch.onnx", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    handlers = list(loggers[0].handlers)
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        loggers[0].handlers = handlers
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -26,13 +26,14 @@ from slaterank.io.atomic import write_bytes
 from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets, row_weights, weighted_outcomes
 from slaterank.logs.pages import HASH, Pages, page_of_rows
-from slaterank.logs.positions import ShuffleCounts, add_padded, answer_lengths, first_slots, shuffled_rows
+from slaterank.logs.positions import ShuffleCounts, add_padded, answer_lengths, first_slots, shuffled_rows, surfaces_of
 from slaterank.preparation.regroup import read_pages
 from slaterank.preparation.runs import DAY
 from slaterank.preparation.selection import Selection
 from slaterank.preparation.sequences import Sequences, sequences_of, write_sequences
 from slaterank.preparation.workspace import Workspace
 
+Counts = TypeVar("Counts", CountTable, ShuffleCounts)
 Name = TypeVar("Name")
 FOLDS = 5
 SEQUENCE_ITEMS = "@sequences"  # among the document frequencies: how often each item is in a sequence
@@ -85,12 +86,15 @@ class ShardCounts:
     documents: CountTables = field(default_factory=dict)
     slots: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # per slot: impressions, then positives
     shuffles: ShuffleCounts = field(default_factory=lambda: ShuffleCounts(np.zeros((0, 0)), np.zeros((0, 0))))
+    surface_shuffles: dict[str, ShuffleCounts] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         tables = {f"rates/{period}/{int(seen)}/{name}": table for (name, period, seen), table in self.rates.items()}
         arrays: Arrays = tables_to_arrays(tables | self.documents)
         for name, frame in self.summaries.items():
             arrays[f"summary/{name}"] = np.frombuffer(frame.write_ipc_stream(None).getvalue(), np.uint8)
+        for name, shuffles in self.surface_shuffles.items():
+            arrays[f"surface/{name}"] = np.stack([shuffles.clicks, shuffles.pages])
         return arrays_to_bytes(
             arrays | {"slots": self.slots, "clicks": self.shuffles.clicks, "pages": self.shuffles.pages}
         )
@@ -99,6 +103,8 @@ class ShardCounts:
     def read(cls, workspace: Workspace, key: str, with_summaries: bool = True) -> "ShardCounts":
         arrays = arrays_of(workspace.file("counts", key, "safetensors").read_bytes())
         counts = cls(slots=arrays["slots"], shuffles=ShuffleCounts(arrays["clicks"], arrays["pages"]))
+        for name in (name for name in arrays if name.startswith("surface/")):
+            counts.surface_shuffles[name.removeprefix("surface/")] = ShuffleCounts(*arrays[name])
         for name, table in tables_of_arrays(arrays).items():
             if name.startswith("rates/"):
                 _, period, seen, own_name = name.split("/", 3)
@@ -143,7 +149,7 @@ def varying_features(varying_pages: Mapping[str, int], examined_pages: int) -> s
     return {name for name, pages in varying_pages.items() if pages > _VARYING_SHARE * examined_pages}
 
 
-def sum_tables(total: dict[Name, CountTable], new: dict[Name, CountTable]) -> None:
+def sum_tables(total: dict[Name, Counts], new: dict[Name, Counts]) -> None:
     for name, table in new.items():
         total[name] = total[name] + table if name in total else table
 
@@ -193,7 +199,14 @@ class _Counter:
         per_slot = np.stack([np.bincount(slots, column) for column in outcomes.T], axis=1)
         self.counts.slots = add_padded(self.counts.slots, per_slot)
         clicks = Targets(config).logged(pages)[:, 0] * row_weights(pages, config)
-        self.counts.shuffles += ShuffleCounts.count(slots, answer_lengths(pages), shuffled_rows(pages, config), clicks)
+        lengths = answer_lengths(pages)
+        is_shuffled = shuffled_rows(pages, config)
+        self.counts.shuffles += ShuffleCounts.count(slots, lengths, is_shuffled, clicks)
+        for name, is_on_it in surfaces_of(pages, config).items() if is_shuffled.any() else ():
+            sum_tables(
+                self.counts.surface_shuffles,
+                {name: ShuffleCounts.count(slots, lengths, is_shuffled & is_on_it, clicks)},
+            )
 
     def _observe_features(self, pages: Pages, rows: CodedRows) -> None:
         priorities = combine(combine(pages.frame[HASH].to_numpy() | 1, pages.slots), pages.slots * 0)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slaterank.decoding.pair_effects import CATEGORIES
+from slaterank.corrections.pair_fitting import CATEGORIES
 from slaterank.features.kinds import FeatureSet
 from slaterank.features.kinds.category import Category
 from slaterank.features.kinds.number import Number

@@ -13,6 +13,7 @@ from slaterank.features.block import block_of_frame
 from slaterank.features.derived.counts import CountTables, tables_of_arrays
 from slaterank.features.derived.family import CooccurrenceSources
 from slaterank.features.encoder import Encoder
+from slaterank.features.layout import Examples
 from slaterank.features.saving import encoder_of_files
 from slaterank.io.arrays import arrays_of
 from slaterank.logs.labels import row_weights
@@ -24,7 +25,7 @@ from slaterank.preparation.count import CountJob, page_index
 from slaterank.preparation.merge import Merged
 from slaterank.preparation.regroup import FINGERPRINT, read_pages
 from slaterank.preparation.runs import DAY
-from slaterank.preparation.shards import Examples, RecordFormat, Segment, write_shard
+from slaterank.preparation.shards import RecordFormat, Segment, write_shard
 from slaterank.preparation.workspace import Workspace
 
 _CHUNK_ROWS = 4_096  # small enough for the processor's cache

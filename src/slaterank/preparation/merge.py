@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from pydantic import BaseModel
 
+from slaterank.corrections.fading import POSITION_HALF_LIFE_DAYS, weight_after
 from slaterank.errors import DataError
 from slaterank.features.derived.cooccurrence import PAIRS, VECTORS
 from slaterank.features.derived.counts import CountTable, CountTables, tables_to_arrays
@@ -23,7 +24,7 @@ from slaterank.io.arrays import arrays_to_bytes
 from slaterank.io.atomic import write_bytes
 from slaterank.logs.audit import Audit
 from slaterank.logs.labels import Targets
-from slaterank.logs.positions import ShuffleCounts, add_padded
+from slaterank.logs.positions import SURFACES, ShuffleCounts, add_padded
 from slaterank.preparation.cooccurrence import CooccurrenceFit, Sources
 from slaterank.preparation.count import SEQUENCE_ITEMS, Counted, CountJob, ShardCounts, sum_tables, varying_features
 from slaterank.preparation.derived_inputs import choose_derived_inputs
@@ -38,6 +39,7 @@ _STALE_HALF_LIVES = 4  # a log that lies so far before the model's last day show
 _USUAL_SLOT_SHARE = 0.005  # of the commonest slot's rows. Rarer slots, as of one long page, count as the last usual one
 _DECAY_WITHOUT_TIME = 0.7  # of earlier statistics, per warm start
 _SLOT_PRIOR_ROWS = 10
+_KEPT_SHUFFLE_CLICKS = 500  # below which they do not fade, or a small shop would never measure its position bias
 _DOCUMENT_TERMS = 1_000_000
 
 
@@ -117,6 +119,7 @@ class Merge:
         for shard in self._shards(with_summaries=True):
             total.slots = add_padded(total.slots, shard.slots)
             total.shuffles = total.shuffles + shard.shuffles
+            sum_tables(total.surface_shuffles, shard.surface_shuffles)
             sum_tables(total.documents, shard.documents)
             total.documents = {name: table.capped(_DOCUMENT_TERMS) for name, table in total.documents.items()}
             for name, summary in shard.summaries.items():
@@ -140,9 +143,7 @@ class Merge:
         slots, new_share = self._slot_counts(total.slots)
         rows = slots[:, :1] * (not order_leaks)
         positives = slots[:, 1:] * (not order_leaks)
-        shuffles = total.shuffles
-        if old.shuffle_pages and not self._replays:
-            shuffles += ShuffleCounts(np.array(old.shuffle_clicks), np.array(old.shuffle_pages))
+        shuffles, by_surface = self._shuffles(total)
         statistics = Statistics(
             priors=priors.tolist(),
             slot_rates=((positives + _SLOT_PRIOR_ROWS * priors) / (rows + _SLOT_PRIOR_ROWS)).tolist(),
@@ -154,6 +155,7 @@ class Merge:
             assumed_examination=old.assumed_examination,
             shuffle_clicks=shuffles.clicks.tolist(),
             shuffle_pages=shuffles.pages.tolist(),
+            surface_shuffles={name: (each.clicks.tolist(), each.pages.tolist()) for name, each in by_surface.items()},
             half_life=self._half_life(),
             last_day=self._last_day(),
         )
@@ -163,6 +165,20 @@ class Merge:
         if "crosses" not in self.job.config.model.derived:
             statistics.cooccurrence_features = []
         return statistics
+
+    def _shuffles(self, total: ShardCounts) -> tuple[ShuffleCounts, dict[str, ShuffleCounts]]:
+        """Of this log and the earlier ones, in all and per surface. Those fade only where new shuffles replace them."""
+        old = Statistics() if self._replays else self._old
+        has_times = old.last_day is not None and self.job.config.columns.time
+        days = self._days[-1] - (old.last_day or 0) if has_times else None
+        earlier = ShuffleCounts.of_lists(old.shuffle_clicks, old.shuffle_pages)
+        new_clicks = total.shuffles.clicks.sum()
+        least_weight = (_KEPT_SHUFFLE_CLICKS - new_clicks) / max(earlier.clicks.sum(), 1) if new_clicks else 1
+        weight = min(1, max(weight_after(days, POSITION_HALF_LIFE_DAYS), least_weight))
+        by_surface = {name: ShuffleCounts.of_lists(*counts) * weight for name, counts in old.surface_shuffles.items()}
+        sum_tables(by_surface, total.surface_shuffles)
+        commonest = sorted(by_surface, key=lambda name: (-by_surface[name].clicks.sum(), name))[:SURFACES]
+        return total.shuffles + earlier * weight, {name: by_surface[name] for name in sorted(commonest)}
 
     def _slot_counts(self, new: np.ndarray) -> tuple[np.ndarray, float]:
         """Per usual slot, the rows and positives of this log and the earlier ones; and this log's share of the rows."""

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from slaterank.config import Config
 from slaterank.errors import ConfigError, DataError
 from slaterank.features.encoder import DataIssues, Encoder
+from slaterank.features.layout import Examples
 from slaterank.io.storage import Place
 from slaterank.logs.pages import TIME, Pages
 from slaterank.model.migrations import upgrade_prepared_settings
@@ -26,7 +27,7 @@ from slaterank.preparation.merge import Merged
 from slaterank.preparation.parse import InputFile, input_files
 from slaterank.preparation.regroup import FINGERPRINT, page_positives, read_index, read_pages
 from slaterank.preparation.selection import Selection
-from slaterank.preparation.shards import Chunk, Examples, RecordFormat, ShardReader
+from slaterank.preparation.shards import Chunk, RecordFormat, ShardReader
 from slaterank.preparation.workspace import FORMAT, MANIFEST, Workspace
 
 log = logging.getLogger(__name__)

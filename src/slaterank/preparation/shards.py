@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from slaterank.features.encoder import Encoder
 from slaterank.features.kernels import to_float16
-from slaterank.features.layout import Inputs, Layout
+from slaterank.features.layout import Examples, Layout
 from slaterank.io.atomic import replacing
 from slaterank.io.storage import Place
 from slaterank.logs.pages import page_starts
@@ -20,16 +20,6 @@ from slaterank.logs.pages import page_starts
 _CHUNK_ROWS = 1_024
 _FEWEST_CHUNKS = 8  # a small shard is still cut up, so that several processes can share it
 _OPEN_FILES = 64
-
-
-class Examples(NamedTuple):
-    """Whole pages with their outcomes."""
-
-    inputs: Inputs
-    lengths: np.ndarray
-    slots: np.ndarray
-    positives: np.ndarray  # [rows, targets]
-    weights: np.ndarray
 
 
 class Segment(BaseModel):

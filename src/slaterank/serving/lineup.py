@@ -8,24 +8,31 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from slaterank.config import Config
-from slaterank.config.policy import MAIN, UPSTREAM, Arm, Policy
-from slaterank.errors import ConfigError
+from slaterank.config.policy import MAIN, UPSTREAM, Arm, Policy, shares_of
+from slaterank.deployment.configs import config_in_force
+from slaterank.deployment.layout import Deployment
+from slaterank.deployment.policies import PolicyInForce, accept_policy
+from slaterank.errors import ConfigError, SlaterankError
 from slaterank.io.formats.raw import fold
 from slaterank.io.settings_files import load_policy
-from slaterank.io.storage import Place, locate
+from slaterank.io.storage import locate
 from slaterank.model.ranker import Ranker
 from slaterank.model.rule_watch import RuleWatch
-from slaterank.serving.reloading import Followed, FollowedFile, FollowedModel
+from slaterank.serving.reloading import Followed, FollowedFile, FollowedModel, build_trial_page
 from slaterank.serving.settings import Settings
+from slaterank.serving.versions import FollowedVersion
 
 log = logging.getLogger(__name__)
+
+_POLICY_POLL_SECONDS = 1  # in object storage
+_CONFIG_POLL_SECONDS = 10
 
 
 @dataclass
 class Lineup:
     """A request takes it once, and keeps it to the end."""
 
-    rankers: dict[str, Ranker]  # by arm. One that keeps the request's order has none
+    rankers: dict[str, Ranker]  # by arm. One that keeps the request's order has MAIN's model, for its rules
     written_at: dict[str, float]
     arms: dict[str, Arm]  # besides MAIN
     salt: str
@@ -41,13 +48,19 @@ class Lineup:
         return self.rankers[MAIN]
 
     @property
+    def scoring_rankers(self) -> dict[str, Ranker]:
+        return {arm: ranker for arm, ranker in self.rankers.items() if self.version_of(arm) != UPSTREAM}
+
+    @cached_property
     def shares(self) -> dict[str, float]:
-        others = {name: arm.share for name, arm in self.arms.items()}
-        return {MAIN: max(0.0, round(1 - sum(others.values()), 9))} | others
+        return shares_of(self.arms)
 
     @cached_property
     def spellings(self) -> dict[str, str]:
         return {fold(name): name for name in sorted(self.logged_fields)}
+
+    def version_of(self, arm: str) -> str:
+        return UPSTREAM if arm in self.arms and self.arms[arm].model == UPSTREAM else self.rankers[arm].version
 
     def arm_of(self, unit: str) -> str:
         """By a hash of the unit and the salt alone, so it is the same in every worker and after every restart.
@@ -70,56 +83,90 @@ class LineupKeeper:
         self._settings = settings
         self._on_change = on_change
         self._changing = threading.Lock()
-        self._main = FollowedModel(settings.model, settings)
         self._of_arms: dict[str, FollowedModel] = {}  # by what the arm names
-        deployment = settings.deployment
-        self._config = deployment and FollowedFile(deployment.config_file, lambda _: deployment.config())
-        self._policy = FollowedFile(locate(settings.policy), self._open_policy) if settings.policy else None
-        if not self._policy:
-            self._open_arms(settings.arms or {})
+        self._config: FollowedFile[Config] | None = None
+        self._policy: FollowedFile[Policy] | None = None
+        self._built_from: list[object] = []
+        if deployment := settings.deployment:
+            self._main: FollowedModel = FollowedVersion(deployment, settings)
+            self._config = FollowedFile(deployment.config_file, lambda: _config_of(deployment), _CONFIG_POLL_SECONDS)
+        else:
+            self._main = FollowedModel(locate(settings.model), settings)
+        if policy_file := locate(settings.policy) if settings.policy else deployment and deployment.policy_file:
+            self._policy = FollowedFile(policy_file, self._open_policy, _POLICY_POLL_SECONDS)
+        else:
+            self._open_arms(settings.arms)
         self._rebuild()
+
+    @property
+    def refusals(self) -> list[str]:
+        followed = (self._policy, self._config, self._main, *self._of_arms.values())
+        return [each.refusal for each in followed if each and each.refusal]
 
     def follow_models(self) -> list[str]:
         """Gives `ok` or `failed` for each change."""
         return self._follow([self._main, *self._of_arms.values()])
 
     def follow_policy(self) -> list[str]:
-        return self._follow([followed_file for followed_file in (self._policy, self._config) if followed_file])
+        results = self._follow([followed_file for followed_file in (self._policy, self._config) if followed_file])
+        if results:
+            named = {arm.model for arm in self.lineup.arms.values()}
+            self._of_arms = {name: model for name, model in self._of_arms.items() if name in named}
+        return results
 
     def _follow(self, followed: list[Followed]) -> list[str]:
         results = [result for source in followed if (result := source.poll())]
-        if "ok" in results:
+        if results:  # one that has failed may have been taken up in part
             self._rebuild()
         return results
 
-    def _open_policy(self, file: Place) -> Policy:
-        """A policy whose arms' models cannot be opened is broken as a whole."""
-        policy = load_policy(file)
-        self._open_arms(self._settings.arms or policy.arms)
-        return policy
+    def _open_policy(self) -> tuple[Policy, str | None]:
+        settings = self._settings
+        if settings.deployment and not settings.policy:
+            in_force = accept_policy(settings.deployment, settings.deployment.state(), was_watched=bool(self._policy))
+        else:
+            in_force = PolicyInForce(load_policy(settings.policy or ""))
+        problem = self._open_arms(settings.arms or in_force.policy.arms)
+        return in_force.policy, in_force.refusal or problem
 
-    def _open_arms(self, arms: dict[str, Arm]) -> None:
+    def _open_arms(self, arms: dict[str, Arm]) -> str | None:
+        """An arm whose model cannot be opened gets MAIN's, so that it holds no rule back. Gives why, if there is one.
+
+        Outside a deployment, a server does not start so.
+        """
         deployment = self._settings.deployment
         opened = {}
-        for name in {arm.model for arm in arms.values()} - {UPSTREAM}:
-            is_version = deployment and not self._settings.arms
-            place = deployment.version_folder(deployment.state(), name) if deployment and is_version else name
-            opened[name] = self._of_arms.get(name) or FollowedModel(place, self._settings, name if is_version else None)
+        problem = None
+        for arm, name in ((arm, each.own_model) for arm, each in arms.items() if each.own_model):
+            try:
+                opened[name] = self._of_arms.get(name) or (
+                    FollowedVersion(deployment, self._settings, name)
+                    if deployment
+                    else FollowedModel(locate(name), self._settings)
+                )
+            except SlaterankError as error:
+                if not (deployment or self._built_from):
+                    raise
+                problem = f"The arm '{arm}' is served by {MAIN}'s model, since its own cannot be opened: {error}"
         with self._changing:
-            self._of_arms = opened
+            self._of_arms = self._of_arms | opened  # the earlier ones serve until the new policy does
+        return problem
 
     def _rebuild(self) -> None:
         settings = self._settings
         with self._changing:
             policy = self._policy.value if self._policy else None
             arms = settings.arms or (policy.arms if policy else {})
-            if any(arm.model not in (UPSTREAM, *self._of_arms) for arm in arms.values()):
-                return  # a new policy is half way in, and its thread comes here next
             models = {MAIN: self._main} | {
-                name: self._of_arms[arm.model] for name, arm in arms.items() if arm.model != UPSTREAM
+                name: self._of_arms.get(arm.model or "", self._main) for name, arm in arms.items()
             }
-            rankers = {arm: model.ranker.under(policy) for arm, model in models.items()}
-            config = self._config.value if self._config else rankers[MAIN].config
+            config = self._config.value if self._config else self._main.ranker.config
+            built_from: list[object] = [policy, config, *(id(model.ranker) for model in models.values())]
+            if built_from == self._built_from:
+                return
+            rankers = {name: model.ranker.under(policy, arms.get(name)) for name, model in models.items()}
+            for ranker in rankers.values():
+                build_trial_page(ranker, settings)
             histories = (config.histories if settings.store else {}) | settings.histories
             self._check_histories(histories, rankers[MAIN].config)
             used = [_used_fields(of_arm) for of_arm in (config, *(ranker.config for ranker in rankers.values()))]
@@ -135,6 +182,7 @@ class LineupKeeper:
                 log_fields=policy.log_fields if policy else [],
                 rule_watch=rankers[MAIN].rule_watch(),
             )
+            self._built_from = built_from
             self._on_change(self.lineup)
 
     def _check_histories(self, histories: dict[str, str], config: Config) -> None:
@@ -150,6 +198,11 @@ class LineupKeeper:
                     f"Nothing fills the history '{name}', so each request must bring it. To have a store keep it,"
                     f" write events: {{{config.labels[0]}: {{history: {name}}}}} in the config."
                 )
+
+
+def _config_of(deployment: Deployment) -> tuple[Config, str | None]:
+    in_force = config_in_force(deployment, deployment.state())
+    return in_force.config, in_force.refusal
 
 
 def _used_fields(config: Config) -> set[str]:

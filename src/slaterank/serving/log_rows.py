@@ -21,6 +21,8 @@ from slaterank.model.request import RequestItems
 from slaterank.serving.lineup import Lineup
 from slaterank.serving.times import milliseconds
 
+_FAST_CLOCK_MS = 3_600_000
+
 _NAME_CHARACTERS = 200
 _IDS = pa.list_(pa.string())
 _ARROW_TYPES = {
@@ -168,7 +170,7 @@ class _Rows:
         count = len(self._items)
         time_name = roles.time or "time"
         given_times = milliseconds([page.context.get(time_name) for page in pages], self._notation)
-        times = [given or page.time for given, page in zip(given_times, pages, strict=True)]
+        times = [_logged_time(given, page.time) for given, page in zip(given_times, pages, strict=True)]
 
         ranks = used[roles.upstream_rank or "upstream_rank"].rows(0, count)
         if roles.upstream_rank is None:  # with that role, each request had its ranks filled in, and a null one is meant
@@ -228,3 +230,8 @@ def _array(values: list[Any], kind: str | None, notation: Notation) -> pa.Array:
             return converters[kind](value)
 
     return pa.array(map(convert, values), _ARROW_TYPES[kind], from_pandas=True)
+
+
+def _logged_time(given: int | None, arrival: int) -> int:
+    """A fast clock must not put a page after its own events, which are never later than their arrival."""
+    return arrival if given is None or 0 < given - arrival < _FAST_CLOCK_MS else given

@@ -16,7 +16,8 @@ from pathlib import Path
 from slaterank.errors import SlaterankError
 from slaterank.features.saving import CODED_ITEMS, ITEMS, catalogue_files, catalogue_of_files
 from slaterank.io.arrays import Buffer
-from slaterank.io.atomic import locked_folder, replacing, write_bytes
+from slaterank.io.atomic import LOCK, locked_folder, replacing, write_bytes
+from slaterank.io.reading import Source
 from slaterank.io.storage import Place, size_and_time
 from slaterank.model.folder import check_digest, read_checked
 from slaterank.model.ranker import Ranker
@@ -45,7 +46,7 @@ class FileCache:
                     check_digest(file, digest.hexdigest(), checksum)
             return self._map(copy)
 
-    def use_catalogue(self, ranker: Ranker, items: Place, name: str) -> None:
+    def use_catalogue(self, ranker: Ranker, items: Source, name: str) -> None:
         """The first worker has it coded in a process of its own, which gives all that memory back when it ends."""
         paths = {file: self._folder / f"{name}-{file}" for file in (ITEMS, CODED_ITEMS)}
         with self._locked():
@@ -70,13 +71,13 @@ class FileCache:
         path.touch()
         for other in self._folder.iterdir():
             with suppress(FileNotFoundError):
-                if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
+                if other.name != LOCK and time.time() - other.stat().st_mtime > _KEPT_SECONDS:
                     other.unlink()
         with path.open("rb") as file:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def _code_catalogue(model: PortableRanker, items: Place, paths: dict[str, Path]) -> None:
+def _code_catalogue(model: PortableRanker, items: Source, paths: dict[str, Path]) -> None:
     use_catalogue(model.ranker, read_newer_catalogue(model.ranker, items))
     for file, data in catalogue_files(model.ranker.encoder).items():
         write_bytes(paths[file], data, durable=False)

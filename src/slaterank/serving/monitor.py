@@ -13,6 +13,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess, values
 from prometheus_client.core import GaugeMetricFamily
 
+from slaterank.features.encoder import DataIssues
 from slaterank.features.kinds.number import Number
 from slaterank.model.answer import Answer
 from slaterank.model.ranker import Ranker
@@ -81,7 +82,7 @@ class Monitor:
         for arm in lineup.shares:
             for metric in (self._arm_seconds, *self._by_arm.values()):
                 metric.labels(arm)
-        for arm, ranker in lineup.rankers.items():
+        for arm, ranker in lineup.scoring_rankers.items():
             self._meet_model(arm, ranker)
 
     def count_logged(self, log: str, result: str, rows: int) -> None:
@@ -106,7 +107,7 @@ class Monitor:
         for label in ranker.config.labels:
             self._predictions.labels(arm, label)
 
-    def count(self, arm: str, ranker: Ranker, answer: Answer, seconds: float) -> None:
+    def count(self, arm: str, ranker: Ranker, answer: Answer, issues: DataIssues, seconds: float) -> None:
         items = answer.items
         self._seconds.observe(seconds)
         self._labelled(self._arm_seconds, arm).observe(seconds)
@@ -123,7 +124,7 @@ class Monitor:
             for label in ranker.config.labels:
                 mean = sum(item[f"p_{label}"] for item in items) / len(items)
                 self._labelled(self._predictions, arm, label).observe(mean)
-        for (what, name), rows in answer.count_issues().items():
+        for (what, name), rows in issues.items():
             if rows and what in self._issues:
                 self._labelled(self._issues[what], name).inc(rows)
         for column in answer.missing_rule_columns:
@@ -141,13 +142,13 @@ class Monitor:
             self._generation += 1
             self._candidates.inc(0)  # the client opens its files anew when it sees the new identifier
 
-    def text(self, lineup: Lineup, backlogs: dict[str, int]) -> bytes:
+    def text(self, lineup: Lineup, backlogs: dict[str, int], refusals: int) -> bytes:
         """The gauges are this worker's. `backlogs` has each log's bytes that wait in its journal."""
         registry = self._registry
         if _SHARED_FOLDER in os.environ:
             self.restore_files()
             multiprocess.MultiProcessCollector(registry := CollectorRegistry())
-        gauges: Any = _Gauges(lineup, backlogs)
+        gauges: Any = _Gauges(lineup, backlogs, refusals)
         return generate_latest(registry) + generate_latest(gauges)
 
     def _identifier(self) -> str:
@@ -155,15 +156,16 @@ class Monitor:
 
 
 class _Gauges:
-    def __init__(self, lineup: Lineup, backlogs: dict[str, int]) -> None:
+    def __init__(self, lineup: Lineup, backlogs: dict[str, int], refusals: int) -> None:
         self._lineup = lineup
+        self._refusals = refusals
         self._backlogs = backlogs
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         info = GaugeMetricFamily("slaterank_model_info", "What each arm serves.", labels=["arm", "model", "policy"])
         age = GaugeMetricFamily("slaterank_model_age_seconds", "Since its folder was written.", labels=["arm"])
         skipped = GaugeMetricFamily("slaterank_policy_skipped", "Entries that its model cannot serve.", labels=["arm"])
-        for arm, ranker in self._lineup.rankers.items():
+        for arm, ranker in self._lineup.scoring_rankers.items():
             info.add_metric([arm, ranker.version, ranker.rule_book.version or ""], 1)
             age.add_metric([arm], time.time() - self._lineup.written_at[arm])
             skipped.add_metric([arm], len(ranker.rule_book.skipped))
@@ -172,6 +174,9 @@ class _Gauges:
             backlog.add_metric([name], size)
         unmatched = self._lineup.rule_watch.unmatched_count
         yield GaugeMetricFamily("slaterank_unmatched_rule_values", "That rules name, and nothing has had.", unmatched)
+        yield GaugeMetricFamily(
+            "slaterank_refusals", "Policies, configs and models that are not served.", self._refusals
+        )
         yield from (info, age, skipped, backlog)
 
 

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from slaterank.deployment.layout import Deployment
 from slaterank.errors import DataError, SlaterankError
 from slaterank.io.discovery import COMPRESSIONS, format_of, list_files
 from slaterank.io.storage import Place, locate, revision_of, size_and_time
@@ -25,6 +24,7 @@ from slaterank.serving.settings import Settings
 log = logging.getLogger(__name__)
 
 _SHRUNK = 0.75  # a catalogue that was rewritten in place, and has less than this share of its bytes, is half written
+_MODEL_POLL_SECONDS = 2  # in object storage
 _FIRST_RETRY_SECONDS = 5  # the wait doubles with each failure
 _LONGEST_RETRY_SECONDS = 300
 T = TypeVar("T")
@@ -34,96 +34,109 @@ FileState = tuple[Place, int, int, int]  # the file, its size, when it was writt
 class Followed(ABC):
     """Something on disk that is taken up again when it changes. Until that succeeds, the old one stays."""
 
-    def __init__(self) -> None:
-        self._last_seen: object = None
+    def __init__(self, place: Place, object_poll_seconds: float) -> None:
+        """Object storage charges for each request, so it is asked only every so many seconds."""
+        self._is_local = isinstance(place, Path)
+        self._poll_seconds = 0 if self._is_local else object_poll_seconds
+        self._next_poll = 0.0
+        self.refusal: str | None = None  # of what is there now, or of a part of it
         self._tried = self._last_seen = self._signature()
         self._retry_at = math.inf
         self._retry_seconds = _FIRST_RETRY_SECONDS
 
     def poll(self) -> str | None:
-        """Take up a change once it has stood still since the last poll. Gives `ok` or `failed` if there was one.
+        """Take up a change. Gives `ok` or `failed` if there was one.
 
-        A failure is tried again, since its cause may lie elsewhere, as in a full disk.
+        A local file may be half written, so it must have stood still since the last poll. A failure is tried again,
+        since its cause may lie elsewhere, as in a full disk.
         """
+        if time.monotonic() < self._next_poll:
+            return None
+        self._next_poll = time.monotonic() + self._poll_seconds
         before = self._last_seen
         self._last_seen = self._signature()
         is_new = self._last_seen != self._tried
-        if self._last_seen != before or not (is_new or time.monotonic() >= self._retry_at):
+        if (self._is_local and self._last_seen != before) or not (is_new or time.monotonic() >= self._retry_at):
             return None
         self._tried = self._last_seen
         self._retry_seconds = _FIRST_RETRY_SECONDS if is_new else min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
         try:
-            self._take_up()
+            self.refusal = self._take_up()
         except Exception as error:  # whatever is wrong with the new one, the old one must go on
-            log.warning(f"Still serving {self._describe()}, because the new one cannot be used: {error}")
+            self.refusal = f"Still serving {self._describe()}, because the new one cannot be used: {error}"
+        if self.refusal:
+            log.warning(self.refusal)
             self._retry_at = time.monotonic() + self._retry_seconds
             return "failed"
         self._retry_at = math.inf
         log.info(f"Now serving {self._describe()}.")
         return "ok"
 
+    def _start(self) -> None:
+        self.refusal = self._take_up()
+        if self.refusal:
+            log.warning(self.refusal)
+            self._retry_at = time.monotonic() + self._retry_seconds
+
     @abstractmethod
     def _signature(self) -> object: ...
 
     @abstractmethod
-    def _take_up(self) -> None: ...
+    def _take_up(self) -> str | None:
+        """Gives what it had to refuse, if it could take up the rest."""
 
     @abstractmethod
     def _describe(self) -> str: ...
 
 
 class FollowedFile(Followed, Generic[T]):
-    """A policy or a config."""
+    """A policy or a config. `load` gives its value, and what was refused."""
 
-    def __init__(self, file: Place, load: Callable[[Place], T]) -> None:
+    def __init__(self, file: Place, load: Callable[[], tuple[T, str | None]], object_poll_seconds: float) -> None:
         self._file = file
         self._load = load
-        super().__init__()
-        self._take_up()
+        super().__init__(file, object_poll_seconds)
+        self._start()
 
     def _signature(self) -> object:
         return revision_of(self._file)
 
-    def _take_up(self) -> None:
-        self.value = self._load(self._file)
+    def _take_up(self) -> str | None:
+        self.value, refusal = self._load()
+        return refusal
 
     def _describe(self) -> str:
         return f"by {self._file}"
 
 
 class FollowedModel(Followed):
-    """A model's folder, or whichever version is live in a deployment."""
+    """A model's folder."""
 
-    def __init__(self, model: str | Place, settings: Settings, version: str | None = None) -> None:
-        self._place = locate(model)
-        self._version = version
-        self._deployment = Deployment.find(model)
-        self._state_revision: object = None
+    def __init__(self, place: Place, settings: Settings) -> None:
+        self._place = place
         self._settings = settings
         self._items = locate(settings.items) if settings.items else None
         self._cache = FileCache(settings.cache) if settings.cache else None
         self._item_files: list[FileState] = []
-        super().__init__()
-        self._take_up()
+        super().__init__(place, _MODEL_POLL_SECONDS)
+        self._start()
 
-    def _take_up(self) -> None:
-        ranker = self._open()
-        self.written_at = size_and_time(locate_file(self._place, read_manifest(self._place), STATE))[1] / 1e9
-        self.ranker = ranker
+    def _take_up(self) -> str | None:
+        self._serve(self._open(self._place), self._place)
+        return None
 
     def _describe(self) -> str:
         return f"{self.ranker.version} from {self._place}"
 
-    def _open(self) -> Ranker:
-        """It answers one request before any user's, which both warms and proves it."""
-        settings = self._settings
-        ranker = open_ranker(self._place, threads=settings.threads, read_file=self._cache.read if self._cache else None)
-        ranker.version = self._version or ranker.version
+    def _open(self, folder: Place) -> Ranker:
+        return open_ranker(folder, threads=self._settings.threads, read_file=self._cache.read if self._cache else None)
+
+    def _serve(self, ranker: Ranker, folder: Place) -> None:
         if self._items:
             self._use_items(ranker, self._items)
-        items = [{ranker.config.columns.item: name} for name in "abc"]
-        answer_request(ranker, RankRequest(items=items), settings.beam, settings.shortlist or 0)
-        return ranker
+        build_trial_page(ranker, self._settings)
+        self.written_at = size_and_time(locate_file(folder, read_manifest(folder), STATE))[1] / 1e9
+        self.ranker = ranker
 
     def _use_items(self, ranker: Ranker, items: Place) -> None:
         """The ranker's version then covers the catalogue too, so an answer tells which one it used."""
@@ -164,15 +177,17 @@ class FollowedModel(Followed):
 
     def _signature(self) -> object:
         with suppress(SlaterankError, OSError):
-            self._find_live_version()
-            return self._version, signature(self._place), self._items and _file_states(self._items)
+            return self._model_signature(), self._items and _file_states(self._items)
         return None
 
-    def _find_live_version(self) -> None:
-        if self._deployment and (revision := revision_of(self._deployment.state_file)) != self._state_revision:
-            self._version = self._deployment.state().live
-            self._place = self._deployment.models / self._version
-            self._state_revision = revision
+    def _model_signature(self) -> object:
+        return signature(self._place)
+
+
+def build_trial_page(ranker: Ranker, settings: Settings) -> None:
+    """Before any user's, which both warms and proves it."""
+    items = [{ranker.config.columns.item: name} for name in "abc"]
+    answer_request(ranker, RankRequest(items=items), settings.beam, settings.shortlist or 0)
 
 
 def _file_states(source: Place) -> list[FileState]:

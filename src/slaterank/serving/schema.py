@@ -5,7 +5,6 @@ import json
 from typing import Any
 
 from slaterank import limits
-from slaterank.config.policy import UPSTREAM
 from slaterank.config.rules import Rule
 from slaterank.features.kinds.category import ID_SCHEMA
 from slaterank.model.ranker import Ranker
@@ -35,7 +34,6 @@ def describe(service: Service) -> Json:
     backend = ranker.scorer.backend.name
     book = ranker.rule_book
     listed = encoder.catalogue.keys if encoder.catalogue else {}
-    versions = {name: ranker.version for name, ranker in lineup.rankers.items()}
     return {
         "model": ranker.version,
         "backend": backend,
@@ -51,13 +49,11 @@ def describe(service: Service) -> Json:
             for name, spec in members.items()
         },
         "rank": config.rank.model_dump(),
-        "competition": ranker.competition,
-        "exclusivity": ranker.exclusivity,
+        "competition": ranker.charge_rule.competition,
+        "exclusivity": ranker.charge_rule.exclusivity,
         "policy": {"version": book.version, "skipped": book.skipped} if book.policy else None,
         "mismatched_rules": lineup.rule_watch.sentences(),
-        "arms": {
-            name: {"model": versions.get(name, UPSTREAM), "share": share} for name, share in lineup.shares.items()
-        },
+        "arms": {name: {"model": lineup.version_of(name), "share": share} for name, share in lineup.shares.items()},
         "explore": lineup.explore,
         "shortlist": ranker.record.shortlist if service.settings.shortlist is None else service.settings.shortlist,
         "limits": {

@@ -22,6 +22,7 @@ from slaterank.logs.tables.guests import RequestGuests
 from slaterank.model.answer import Answer, Exploration, PageRequest
 from slaterank.model.ranker import Ranker
 from slaterank.model.request import RankRequest, RequestItems, parse_request
+from slaterank.serving.heartbeat import HeartbeatWriter
 from slaterank.serving.lineup import Lineup, LineupKeeper
 from slaterank.serving.log_rows import ServedPage
 from slaterank.serving.logs import Logs
@@ -39,9 +40,14 @@ _MODEL_POLL_SECONDS = 0.5
 _POLICY_POLL_SECONDS = 0.25
 _ITEMS_POLL_SECONDS = 0.1
 _FIRST_COPY_SECONDS = 10  # that a start waits for its copy of the store's items. The rest follows while it serves
+_BEAT_SECONDS = 1
 _EXPIRY_SECONDS = 60
 _RULE_VALUES_SECONDS = 1
 _WATCHED_REQUESTS = 200  # whose items are all searched for rules' values. After them, one request in ten is
+
+
+class _BadStoredValue(Exception):
+    """A request may have failed on a value of the store's, and not on one of the caller's."""
 
 
 class Reply(NamedTuple):
@@ -64,6 +70,7 @@ class Service:
         self._guests = RequestGuests()
         self.stored = self._open_store(settings.store) if settings.store else None
         self._keeper = LineupKeeper(settings, self._meet)
+        self._heartbeat = HeartbeatWriter(settings.deployment) if settings.deployment else None
         self.logs = Logs(settings, lambda: self.lineup, self.monitor.count_logged)
 
     @property
@@ -74,8 +81,13 @@ class Service:
     def main(self) -> Ranker:
         return self.lineup.main
 
+    @property
+    def refusals(self) -> list[str]:
+        return self._keeper.refusals
+
     def start(self) -> None:
         monitor = self.monitor
+        self._repeat(_BEAT_SECONDS, self.beat)
         self._repeat(_MODEL_POLL_SECONDS, lambda: count_each(monitor.reloads, self._keeper.follow_models()))
         self._repeat(_POLICY_POLL_SECONDS, lambda: count_each(monitor.policy_reloads, self._keeper.follow_policy()))
         self._repeat(_MODEL_POLL_SECONDS, monitor.restore_files)
@@ -91,18 +103,25 @@ class Service:
         self._stop.set()
         for journal in self.logs.journals.values():
             journal.flush()
+        if self._heartbeat:
+            self._heartbeat.stop()
+
+    def beat(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.beat(self.main, self.refusals, bool(self.stored and self.stored.is_down))
 
     def reply(self, body: bytes) -> Reply:
         try:
             return self._reply(body, checks_store=False)
-        except DataError:
-            if not self.stored:
-                raise
-        return self._reply(body, checks_store=True)  # the bad value may be the store's, and not the caller's
+        except _BadStoredValue:
+            return self._reply(body, checks_store=True)
 
     def record(self, reply: Reply, seconds: float) -> None:
         """Only a page that was really answered is counted and logged."""
-        self.monitor.count(reply.page.arm, reply.ranker, reply.answer, seconds)
+        issues = reply.answer.count_issues()
+        self.monitor.count(reply.page.arm, reply.ranker, reply.answer, issues, seconds)
+        if self._heartbeat:
+            self._heartbeat.count_page(0 if reply.page.model == UPSTREAM else reply.answer.candidate_count, issues)
         self.logs.add_page(reply.page, reply.answer, reply.listed, reply.request_bytes)
         self._requests += 1
         is_watched = self._requests <= _WATCHED_REQUESTS or self._requests % 10 == 0
@@ -115,6 +134,8 @@ class Service:
         """They are logged first, so that an outage of the store loses no order. A retry counts once."""
         count, events, rows = parse_events(body, self.lineup)
         self.logs.add_events(rows)
+        if self._heartbeat:
+            self._heartbeat.count_events(count)
         if self.stored and events:
             self.stored.store.add_events(events)
         return count
@@ -152,20 +173,27 @@ class Service:
         visitor = _shopper(request, roles.visitor) if roles.visitor else None
         names_arm = isinstance(request.arm, str) and request.arm in lineup.shares
         arm = request.arm if names_arm else lineup.arm_of(visitor or user or page_id)
-        ranker = lineup.rankers.get(arm, lineup.main)
-        version = ranker.version if arm in lineup.rankers else UPSTREAM
+        ranker = lineup.rankers[arm]
+        version = lineup.version_of(arm)
 
         listed = RequestItems.of(request, ranker.config.columns.item)
-        found = self._look_up(lineup, ranker, request, listed, user, now, checks_store)
+        found = self._look_up(lineup, ranker, request, listed, user, now)
+        if found and checks_store:
+            found = self._readable(found, ranker, request)
         added = complete(context, listed.fields, found, lineup.spellings) if found else set()
         chance = 0 if request.explore is False else lineup.explore
         exploration = Exploration(self._rng, self.settings.explore_top) if self._rng.random() < chance else None
-        page_request = PageRequest(ranker, request, listed, found.past_items if found else None)
-        if version == UPSTREAM:
-            answer = page_request.answer_in_request_order(exploration)
-        else:
-            shortlist = ranker.record.shortlist if self.settings.shortlist is None else self.settings.shortlist
-            answer = page_request.answer(self.settings.beam, shortlist, exploration)
+        try:
+            page_request = PageRequest(ranker, request, listed, found.past_items if found else None)
+            if version == UPSTREAM:
+                answer = page_request.answer_in_request_order(exploration)
+            else:
+                shortlist = ranker.record.shortlist if self.settings.shortlist is None else self.settings.shortlist
+                answer = page_request.answer(self.settings.beam, shortlist, exploration)
+        except DataError:
+            if found and not checks_store and self._readable(found, ranker, request) != found:
+                raise _BadStoredValue from None
+            raise
 
         ignored = set(answer.ignored) - added - {roles.visitor, roles.product}
         if request.arm is not None and not names_arm:
@@ -206,16 +234,16 @@ class Service:
         listed: RequestItems,
         user: str | None,
         now: int,
-        checks_store: bool,
     ) -> Found | None:
         if not self.stored:
             return None
         context = request.context or {}
         (given_time,) = milliseconds([context.get(lineup.config.columns.time or "time")], ranker.notation)
         # An event of this very millisecond came before the request, unless the caller says when that was.
-        found = self.stored.look_up(ranker, lineup.histories, listed.ids, context, user, given_time or now + 1)
-        if not checks_store:
-            return found
+        return self.stored.look_up(ranker, lineup.histories, listed.ids, context, user, given_time or now + 1)
+
+    def _readable(self, found: Found, ranker: Ranker, request: RankRequest) -> Found:
+        assert self.stored
         book = ranker.rule_book.with_request(request.rules, None)
         parsers = [*ranker.encoder.parsers, *book.columns_of(book.rules), *map(book.column, book.when_columns)]
         return self.stored.readable(found, parsers, ranker.notation)
@@ -229,7 +257,7 @@ class Service:
             self._temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             folder = Path(self._temporary.name)
         name = hashlib.sha256(store.name.encode()).hexdigest()[:16]
-        stored = StoredValues(store, folder / f"items-{name}.db")
+        stored = StoredValues(store, folder / f"items-{name}-2.db")
         stored.follow(_FIRST_COPY_SECONDS)
         return stored
 

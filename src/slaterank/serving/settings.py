@@ -40,8 +40,12 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.deployment = deployment = Deployment.find(self.model)
+        if deployment and (self.arms or self.explore is not None):
+            raise ConfigError(
+                "A deployment's read-out trusts its policy, so it takes no --arm and no --explore. Write `arms` and"
+                f" `explore` in {deployment.policy_file}."
+            )
         if deployment:
-            self.policy = self.policy or deployment.policy_file
             self.log = self.log or deployment.served
             self.event_log = self.event_log or deployment.events
             self.store = self.store or deployment.store(deployment.state())

@@ -48,12 +48,19 @@ class StoredValues:
         self._forgotten: list[str] = []  # that the requests' thread has yet to drop from `_users`
         self._is_checked = False
         self._searched: tuple[RuleWatch | None, int] = None, 0
-        self._failed_at: float | None = None
+        self._failed_at: float | None = None  # of a request's read
+        self._is_unreachable = False
         self._unreadable: set[str] = set()
         try:
             self._check()
+            for caution in store.cautions():
+                log.warning(caution)
         except StoreUnavailable as error:  # a worker that restarts during an outage must still serve
             log.warning(f"{error} The server starts without it.")
+
+    @property
+    def is_down(self) -> bool:
+        return self._is_unreachable
 
     def look_up(
         self, ranker: Ranker, histories: dict[str, str], ids: list[str], sent: Fields, user: str | None, now: int
@@ -105,10 +112,15 @@ class StoredValues:
     def follow(self, seconds: float) -> None:
         """Bring this machine's copy of the items up to date, for so long at most."""
         end = time.monotonic() + seconds
-        with suppress(StoreUnavailable, sqlite3.OperationalError):  # the latter, while another worker is at it
+        try:
             self._check()
             while self._view.follow() and time.monotonic() < end:
                 pass
+            self._is_unreachable = False
+        except StoreUnavailable:
+            self._is_unreachable = True
+        except (sqlite3.OperationalError, OSError):  # another worker is at it, or the disk is full
+            pass
 
     def show_values(self, watch: RuleWatch, item_column: str) -> None:
         """Search some more of the stored items for the rules' values that nothing has had so far."""

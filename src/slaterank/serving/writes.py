@@ -34,7 +34,6 @@ _MAY_HAVE_A_ROLE = re.compile(r"id$|key|code|sku|item|product|user|page|time|dat
 _NAMES_MONEY = re.compile(
     r"(\w+_)?(amount|paid|price|revenue|value|total|gmv|margin|profit|discount|tax|subtotal)(_\w+)?"
 )
-_CLOCK_SLACK_MS = 300_000  # an event is not later than its arrival, so a clock that is faster than this is wrong
 
 
 def parse_changes(body: bytes, kind: Kind, lineup: Lineup) -> list[Change]:
@@ -86,7 +85,7 @@ def parse_events(body: bytes, lineup: Lineup) -> tuple[int, list[Event], list[Fi
             if typed["time"] is None and (typed["order_id"] or "").startswith(MADE_UP_ORDER):
                 typed["order_id"] += f" {now}"  # or the same basket on another day would be a repeat
             time = now if typed["time"] is None else round(typed["time"] * 1000 * clock.DAY_SECONDS)
-            typed["time"] = now if time > now + _CLOCK_SLACK_MS else time
+            typed["time"] = min(time, now)  # a phone's clock may be fast, and no event is later than its arrival
             if typed["status"] == SALE and typed["user"] and typed["item"]:
                 events.append(Event(label, typed["user"], typed["item"], typed["time"]))
             row = {

@@ -10,11 +10,12 @@ from typing import Literal
 import numpy as np
 
 from slaterank.simulation.shoppers import Actions, Shoppers, Visits, sigmoid
-from slaterank.simulation.world import CATEGORIES_PER_DEPARTMENT, World
+from slaterank.simulation.world import CATEGORIES_PER_DEPARTMENT, DEAR_CATEGORY, World
 
 _BOREDOM = 0.55  # the factor on clicks, once two of the items just above share the offer's category
 _BOREDOM_SLOTS = 3
 _COMPLEMENT_LOGIT = 1.2
+_DEAR_LOGIT = -2.5
 _CASCADE_PATIENCE = 0.92  # the share of those who have not bought that go on to the next slot
 
 
@@ -82,6 +83,8 @@ class ScenarioShoppers(Shoppers):
             + 0.5 * world.free_shipping[item] * ~is_dear
             - 0.5 * is_dear
         )
+        if world.preset == "wide-prices":
+            self.intent += _DEAR_LOGIT * (self._category == DEAR_CATEGORY)
 
     def live_scores(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """A good ranker: it knows the true rates but for some noise. It underrates the price, and ignores context."""

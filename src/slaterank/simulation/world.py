@@ -69,6 +69,8 @@ SIZES: dict[Preset, Size] = {
     "forced-choice": Size(10, 10),
     "marketplace": Size(12, 48),
 }
+DEAR_CATEGORY = 0  # in `wide-prices` it costs so many times its department's price, and is seldom ordered
+_DEAR_FACTOR = 50
 _FEW_BRANDS = 4  # per department, in the shop whose shoppers tire of them
 
 
@@ -84,6 +86,7 @@ class World:
         self.category_phase = rng.uniform(0, 2 * np.pi, categories)
         if preset == "wide-prices":  # each department has a scale of its own, from about 8 to about 1,200
             self.category_price += np.repeat(np.linspace(-1.1, 3.9, len(DEPARTMENTS)), CATEGORIES_PER_DEPARTMENT)
+            self.category_price[DEAR_CATEGORY] += np.log(_DEAR_FACTOR)
         self.shop_service = rng.normal(size=SHOPS)
         self.shop_size = rng.lognormal(8, 1.5, SHOPS)
         self.country_clicks, self.country_orders = rng.normal(0, 0.15, (2, len(COUNTRIES)))

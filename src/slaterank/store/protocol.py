@@ -48,6 +48,9 @@ class Store(Protocol):
     def check(self) -> None:
         """Create it if it is new, bring an earlier layout up to date, and refuse one that is not ours."""
 
+    def cautions(self) -> list[str]:
+        """What a server's operator should know of how it is set up."""
+
     def read(self, user: str | None, lengths: Mapping[str, int], before: int) -> Stored:
         """In one round trip. A history is the user's latest distinct events that are strictly `before` that time.
 
@@ -58,6 +61,9 @@ class Store(Protocol):
 
     def changes(self, after: int) -> tuple[Mark, list[ChangedItem]]:
         """The next batch of the items that have changed since that number, in order."""
+
+    def last_surviving(self, number: int) -> int | None:
+        """If the store has lost that change, as by a restart from a snapshot: the number of the last before it."""
 
     def write(self, kind: Kind, changes: Sequence[Change]) -> None: ...
 

@@ -1,12 +1,13 @@
 """A store in Redis, which several machines share.
 
 An item or a user is one string: a JSON object with a field on each line, which a script can change without decoding any
-value. A history is a sorted set, scored by time. The sorted set `changes` has the number of each item's last change.
+value. A history is a sorted set, scored by time. The sorted set `changes` has the number of each item's last change,
+and `writes` has the first and the last number of each of the latest writes, by which a lost one is known.
 """
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -33,6 +34,7 @@ from slaterank.store.protocol import (
 
 _READ_SECONDS = 0.05
 _WRITE_SECONDS = 5
+_KEPT_WRITES = 100_000
 _PREFIX = "slaterank:"
 _MARK = (f"{_PREFIX}mark", *Mark._fields)
 
@@ -49,11 +51,17 @@ local function number_changes(ids, epoch)
     redis.call('HSETNX', prefix .. 'mark', 'epoch', epoch)
     local now = redis.call('TIME')
     local number = math.max(redis.call('HGET', prefix .. 'mark', 'number') or 0, now[1] * 1000000 + now[2])
+    local first = string.format('%.0f', number + 1)
+    if redis.call('EXISTS', prefix .. 'writes') == 0 then
+        redis.call('ZADD', prefix .. 'writes', redis.call('HGET', prefix .. 'mark', 'number') or 0, 0)
+    end
     for _, id in ipairs(ids) do
         number = number + 1
         redis.call('ZADD', prefix .. 'changes', string.format('%.0f', number), id)
     end
     redis.call('HSET', prefix .. 'mark', 'number', string.format('%.0f', number))
+    redis.call('ZADD', prefix .. 'writes', string.format('%.0f', number), first)
+    redis.call('ZREMRANGEBYRANK', prefix .. 'writes', 0, -{_KEPT_WRITES} - 1)
 end
 """
 _WRITE = (
@@ -125,11 +133,17 @@ class RedisStore:
                     f"The store {self.name} refuses the password. Put the whole URL in SLATERANK_STORE."
                 ) from None
             check_layout(self.name, layout)
+            self._check_setup()
             if layout < LAYOUT:  # one of the first that came back empty has no such key, and may have items
                 items = self._writer.scan_iter(f"{_PREFIX}items:*", count=1_000)
                 for part in _in_parts([key.removeprefix(f"{_PREFIX}items:".encode())] for key in items):
                     self._run(_NUMBER, uuid.uuid4().hex, *part)
                 self._writer.set(f"{_PREFIX}layout", LAYOUT)
+
+    def cautions(self) -> list[str]:
+        if self._info("persistence").get("aof_enabled", 1):
+            return []
+        return [f"The store {self.name} runs without `appendonly yes`, so a restart loses its latest writes."]
 
     def read(self, user: str | None, lengths: Mapping[str, int], before: int) -> Stored:
         pipeline = self._reader.pipeline(transaction=False)
@@ -156,6 +170,18 @@ class RedisStore:
         return _mark(*mark), [
             ChangedItem(item.decode(), int(float(number)), fields) for item, number, fields in changed
         ]
+
+    def last_surviving(self, number: int) -> int | None:
+        pipeline = self._reader.pipeline(transaction=False)
+        pipeline.hget(_MARK[0], "number")
+        pipeline.zrangebyscore(f"{_PREFIX}writes", number, "+inf", start=0, num=1)
+        pipeline.zrevrangebyscore(f"{_PREFIX}writes", f"({number}", "-inf", start=0, num=1, withscores=True)
+        with self._errors():
+            latest, next_write, earlier_write = pipeline.execute()
+        if int(latest or 0) < number:
+            return int(latest or 0)
+        lies_in_a_gap = next_write and earlier_write and int(next_write[0]) > number
+        return int(earlier_write[0][1]) if lies_in_a_gap else None
 
     def write(self, kind: Kind, changes: Sequence[Change]) -> None:
         # Indented JSON would put a list's entries on lines of their own, so the fields are joined by hand.
@@ -188,10 +214,35 @@ class RedisStore:
         with self._errors():
             try:
                 return self._writer.eval(script, 0, *arguments)
-            except redis.ReadOnlyError:  # after a failover, the address leads to another server
-                for client in (self._reader, self._writer):
-                    client.connection_pool.disconnect(inuse_connections=False)
-                return self._writer.eval(script, 0, *arguments)
+            except redis.ResponseError as error:  # a script on Redis 6 says so only in its text
+                if not isinstance(error, redis.ReadOnlyError) and "READONLY" not in str(error):
+                    raise
+            for client in (self._reader, self._writer):  # after a failover, the address leads to another server
+                client.connection_pool.disconnect(inuse_connections=False)
+            return self._writer.eval(script, 0, *arguments)
+
+    def _check_setup(self) -> None:
+        try:
+            self._writer.eval(_CHANGES, 0, "+inf", *_MARK)
+        except redis.ResponseError as error:
+            if str(error).startswith(("BUSY", "LOADING", "MASTERDOWN")):
+                raise
+            raise ConfigError(
+                f"The store {self.name} refuses slaterank's scripts: {error}. Use a Redis or Valkey with one primary,"
+                " and neither a cluster nor a serverless cache."
+            ) from None
+        eviction = str(self._info("memory").get("maxmemory_policy"))
+        if eviction.startswith("allkeys"):
+            raise ConfigError(
+                f"The store {self.name} has maxmemory-policy {eviction}, and could evict a recalled item."
+                " Set noeviction, or volatile-lru, which evicts only users."
+            )
+
+    def _info(self, section: str) -> dict[str, Any]:
+        """Empty where the service hides it."""
+        with self._errors(), suppress(redis.ResponseError):
+            return dict(self._writer.info(section))
+        return {}
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

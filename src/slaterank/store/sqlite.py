@@ -95,6 +95,14 @@ class SqliteStore:
                     break
             return self._mark(database), changed
 
+    def last_surviving(self, number: int) -> int | None:
+        with self._transaction(writes=False) as database:
+            latest = self._mark(database).number
+        return latest if latest < number else None
+
+    def cautions(self) -> list[str]:
+        return []
+
     def write(self, kind: Kind, changes: Sequence[Change]) -> None:
         patches = [(name, to_json(fields).decode()) for name, fields in changes]
         with self._transaction(writes=True) as database:

@@ -3,26 +3,30 @@
 import logging
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
-from slaterank.decoding.pair_effects import PairEffects
-from slaterank.decoding.scorer import Scorer
+from slaterank.corrections import Corrections
+from slaterank.corrections.context_sums import Predicted
+from slaterank.corrections.fading import EarlierSums, weight_after
+from slaterank.corrections.rank_prior import estimate_prior
+from slaterank.corrections.scored_log import ScoredLog, ScoredRows
+from slaterank.decoding.scorer import RowFactors, Scorer
+from slaterank.evaluation.context import InContext
+from slaterank.evaluation.verdicts import charge_sentence, competition_sentence
 from slaterank.features.encoder import Encoder
+from slaterank.features.layout import Examples, Inputs
 from slaterank.io.arrays import Arrays
+from slaterank.logs.pages import Pages
 from slaterank.model.parts import TrainingState
 from slaterank.model.ranker import Ranker
-from slaterank.preparation.shards import Chunk, Examples
-from slaterank.training.competition import ShuffleCollector, measure_exclusivity, report_competition
+from slaterank.preparation.prepared import Prepared
+from slaterank.preparation.shards import Chunk
 from slaterank.training.loop import Trainer
-from slaterank.training.pair_effects import fit_pair_effects
-from slaterank.training.price_evidence import PriceCollector
 from slaterank.training.product_strength import set_product_strength
-from slaterank.training.rank_prior import estimate_prior, fit_tail_slope, slope_of_top_ranks
 from slaterank.training.record import complete_record
-from slaterank.training.residuals import ScoredRows
-from slaterank.training.revenue import fit_orders, has_enough_orders, orders_of
 from slaterank.training.scaling import does_without_rates
 from slaterank.training.validation import in_batches, measure
 
@@ -39,73 +43,107 @@ def finish(trainer: Trainer, start: Ranker | None, running_sums: Arrays) -> Rank
     network = trainer.network
     data = trainer.data
     scorer = trainer.scorer(network)
-    bias = scorer.position_bias
     chunks = data.train_chunks()
     sample = data.reader.examples(_spread(chunks, min(_SAMPLE_CHUNKS, len(chunks) // 16 + 4)))
-    earlier = start.training.running_sums if start and start.training and not data.manifest.replays else {}
+    earlier = _earlier_sums(data, start)
 
-    running_sums = running_sums | set_product_strength(trainer, scorer, earlier)
+    running_sums = running_sums | set_product_strength(trainer, scorer, earlier.arrays)
     if network.layout.optional_rates and not (start and start.encoder.statistics.decided_features):
         _decide_on_rates(trainer, scorer, start)
     encoder = _with_priors(trainer, sample, start)
+    corrections, sums = _fit_corrections(trainer, scorer, _scored_log(trainer, scorer, encoder, sample), earlier)
 
-    fits_tail = network.extrapolation and encoder.statistics.rank_prior
-    fits_pairs = network.layout.above_keys and not encoder.statistics.order_leaks
-    pair_effects = PairEffects()
-    if fits_tail or fits_pairs or encoder.config.money:
-        rows = _scored_rows(trainer, scorer, chunks)
-    if network.extrapolation and fits_tail:
-        learned = network.extrapolation.slope.detach()
-        of_top_ranks = slope_of_top_ranks(encoder, sample, lambda inputs: scorer.backend.encode(inputs).pointwise)
-        slope, sums = fit_tail_slope(encoder, bias, rows, learned.cpu().numpy(), of_top_ranks, earlier, data.decay)
-        learned.copy_(torch.from_numpy(slope))
-        running_sums = running_sums | sums
-    if fits_pairs:
-        pair_effects, sums = fit_pair_effects(network.layout, bias, rows, earlier, data.decay)
-        running_sums = running_sums | sums
-
-    scorer.pair_effects = pair_effects
     kept_rows = np.random.default_rng(0).permutation(len(sample.weights))[:_KEPT_ROWS]
-    training = TrainingState(
-        _arrays(network.state_dict()), _arrays(trainer.optimiser.state), running_sums, data.seen_after_training()
-    )
+    weights, optimiser_state = _arrays(network.state_dict()), _arrays(trainer.optimiser.state)
+    training = TrainingState(weights, optimiser_state, running_sums | sums, data.seen_after_training())
     record = complete_record(trainer, scorer, sample)
-    if encoder.config.money:
-        record.exclusivity, sums = measure_exclusivity(scorer, rows, earlier)
-        training.running_sums |= sums
-    ranker = Ranker(encoder, record, bias, pair_effects, sample.inputs.take(kept_rows), training)
-    training.running_sums |= _fit_on_logged_pages(ranker, trainer, scorer, start, earlier)
+    record.competition = {label: measured.estimate for label, measured in corrections.competition.measured.items()}
+    ranker = Ranker(encoder, record, corrections, sample.inputs.take(kept_rows), training)
     if log.isEnabledFor(logging.INFO) and not trainer.processes.rank:
-        report_competition(ranker, data)
+        _report_competition(ranker, data)
     return ranker
 
 
-def _fit_on_logged_pages(
-    ranker: Ranker, trainer: Trainer, scorer: Scorer, start: Ranker | None, earlier: Arrays
-) -> Arrays:
-    """Give `ranker` its competition, price evidence and revenue factors, in one pass. Returns their running sums."""
-    encoder = trainer.data.encoder
-    config = encoder.config
-    processes = trainer.processes
-    knows_theta = len(scorer.position_bias.examination) > 1 and not trainer.position_plan.is_assumed
-    shuffles = ShuffleCollector(scorer, encoder.statistics, knows_theta)
-    prices = PriceCollector()
-    orders: list[Arrays] = []
-    shard_count = _LATEST_SHARDS // processes.size if config.money or shuffles.can_measure else 0
-    for pages, examples in islice(trainer.data.latest_shards(processes.share), shard_count):
-        shuffles.add(pages, examples)
-        is_order = examples.positives[:, encoder.layout.targets.last] & (examples.weights > 0)
-        prices.add(encoder.money(pages), pages.lengths, is_order)
-        if config.columns.revenue and not has_enough_orders(orders):
-            orders.append(orders_of(encoder, pages, examples.inputs))
+def _earlier_sums(data: Prepared, start: Ranker | None) -> EarlierSums:
+    """Where seen pages are replayed, the earlier sums would count them twice."""
+    if not (start and start.training):
+        return EarlierSums()
+    first, last = start.encoder.statistics.last_day, data.encoder.statistics.last_day
+    days = None if first is None or last is None or not data.encoder.config.columns.time else last - first
+    stored = start.corrections.to_arrays()
+    sums = {} if data.manifest.replays else start.training.running_sums
+    return EarlierSums(sums, weight_after(days), lambda file: stored.get(file, {}))
 
-    ranker.record.competition, sums = shuffles.fit(processes, earlier)
-    ranker.price_evidence, price_sums = prices.fit(processes, start.price_evidence if start else {}, earlier)
-    if config.columns.revenue:
-        everyones = [part for of_process in processes.all_gather(orders) for part in of_process]
-        ranker.revenue, revenue_sums = fit_orders(encoder.layout, everyones, earlier)
-        sums |= revenue_sums
-    return sums | price_sums
+
+def _fit_corrections(
+    trainer: Trainer, scorer: Scorer, scored: ScoredLog, earlier: EarlierSums
+) -> tuple[Corrections, Arrays]:
+    """First those that change the logits. The others then share one pass over the logged pages."""
+    corrections = Corrections()
+    sums: Arrays = {}
+    gathered: dict[str, Any] = {name: None for name, default in corrections if default.reads_logged_pages}
+
+    def fit(names: list[str]) -> None:
+        for name in names:
+            of_processes = trainer.processes.all_gather(gathered.get(name))
+            fitted, its_sums = getattr(corrections, name).fit(scored, of_processes, earlier)
+            setattr(corrections, name, fitted)
+            sums.update(its_sums)
+
+    fit([name for name, _ in corrections if name not in gathered])
+    scorer.pair_effects = corrections.pair_effects
+    if trainer.network.extrapolation and corrections.tail_slope.slope is not None:
+        trainer.network.extrapolation.slope.detach().copy_(torch.from_numpy(corrections.tail_slope.slope))
+
+    config = scored.encoder.config
+    shard_count = _LATEST_SHARDS // trainer.processes.size if config.money or config.columns.shuffled else 0
+    for pages, examples in islice(trainer.data.latest_shards(trainer.processes.share), shard_count):
+        for name, so_far in gathered.items():
+            gathered[name] = getattr(corrections, name).gather(so_far, pages, examples, scored)
+    fit(list(gathered))
+    return corrections, sums
+
+
+def _scored_log(trainer: Trainer, scorer: Scorer, encoder: Encoder, sample: Examples) -> ScoredLog:
+    layout = scorer.layout
+    chunks = trainer.processes.share(_spread(trainer.data.train_chunks(), _SCORED_CHUNKS))
+    parts = []
+    for batch in in_batches(trainer.data.reader, chunks):
+        logits = scorer.shown_logits(batch.inputs, batch.lengths)
+        probabilities = scorer.probabilities(logits, batch.slots, RowFactors(layout.surfaces(batch.inputs)))
+        parts.append((*ScoredRows.of(layout, batch, logits, scorer.position_bias), probabilities))
+    everyones = [part for of_process in trainer.processes.all_gather(parts) for part in of_process]
+    *rows, probabilities = map(np.concatenate, zip(*everyones, strict=True))
+
+    def in_context(inputs: Inputs, pages: Pages) -> Predicted:
+        logits, pointwise = scorer.shown_and_pointwise_logits(inputs, pages.lengths)
+        return InContext(scorer, inputs, pages, logits, pointwise).predicted(encoder.config)
+
+    extrapolation = trainer.network.extrapolation
+    return ScoredLog(
+        encoder=encoder,
+        rows=ScoredRows(*rows),
+        probabilities=probabilities,
+        sample=sample,
+        position_bias=scorer.position_bias,
+        is_position_bias_assumed=trainer.position_plan.is_assumed,
+        tail_slope=extrapolation.slope.detach().cpu().numpy() if extrapolation else None,
+        pointwise_logits=lambda inputs: scorer.backend.encode(inputs).pointwise,
+        in_context=in_context,
+    )
+
+
+def _report_competition(ranker: Ranker, data: Prepared) -> None:
+    last = ranker.config.labels[-1]
+    if measured := ranker.corrections.competition.measured.get(last):
+        sample, _ = next(data.latest_shards(lambda shards: shards))
+        sentences = [competition_sentence(last, measured), charge_sentence(ranker, sample, measured.estimate[0])]
+        log.info(" ".join(filter(None, sentences)))
+    if exclusivity := ranker.charge_rule.exclusivity:
+        log.info(
+            f"A page has two of '{last}' only {1 - exclusivity:.0%} as often as independent items would give."
+            " So items are charged for the sales that they take from each other. `rank.competition: 0` turns that off."
+        )
 
 
 def _with_priors(trainer: Trainer, sample: Examples, start: Ranker | None) -> Encoder:
@@ -142,10 +180,3 @@ def _spread(chunks: Sequence[Chunk], count: int) -> Sequence[Chunk]:
 
 def _arrays(tensors: dict[str, torch.Tensor]) -> Arrays:
     return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-
-
-def _scored_rows(trainer: Trainer, scorer: Scorer, chunks: Sequence[Chunk]) -> ScoredRows:
-    batches = in_batches(trainer.data.reader, trainer.processes.share(_spread(chunks, _SCORED_CHUNKS)))
-    parts = [ScoredRows.of(scorer.layout, batch, scorer.shown_logits(batch.inputs, batch.lengths)) for batch in batches]
-    everyone = [part for own_parts in trainer.processes.all_gather(parts) for part in own_parts]
-    return ScoredRows(*map(np.concatenate, zip(*everyone, strict=True)))

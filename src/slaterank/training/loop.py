@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slaterank.decoding.pair_effects import PairEffects
-from slaterank.decoding.scorer import PositionBias, Scorer
+from slaterank.corrections.pair_effects import PairEffects
+from slaterank.corrections.position_bias import PositionBias, plan_with_surfaces
+from slaterank.decoding.scorer import Scorer
 from slaterank.decoding.torch_backend import TorchBackend
 from slaterank.errors import Interrupted, TrainingError
 from slaterank.io.progress import track
@@ -24,7 +25,6 @@ from slaterank.training.batches import Batches, Step
 from slaterank.training.checkpoint import Checkpoint, Progress, save_checkpoint, stop_requests
 from slaterank.training.loss import BatchLoss
 from slaterank.training.optimiser import Optimiser
-from slaterank.training.position_bias import plan_position_bias
 from slaterank.training.processes import ProcessGroup
 from slaterank.training.tracking import Tracker
 from slaterank.training.validation import Quality, measure
@@ -48,7 +48,7 @@ class Trainer:
         self.batches = Batches(data, processes)
         self.optimiser = Optimiser(network, min(_LONGEST_AVERAGE, self.batches.per_pass))
         self.progress = Progress(record=Record(run=run), residual=self.config.model.residual)
-        self.position_plan = plan_position_bias(self.config, data.encoder.statistics)
+        self.position_plan = plan_with_surfaces(data.encoder)
         self.checkpoint_place: Place | None = None
         self.tracker = Tracker()
         self._best_weights: dict[str, Tensor] = {}
@@ -158,7 +158,7 @@ class Trainer:
     def scorer(self, network: Network) -> Scorer:
         slots = torch.arange(network.layout.slots, device=self.processes.device)
         logits = network.position(slots).double().cpu().numpy() * self.position_plan.is_learned[:, None]
-        bias = PositionBias(logits, self.position_plan.examination)
+        bias = PositionBias(logits, self.position_plan.examination, self.position_plan.by_surface)
         return Scorer(TorchBackend(network), network.layout, bias, PairEffects())
 
     def _train_round(self, stop: threading.Event) -> None:

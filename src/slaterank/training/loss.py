@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from slaterank.corrections.position_bias import PositionPlan
 from slaterank.decoding.backend import STACK_ROWS, stacks
-from slaterank.features.layout import Layout
+from slaterank.features.layout import Examples, Layout
 from slaterank.logs.labels import Targets
 from slaterank.nn.inputs import DeviceInputs, to_device, with_local_ids
 from slaterank.nn.network import ItemStates, Network
 from slaterank.nn.tables import TableRows
-from slaterank.preparation.shards import Examples
-from slaterank.training.position_bias import PositionPlan
 from slaterank.training.precision import mixed_precision
 
 LISTWISE = 3.0  # its weight beside the pointwise term; chosen on validation NDCG
@@ -28,6 +27,7 @@ class PageGrid(NamedTuple):
 
     rows: Tensor | None  # into the batch; None if the grid is the batch itself, in order
     slots: Tensor
+    surfaces: Tensor
     positives: Tensor
     weights: Tensor
 
@@ -44,17 +44,16 @@ def to_batch(
 ) -> Batch:
     """`order` rearranges the rows within their pages. An `idle` batch does the work of one, and counts for nothing."""
     tensor = partial(to_device, device=device)
+    surfaces = layout.surfaces(examples.inputs)
+    surfaces = np.zeros(len(examples.slots), np.int64) if surfaces is None else surfaces.astype(np.int64)
     grids = []
     for stack in stacks(examples.lengths, STACK_ROWS if device.type == "cpu" else _GPU_STACK_ROWS):
         rows = stack.rows if order is None else order[stack.rows]
         is_whole_batch = np.array_equal(rows.ravel(), np.arange(len(examples.weights)))
         weights = examples.weights[rows] * stack.real * (not idle)
         positives = examples.positives[rows].astype(np.float32)
-        grids.append(
-            PageGrid(
-                None if is_whole_batch else tensor(rows), *map(tensor, (examples.slots[stack.rows], positives, weights))
-            )
-        )
+        arrays = (examples.slots[stack.rows], surfaces[rows], positives, weights)
+        grids.append(PageGrid(None if is_whole_batch else tensor(rows), *map(tensor, arrays)))
     none_real = tensor(np.zeros(len(examples.weights), bool)) if idle else None
     return Batch(*with_local_ids(layout, examples.inputs, device), none_real, grids)
 
@@ -101,7 +100,8 @@ class BatchLoss:
         self._network = network
         self._last = network.layout.targets.last
         self._page_loss = PageLoss(network.layout.targets, device)
-        self._examination = torch.tensor(plan.examination, dtype=torch.float32, device=device)
+        curves = plan.by_surface if plan.by_surface.size else plan.examination[None]
+        self._examination = torch.tensor(curves, dtype=torch.float32, device=device)
         self._is_learned = torch.tensor(plan.is_learned, device=device)
         self._device = device
 
@@ -119,7 +119,8 @@ class BatchLoss:
         outcomes = []
         for grid, page_states, logits in zip(batch.grids, on_grids, all_logits, strict=True):
             position = self.position_logits(grid.slots)
-            examination = self._examination[grid.slots.clamp(max=len(self._examination) - 1)]
+            surfaces, slots = self._examination.shape
+            examination = self._examination[grid.surfaces.clamp(max=surfaces - 1), grid.slots.clamp(max=slots - 1)]
             if network.pointwise and network.decoder.layers:
                 # The position term is fitted with the pointwise head alone, or the decoder could take its place.
                 by_head = torch.stack([page_states.pointwise.float() + position, logits.float() + position.detach()])

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from slaterank.decoding.scorer import Scorer
+from slaterank.decoding.scorer import RowFactors, Scorer
 from slaterank.evaluation.metrics import log_loss
+from slaterank.features.layout import Examples
 from slaterank.io.arrays import Arrays
 from slaterank.logs.labels import NO_PARENT
-from slaterank.preparation.shards import Examples
 from slaterank.training.loop import Trainer
 from slaterank.training.validation import in_batches
 
@@ -38,7 +38,7 @@ def set_product_strength(trainer: Trainer, scorer: Scorer, earlier: Arrays) -> A
 
 def _losses(scorer: Scorer, examples: Examples, logits: np.ndarray) -> list[float]:
     """Each target's, on the rows where its parent is positive."""
-    probabilities = scorer.probabilities(logits, examples.slots)
+    probabilities = scorer.probabilities(logits, examples.slots, RowFactors(scorer.layout.surfaces(examples.inputs)))
     losses = []
     for target, parent in enumerate(scorer.layout.targets.parents.tolist()):
         given_parent = probabilities[:, target]

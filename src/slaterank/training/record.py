@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from slaterank.decoding.scorer import Scorer
+from slaterank.features.layout import Examples
 from slaterank.model.parts import Record
 from slaterank.nn.network import Network
-from slaterank.preparation.shards import Examples
 from slaterank.training.loop import Trainer
 
 

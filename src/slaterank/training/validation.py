@@ -7,11 +7,12 @@ import numpy as np
 
 from slaterank.decoding.decode import Search
 from slaterank.decoding.rules.constraints import Constraints
-from slaterank.decoding.scorer import Scorer
+from slaterank.decoding.scorer import RowFactors, Scorer
 from slaterank.decoding.search import Candidates, build_pages
 from slaterank.evaluation.metrics import NDCG, TOP, log_loss, ndcg_per_page, reranked_slots, slots_by_score
+from slaterank.features.layout import Examples
 from slaterank.logs.pages import page_of_rows
-from slaterank.preparation.shards import Chunk, Examples, ShardReader
+from slaterank.preparation.shards import Chunk, ShardReader
 from slaterank.training.processes import ProcessGroup
 
 _CHUNKS_AT_ONCE = 8
@@ -86,7 +87,9 @@ def measure(
     for examples in in_batches(reader, processes.share(chunks)):
         is_residual = scorer.layout.config.model.residual
         logits, pointwise = scorer.shown_and_pointwise_logits(examples.inputs, examples.lengths, is_residual)
-        probabilities = scorer.probabilities(logits, examples.slots)
+        probabilities = scorer.probabilities(
+            logits, examples.slots, RowFactors(scorer.layout.surfaces(examples.inputs))
+        )
         quality.add_shown(probabilities[:, last], examples.positives[:, last], examples.weights)
         if reranks:
             ndcgs = _ndcgs(scorer, examples, pointwise)

@@ -9,6 +9,7 @@ import yaml
 from fastapi.testclient import TestClient
 
 import slaterank as sr
+from slaterank.corrections.prices import Prices
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
 from tests import tiny
@@ -30,7 +31,7 @@ def output(client, example):
 def serving_a_tiny_model(folder):
     """Without its evidence on prices, since the examples' span more than it has seen sell."""
     ranker = sr.load(ROOT / "tests/formats/v2/exported").internal
-    sr.Model(replace(ranker, price_evidence={})).save(folder)
+    sr.Model(replace(ranker, corrections=replace(ranker.corrections, prices=Prices()))).save(folder)
     return TestClient(create_app(Settings(tiny.with_rank(folder, rules=[]))))
 
 

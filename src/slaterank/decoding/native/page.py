@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from slaterank.corrections.pair_fitting import REACH
 from slaterank.decoding import decode, shortlist
 from slaterank.decoding.backend import ItemStates
 from slaterank.decoding.decode import Filled, Search, StackCandidates
 from slaterank.decoding.native.backend import NativeBackend
 from slaterank.decoding.native.library import Memory, call, library
-from slaterank.decoding.pair_effects import REACH
 from slaterank.decoding.rules.constraints import StackRules
 from slaterank.decoding.rules.forms import AtLeast, AtMost, Form, Slots
 from slaterank.decoding.scorer import LOGIT_CLIP, Scorer

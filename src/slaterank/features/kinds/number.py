@@ -1,5 +1,6 @@
 """Numbers, booleans and dates. A value is coded as its place among the training quantiles."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,10 @@ _SUMMARY_POINTS = 1_024  # a column with fewer distinct values is summarised exa
 _KEPT_POINTS = 128  # of the summary, for a later warm start
 _OUTLIER_SHARE = 0.001  # at each end, that the knots leave out, so that no single row sets them
 _OFTEN_SHOWN = 0.25  # a rank that is shown less often than this lies beyond the knots
+_NAMES_A_DATE = re.compile(r"date|_(on|at|dt|day)$|(release|launch|listed|created|published)(d|ed)?(on|at)?$", re.I)
+_DAYS_OF_DATES = 3_650, 30_000  # since 1970, between which such a feature's training values lie
+_SERIALS = 32_874, 73_051  # a spreadsheet's numbers for the years 1990 to 2099
+_SERIAL_OF_1970 = 25_569
 _HUGE = 1e150  # differences of numbers within this cannot overflow
 
 
@@ -31,7 +36,7 @@ class Number:
         self.load(SavedState({"knots": [], "points": [], "weights": []}))
 
     def from_array(self, array: pa.Array) -> Values:
-        return array.to_numpy(zero_copy_only=False)
+        return self._without_serials(array.to_numpy(zero_copy_only=False))
 
     def parse(self, value: Any, notation: Notation) -> float:
         return to_number(value, notation)
@@ -39,7 +44,7 @@ class Number:
     def from_cells(self, cells: Any) -> Values:
         numbers = np.array(cells, np.float64)
         numbers[np.isinf(numbers)] = np.nan
-        return numbers
+        return self._without_serials(numbers)
 
     def observe(self, series: pl.Series, rows: RowContext) -> pl.DataFrame:
         points, counts = np.unique(series.drop_nulls().to_numpy().clip(-_HUGE, _HUGE), return_counts=True)
@@ -87,6 +92,17 @@ class Number:
 
     def json_schema(self) -> dict[str, Any]:
         return {"type": ["number", "boolean", "string", "null"], "description": "A number, or an ISO date."}
+
+    @property
+    def holds_dates(self) -> bool:
+        is_in_range = len(self.knots) > 1 and _DAYS_OF_DATES[0] < self.knots[0] and self.knots[-1] < _DAYS_OF_DATES[1]
+        return bool(is_in_range and _NAMES_A_DATE.search(self.name))
+
+    def _without_serials(self, days: np.ndarray) -> np.ndarray:
+        """A spreadsheet counts its days from 1900, and a date here is counted from 1970."""
+        if not self.holds_dates:
+            return days
+        return np.where((days >= _SERIALS[0]) & (days < _SERIALS[1]), days - _SERIAL_OF_1970, days)
 
     def _knots_of(self, points: np.ndarray, weights: np.ndarray) -> list[float]:
         """Quantiles; or, for an even scale, just the range. A flag that is hardly ever set keeps its two values."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from slaterank.errors import DataError
@@ -32,6 +33,15 @@ def row_group_sizes(file: Place) -> list[int]:
     with file.open("rb") as opened:
         metadata = pq.read_metadata(opened)
     return [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
+
+
+def text_columns(file: Place) -> list[str]:
+    with file.open("rb") as opened:
+        return [
+            field.name
+            for field in pq.read_schema(opened)
+            if field.type in (pa.string(), pa.large_string(), pa.string_view())
+        ]
 
 
 def _batch_rows(metadata: pq.FileMetaData, chosen: list[str]) -> int:

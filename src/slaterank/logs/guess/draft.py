@@ -67,8 +67,7 @@ class Draft:
             )
         return (
             "If the log is in your live ranker's order, and slaterank will re-rank that ranker's output, run"
-            f" `init` again with --upstream-rank {self.roles['position']}: its rank then becomes a feature."
-            " If you will shuffle pages later, run it with --upstream-rank upstream_rank --shuffled shuffled."
+            " `init` again with --upstream-rank upstream_rank: its rank then becomes a feature."
         )
 
     @property
@@ -191,6 +190,8 @@ def _role_features(found: dict[str, str], log: Sample, shape: LogShape) -> dict[
         groups["user"] = [Guess(found["user"], "category", shape.user)]
     if log.columns[found["page"]].kind == "text":
         groups["query"] = [log.columns[found["page"]]]
+    if "surface" in found:
+        groups["context"] = [Guess(found["surface"], "category", shape.page)]
     if "upstream_rank" in found:
         groups["upstream"] = [Guess(found["upstream_rank"], "number", shape.page)]
     return groups
@@ -222,6 +223,7 @@ def _shape(draft: Draft, log: Sample, items: Sample | None) -> LogShape:
         known,
         log.partition_keys,
         "served_value" in log.columns,
+        roles.grid_columns(log),
     )
 
 

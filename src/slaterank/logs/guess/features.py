@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ import polars as pl
 
 from slaterank.io.cells import split_joined
 from slaterank.logs.guess.labels import is_outcome
-from slaterank.logs.guess.roles import EARLIER_STAGE, named
+from slaterank.logs.guess.roles import EARLIER_STAGE, is_time_of_pages, named
 from slaterank.logs.guess.sample import NAMES_A_QUERY, Guess, sampled_cells, words
 
 NAMES_A_HISTORY = re.compile("hist|clicked|viewed|seen|recent|bought|purchased|seq|last|prev|before|item_id_list")
@@ -21,6 +22,11 @@ _LARGE_GROUP = 12
 _NAMES_AN_AD = re.compile(r"(^|_)(ads?|advert\w*|sponsor\w*|promoted|paid|organic)(_|$)")
 _NAMES_MONEY = re.compile("gmv|revenue|paid|amount|value|total|sales|spend|spent|turnover|net|gross|price")
 _SERVED_COLUMNS = ("served_value", "policy", "candidates", "shuffle_chance", "shuffle_set", "shuffled")
+_NAMES_VIEWABILITY = re.compile(r"viewab|visib|in_?view|viewport|on_?screen|scroll|dwell|expos|seen|above_(the_)?fold")
+_MEASURES_VIEWING = re.compile(
+    r"(max_)?scroll(ed)?_(depth|pct|percent(age)?|ratio|y|px)|max_scroll|(is_|was_)?viewable"
+    r"|(visible|viewable|in_?view|exposure|dwell)_(ms|millis|time|time_ms|seconds|secs?|duration|pct|percent|ratio)"
+)
 _FEWEST_ROWS = 10  # of each outcome, below which a leak cannot be told from chance
 
 _NAMES_OUTCOMES = re.compile(
@@ -47,6 +53,7 @@ class LogShape:
     items: set[str]
     partition_keys: set[str]
     is_served: bool = False  # `serve --log` wrote it
+    grid_columns: Sequence[str] = ()
 
 
 def constant_within(values: pl.Series, key: pl.Series) -> bool:
@@ -115,6 +122,10 @@ def _leak(guess: Guess, shape: LogShape) -> str:
         return "a threshold on it gives the label, so it seems to be known only after the outcome, and would leak it"
     if is_outcome(guess) or words(guess.name) == "gmv" or words(guess.name).startswith("earned_"):
         return "its name says that it is an outcome. Make it a --label, or add it to a group if it is known beforehand"
+    if _measures_viewing(guess, shape):
+        return "it tells how far the row was seen, which is known only after the page is built"
+    if guess.name in shape.grid_columns:
+        return "it is part of the position, which is unknown until the page is built"
     may_copy = guess.values.drop_nulls().n_unique() > 1 and not _numbers_the_rows(guess)
     if shape.position is not None and may_copy and _copies_position(guess, shape) and not _marks_items(guess, shape):
         return (
@@ -122,6 +133,18 @@ def _leak(guess: Guess, shape: LogShape) -> str:
             " If it is the earlier stage's rank, name it with --upstream-rank"
         )
     return ""
+
+
+def _measures_viewing(guess: Guess, shape: LogShape) -> bool:
+    """By its name; or by a looser name, where the rows that it marks as unseen have next to no positives."""
+    name = words(guess.name)
+    if _MEASURES_VIEWING.fullmatch(name):
+        return True
+    if guess.kind != "number" or not _NAMES_VIEWABILITY.search(name):
+        return False
+    is_unseen = guess.values.fill_null(0).to_numpy() == 0
+    due = shape.labels[0].mean() * is_unseen.sum()
+    return bool(due >= _FEWEST_ROWS and shape.labels[0][is_unseen].sum() < due / 10)
 
 
 def _bookkeeping(guess: Guess, shape: LogShape) -> str:
@@ -138,6 +161,8 @@ def _bookkeeping(guess: Guess, shape: LogShape) -> str:
     is_date = guess.dated or bool(named("time", [guess.name]))
     if (is_folder and is_period) or ((is_folder or is_date) and _follows_time(guess, shape)):
         return "it only tells the day, so every later day would lie outside its range"
+    if is_time_of_pages(guess, shape.page):
+        return "it is another time of the page, so every later day would lie outside its range"
     return "it numbers the rows" if _numbers_the_rows(guess) else ""
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+import numpy as np
 import polars as pl
 
 from slaterank.errors import ConfigError, nearest
@@ -11,6 +12,7 @@ from slaterank.io.cast import BadRow, time_column
 from slaterank.io.formats.raw import find_name, fold
 from slaterank.io.notation import Notation
 from slaterank.logs.guess.sample import Guess, Sample, words
+from slaterank.logs.positions import SURFACES
 from slaterank.logs.roles import SHUFFLED, UPSTREAM_RANK
 
 _ID = "_?(id|key|no|num|number|uuid|code)"
@@ -64,7 +66,16 @@ NAMES = {  # in order of preference
         "parent_(sku|asin)|spu(_id)?",
     ],
     "visitor": [f"(visitor|cookie|anonymous|anon|device|browser|user_pseudo){_ID}"],
+    "surface": ["surface|placement|widget|carousel|(item_)?list_(name|type)|page_type|layout"],
 }
+_OTHER_TIMES = re.compile(
+    r"(\w+_)?(timestamp|tstamp)(_(utc|local|ms|micros))?|(created|sent|received|inserted)_at|local_time"
+)
+_GRID_ROW, _GRID_COLUMN = (
+    re.compile(rf"((grid|tile|display|ui|layout)_)?{axis}(_(index|idx|no|num|number|pos|position))?")
+    for axis in ("row", "col(umn)?")
+)
+_GRID_COLUMNS = 12  # at most
 _NEARLY_ALL = 0.98
 _MOST_VARIANTS = 20  # of a product, on average. A column with larger groups is a category
 
@@ -72,6 +83,32 @@ _MOST_VARIANTS = 20  # of a product, on average. A column with larger groups is 
 def named(role: str, names: Iterable[str]) -> list[str]:
     names = list(names)
     return [name for pattern in NAMES[role] for name in names if re.fullmatch(pattern, words(name))]
+
+
+def names_a_pages_time(name: str) -> bool:
+    """As trackers and warehouses call their further times. One such as `created_at` may also be an item's."""
+    return bool(_OTHER_TIMES.fullmatch(words(name)))
+
+
+def is_time_of_pages(guess: Guess, pages: pl.Series) -> bool:
+    """It is named as a time, and hardly varies within a page."""
+    if guess.kind != "number" or not (names_a_pages_time(guess.name) or named("time", [guess.name])):
+        return False
+    frame = pl.DataFrame({"page": pages, "time": guess.values}).drop_nulls()
+    span = pl.col("time").max() - pl.col("time").min()
+    within_pages = frame.group_by("page").agg(span)["time"].to_numpy()
+    is_a_time = guess.dated or (frame["time"] > 1e9).all()
+    return bool(len(frame) and is_a_time and np.median(within_pages) < 0.01 * frame.select(span).item())
+
+
+def grid_columns(log: Sample) -> list[str]:
+    """A grid's row and column, if the log has both. They say where an item stood."""
+    found = [
+        [name for name, guess in log.columns.items() if pattern.fullmatch(words(name)) and guess.kind == "number"]
+        for pattern in (_GRID_ROW, _GRID_COLUMN)
+    ]
+    is_grid = all(found) and log.columns[found[1][0]].values.n_unique() <= _GRID_COLUMNS
+    return [names[0] for names in found] if is_grid else []
 
 
 def spelled(name: str, flag: str, columns: Sequence[str]) -> str:
@@ -110,13 +147,17 @@ def _likeliest(role: str, names: list[str], log: Sample, found: dict[str, str]) 
     if role == "item" and len(likely) > 1 and named("product", likely[:1]):  # a product with its variants' own ids
         finer = [name for name in likely[1:] if _groups_variants(likely[0], log, {}, name)]
         return (finer or likely)[0]
+    if role == "surface":
+        likely = [name for name in likely if 2 <= log.ids(name).n_unique() <= SURFACES]
     if role == "time":
+        likely += [name for name in names if is_time_of_pages(log.columns[name], log.ids(found["page"]))]
         likely.sort(key=lambda name: not _is_finer_than_days(log.raw[name]))
     if role == "position" and not likely:
         pages = log.ids(found["page"])
         likely = sorted(
             (n for n in names if _counts_slots(log.columns[n], pages)), key=lambda n: n == found.get("upstream_rank")
         )
+        likely = likely or grid_columns(log)[:1]
     return next(iter(likely), None)
 
 
@@ -194,7 +235,7 @@ def _counts_slots(guess: Guess, pages: pl.Series) -> bool:
 
 
 def _fits(role: str, guess: Guess) -> bool:
-    if role in ("page", "item", "user", "product", "visitor"):
+    if role in ("page", "item", "user", "product", "visitor", "surface"):
         return guess.kind in ("category", "number") or (role == "page" and guess.kind == "text")
     if guess.kind != "number":
         return False

@@ -11,6 +11,8 @@ from slaterank.logs.join.versions import as_of
 
 AMOUNT = "@amount"
 IS_GUEST = "@guest"
+LIST = "@list"  # on a page with several
+SHIFT = "@shift"  # of the position, in a further batch
 UNPRICED_ORDERS = "@unpriced"
 _ROWS_AT_ONCE = 500_000  # whose pages' histories are in memory together
 _HALF_A_DAY = 0.5
@@ -28,7 +30,7 @@ def labelled_rows(
     if has_amounts:
         columns |= {AMOUNT: "coalesce(money.amount, 0)", UNPRICED_ORDERS: "coalesce(money.unpriced, 0)"}
         joins.append("LEFT JOIN money ON s.row = money.row")
-    columns[IS_GUEST] = "s.user IS NULL"
+    columns |= {IS_GUEST: "s.user IS NULL", LIST: "s.list", SHIFT: "s.shift"}
     for number, (name, label) in enumerate(plan.histories.items()):
         at = plan.labels.index(label)
         _number_events(database, number, at, slacks[at])

@@ -14,6 +14,7 @@ _MOST = 0.8  # of the orders that could show a pattern
 _FEWEST_ORDERS = 3  # that show one, where no prices confirm it
 _NEAR = 0.3  # in logarithms: an amount this near a price is that price, give or take a discount or the shipping
 _NEAR_A_UNIT = 0.15  # the same, of one unit's price. Two units under a deep discount must not pass for one
+_AT_ONCE = 1 / 24  # days, within which a full refund makes an order no sale
 _ELSEWHERE = -1  # as the row of an order that has none among these pages
 
 
@@ -78,14 +79,14 @@ def sum_amounts(database: Database, at: int, label: str, slack: float) -> dict[s
             of_user AS (
                 SELECT user, item, own_time, max(paid_row) AS paid_row, sum(amount) AS paid FROM orders GROUP BY ALL)
             SELECT coalesce(r.amount, -o.paid, -p.paid, -u.paid, 0) AS amount,
-                   coalesce(o.paid_row, p.paid_row, u.paid_row) AS row
+                   coalesce(o.paid_row, p.paid_row, u.paid_row) AS row, r.time
             FROM (SELECT *, coalesce(time + $slack, 'inf') AS latest FROM refunds_{at} WHERE item IS NOT NULL) r
             LEFT JOIN of_order o ON r.order_id = o.order_id AND r.item = o.item
             LEFT JOIN of_page p ON r.page = p.page AND r.item = p.item
             ASOF LEFT JOIN of_user u ON r.user = u.user AND r.item = u.item AND r.latest >= u.own_time
             UNION ALL
             SELECT coalesce(r.amount * o.paid / nullif(sum(o.paid) OVER (PARTITION BY r.rowid), 0), -o.paid, 0),
-                   paid_row
+                   paid_row, r.time
             FROM refunds_{at} r LEFT JOIN of_order o USING (order_id) WHERE r.item IS NULL""",
         slack=slack,
     )
@@ -95,6 +96,7 @@ def sum_amounts(database: Database, at: int, label: str, slack: float) -> dict[s
             FROM (SELECT row, amount FROM joined_{at} WHERE in_time UNION ALL SELECT row, amount FROM refunded)
             WHERE row >= 0 GROUP BY row"""
     )
+    _undo_orders_refunded_at_once(database, at)
     ((refunds, orphans),) = database.rows("SELECT count(*) FILTER (row >= 0), count(*) - count(row) FROM refunded")
     unpriced = int(database.value("SELECT coalesce(sum(unpriced), 0) FROM money"))
     twins = database.value(
@@ -111,6 +113,15 @@ def sum_amounts(database: Database, at: int, label: str, slack: float) -> dict[s
             " If they were sent twice, give them an `event_id`, by which a repeat counts once."
         )
     return {"refunds": refunds, "orphan_refunds": orphans}
+
+
+def _undo_orders_refunded_at_once(database: Database, at: int) -> None:
+    database.run(
+        f"""UPDATE joined_{at} SET in_time = false WHERE row IN (
+                SELECT row FROM money JOIN (SELECT row, max(time) AS refunded FROM refunded GROUP BY row) USING (row)
+                JOIN (SELECT row, min(own_time) AS ordered FROM joined_{at} WHERE in_time GROUP BY row) USING (row)
+                WHERE amount <= 0 AND unpriced = 0 AND refunded <= ordered + {_AT_ONCE})"""
+    )
 
 
 def _are_unit_prices(database: Database) -> bool:

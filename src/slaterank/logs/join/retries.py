@@ -1,4 +1,4 @@
-"""Shown rows that were logged twice, and pages that were answered twice."""
+"""Positions that a page has twice: from a further batch, a second list, a second answer, or a row logged twice."""
 
 from slaterank.io.database import Database
 
@@ -14,6 +14,48 @@ def find_shared_positions(database: Database) -> None:
     )
 
 
+def run_positions_on(database: Database) -> int:
+    """A later batch that shares no item with the earlier ones is no retry, but what scrolling has loaded.
+
+    Its positions go on after theirs, by its `shift`. Gives the number of such pages.
+    """
+    if not database.value("SELECT count(*) FROM shared"):
+        return 0
+    database.run(
+        """CREATE TABLE scrolled AS
+           WITH marked AS (
+               SELECT *, position <= lag(position) OVER in_order AND time > lag(time) OVER in_order AS starts_again
+               FROM shared WINDOW in_order AS (PARTITION BY page, page_number, list ORDER BY time, position, row)),
+           batched AS (
+               SELECT *, count(*) FILTER (starts_again) OVER in_order AS batch
+               FROM marked WINDOW of_list AS (PARTITION BY page, page_number, list),
+                                  in_order AS (of_list ORDER BY time, position, row)
+               QUALIFY count(DISTINCT item) OVER of_list = count(*) OVER of_list),
+           batches AS (
+               SELECT page, page_number, list, batch, min(position) AS first, max(position) - first + 1 AS length
+               FROM batched GROUP BY ALL),
+           shifts AS (
+               SELECT *, first_value(first) OVER in_order + sum(length) OVER in_order - length - first AS shift
+               FROM batches WINDOW in_order AS (PARTITION BY page, page_number, list ORDER BY batch))
+           SELECT row, b.page, s.shift FROM batched b JOIN shifts s
+           ON (b.page, b.page_number, b.list, b.batch) IS NOT DISTINCT FROM (s.page, s.page_number, s.list, s.batch)
+           WHERE s.shift > 0"""
+    )
+    for table in ("shown", "shared"):
+        database.run(
+            f"""UPDATE {table} SET position = position + scrolled.shift, shift = scrolled.shift
+                FROM scrolled WHERE {table}.row = scrolled.row"""
+        )
+    return int(database.value("SELECT count(DISTINCT page) FROM scrolled"))
+
+
+def name_second_lists(database: Database) -> None:
+    """`list` stays only where a page has several that number their positions alike. Each is a page of its own."""
+    several = "SELECT page FROM shared GROUP BY page, page_number, position HAVING count(DISTINCT list) > 1"
+    for table in ("shown", "shared"):
+        database.run(f"UPDATE {table} SET list = NULL WHERE list IS NOT NULL AND page NOT IN ({several})")
+
+
 def replace_earlier_answers(database: Database) -> int:
     """A later answer under a page's id replaces the positions that it repeats. Gives the number of such pages.
 
@@ -25,8 +67,10 @@ def replace_earlier_answers(database: Database) -> int:
                SELECT *, row_number() OVER latest AS age, item != first_value(item) OVER latest AS is_other,
                       time < first_value(time) OVER latest AS is_earlier
                FROM shared
-               WINDOW latest AS (PARTITION BY page, page_number, position ORDER BY time DESC NULLS LAST, row DESC)),
-           reordered AS (SELECT page FROM shared GROUP BY page, page_number, item HAVING min(position) < max(position)),
+               WINDOW latest AS (
+                   PARTITION BY page, page_number, list, position ORDER BY time DESC NULLS LAST, row DESC)),
+           reordered AS (
+               SELECT page FROM shared GROUP BY page, page_number, list, item HAVING min(position) < max(position)),
            retried AS (SELECT page FROM numbered WHERE is_other AND (is_earlier OR page IN (FROM reordered)))
            SELECT row, page FROM numbered WHERE age > 1 AND page IN (FROM retried)"""
     )
@@ -37,7 +81,7 @@ def replace_earlier_answers(database: Database) -> int:
 
 def drop_repeated_rows(database: Database) -> int:
     """A row that was logged twice has the same page, item and position."""
-    repeats = "SELECT row FROM shared QUALIFY row > min(row) OVER (PARTITION BY page, item, position)"
+    repeats = "SELECT row FROM shared QUALIFY row > min(row) OVER (PARTITION BY page, list, item, position)"
     return int(database.value(f"DELETE FROM shown WHERE row IN ({repeats})"))
 
 

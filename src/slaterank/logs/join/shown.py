@@ -14,10 +14,10 @@ from slaterank.io.external_sort import KEY, ExternalSort
 from slaterank.io.formats.raw import find_name
 from slaterank.io.reading import Source, fetched
 from slaterank.io.typed import TypedReader
-from slaterank.logs.guess.roles import NAMES_A_PAGE_NUMBER
+from slaterank.logs.guess.roles import NAMES_A_PAGE_NUMBER, named
 from slaterank.logs.guess.sample import words
 from slaterank.logs.join import attribution, retries
-from slaterank.logs.join.labelled import AMOUNT, IS_GUEST, UNPRICED_ORDERS
+from slaterank.logs.join.labelled import AMOUNT, IS_GUEST, LIST, SHIFT, UNPRICED_ORDERS
 from slaterank.logs.join.plan import JoinPlan
 from slaterank.logs.pages import key_column
 from slaterank.logs.tables.guests import shared_guest_id
@@ -26,8 +26,8 @@ from slaterank.logs.tables.roles import PAGES, Table
 log = logging.getLogger(__name__)
 
 _SCHEMA = pl.Schema(
-    dict.fromkeys(("page", "item", "user", "visitor", "product", "page_number"), pl.String)
-    | dict.fromkeys(("time", "position", "price"), pl.Float64)
+    dict.fromkeys(("page", "item", "user", "visitor", "product", "page_number", "list"), pl.String)
+    | dict.fromkeys(("time", "position", "price", "shift"), pl.Float64)
 )
 _FIRST_EARLIER_ROW = -(2**50)  # rows are numbered in the order of their days, and the written ones from 0
 _REUSED_SHARE = 0.05  # of the page ids, beyond which they cannot name page views
@@ -39,6 +39,8 @@ class ShownRows:
         self._plan = plan
         self._waiting = ExternalSort()
         self.counts: Counter[str] = Counter()
+        self._has_scrolled = False
+        self._has_second_lists = False
         self.guest: str | None = None  # the id that this shop gives all its guests
         if not table.names:
             raise DataError(f"{table.origin} has no rows. Give a table with a header and at least one row.")
@@ -58,6 +60,11 @@ class ShownRows:
         self._load_other_days(database, self._plan.later_pages, self.counts["rows"])
         retries.find_shared_positions(database)
         reused = retries.count_reused_ids(database)
+        retries.name_second_lists(database)
+        self._has_second_lists = bool(database.value("SELECT count(list) FROM shared"))
+        if scrolled := retries.run_positions_on(database):
+            self._has_scrolled = True
+            log.info(f"{scrolled:,} pages start their positions again with other items, as in scrolling. Those run on.")
         retried = retries.replace_earlier_answers(database)
         repeated = retries.drop_repeated_rows(database)
         attribution.list_pages(database)
@@ -93,7 +100,7 @@ class ShownRows:
         table = self._table
         keys = self._key_columns(table)
         kept = [raw_column(name, optional=True) for name in table.names]
-        kept += [number_column(name, optional=True) for name in self._money_names()]
+        kept += [number_column(name, optional=True) for name in self._number_names()]
         for typed in TypedReader(table.source, [*keys.values(), *kept], table.naming.csv):
             frame = _numbered_keys(typed, keys, self.counts["rows"])
             self._waiting.add(
@@ -126,10 +133,14 @@ class ShownRows:
         for name in table.names:
             if NAMES_A_PAGE_NUMBER.fullmatch(words(name)) and name != roles["page"]:
                 keys["page_number"] = id_column(name, optional=True)
+        config = self._plan.config
+        configured = find_name(config.columns.surface or "", table.names) if config else None
+        for name in [configured] if configured else named("surface", table.names)[:1]:
+            keys["list"] = id_column(name, optional=True)
         return keys
 
-    def _money_names(self) -> list[str]:
-        names = (self._table.roles.get("price"), *self._plan.amounts.values())
+    def _number_names(self) -> list[str]:
+        names = (self._table.roles.get("price"), self._table.roles.get("position"), *self._plan.amounts.values())
         return [name for name in names if name and find_name(name, self._table.names)]
 
     def _finished(self, rows: pl.DataFrame, added: pl.DataFrame, price: str | None) -> pl.DataFrame:
@@ -158,10 +169,21 @@ class ShownRows:
         for name, column in plan.amounts.items():
             if f"number:{column}" in typed and f"earned_{name}" not in columns:
                 columns[f"earned_{name}"] = typed[f"number:{column}"].fill_null(0) * ordered + 0.0
-        if self.guest:
-            user = self._table.roles["user"]
-            columns[user] = pl.select(pl.when(~added[IS_GUEST]).then(columns[user])).to_series()
+        columns |= self._changed_keys(typed, added)
         return pl.DataFrame(columns | self._under_the_configs_names(columns))
+
+    def _changed_keys(self, typed: dict[str, pl.Series], added: pl.DataFrame) -> dict[str, pl.Series]:
+        """Positions that run on, a second list's own page id, and no user for a guest."""
+        roles = self._table.roles
+        changed = {}
+        if self._has_scrolled:
+            changed["position"] = (typed[f"number:{roles['position']}"] + added[SHIFT].fill_null(0)).cast(pl.Int64)
+        if self._has_second_lists:
+            parts = [typed[f"raw:{roles['page']}"].cast(pl.String), added[LIST]]
+            changed["page"] = pl.select(pl.concat_str(parts, separator="/", ignore_nulls=True)).to_series()
+        if self.guest:
+            changed["user"] = pl.select(pl.when(~added[IS_GUEST]).then(typed[f"raw:{roles['user']}"])).to_series()
+        return {roles[role]: series for role, series in changed.items()}
 
     def _under_the_configs_names(self, columns: dict[str, pl.Series]) -> dict[str, pl.Series]:
         """So that the log trains with that config."""
@@ -186,6 +208,7 @@ def _warn(table: Table, retried: int, repeated: int, unshown: int) -> None:
         log.warning(
             f"{retried:,} pages were answered more than once under one '{table.roles['page']}', and the later answer"
             " replaces the positions that it repeats. If that column names no page view, give --column page=NAME."
+            " If a page has several lists, name the column that tells them apart in columns.surface."
         )
     if repeated:
         log.warning(f"{repeated:,} shown rows were there twice, and are kept once.")

@@ -22,7 +22,7 @@ from slaterank.io.formats.in_memory import PostedRows
 from slaterank.io.formats.raw import find_name, fold
 from slaterank.io.reading import Source, column_names, describe
 from slaterank.io.typed import TypedReader
-from slaterank.logs.guess.roles import has_time_of_day, named, page_fault
+from slaterank.logs.guess.roles import has_time_of_day, named, names_a_pages_time, page_fault
 from slaterank.logs.guess.sample import words
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,6 @@ _ROLES_OF = {  # in the order in which they claim their columns
     USERS: ("user", "time"),
 }
 _ROLES_OF_EVENTS = ("product", "visitor", "item", "page", "user", "time", "price")
-_NEVER_GUESSED = ("product", "visitor")
 _WIDER_THAN_A_PAGE = re.compile(r"session|visit|query|q_?id|group|list|view")
 NO_COLUMN = "none"  # as a name in `--column`
 _POSTED_DAYS_LATE = 3
@@ -140,7 +139,7 @@ class Table:
 
     def _guessed(self, role: str) -> list[str]:
         configured = self._spelled([getattr(self.naming.config.columns, role) or ""]) if self.naming.config else []
-        usual = self._usual_times() if role == "time" else [] if role in _NEVER_GUESSED else named(role, self.names)
+        usual = self._usual(role)
         if role == "page" and self.name != PAGES and not self._pages:  # no values can speak for a session's id
             usual = [name for name in usual if not _WIDER_THAN_A_PAGE.match(words(name))]
         likely = [name for name in dict.fromkeys([*self._spelled(self._expected(role)), *usual]) if self._is_free(name)]
@@ -152,6 +151,27 @@ class Table:
         if role == "time":
             return [next((name for name in likely if self._has_time_of_day(name)), likely[0])]
         return [min(likely, key=self._page_fault)] if role == "page" and self.name == PAGES else likely[:1]
+
+    def _usual(self, role: str) -> list[str]:
+        """A visitor is found as `init` finds it: beside a user, and only where no config has settled the roles."""
+        match role:
+            case "time":
+                return self._usual_times()
+            case "product":
+                return []
+            case "visitor":
+                has_one = (
+                    "visitor" in self._pages.roles if self._pages else self.name == PAGES and not self.naming.config
+                )
+                user = [
+                    *self.naming.given("user"),
+                    *self.naming.given(f"{self.name}.user"),
+                    *named("user", self.names),
+                ][:1]
+                is_beside_a_user = bool(self._pages or user)
+                others = [name for name in named(role, self.names) if self._pages or name not in user]
+                return others if has_one and is_beside_a_user else []
+        return named(role, self.names)
 
     def _is_free(self, name: str) -> bool:
         return name not in self.roles.values()
@@ -166,7 +186,7 @@ class Table:
         named_times = [name for name in times if words(name).startswith((words(self.name), "created_"))]
         named_times.sort(key=lambda name: words(name).startswith("created_"))
         if self.name == PAGES:
-            return usual
+            return usual or [name for name in self.names if names_a_pages_time(name)]
         return [*usual, *named_times] or (times if len(times) == 1 and self._may_be_the_time(times[0]) else [])
 
     def _may_be_the_time(self, name: str) -> bool:

@@ -32,10 +32,11 @@ def upgrade_files(version: int, files: Mapping[str, Buffer]) -> Mapping[str, Buf
 
 def upgrade_ranker(version: int, ranker: Ranker) -> None:
     """What can only be made from the opened model."""
+    prices = ranker.corrections.prices
     if version <= 3:
-        ranker.price_evidence = v3.price_evidence(ranker.encoder)
+        prices.evidence = v3.price_evidence(ranker.encoder)
     if version <= 4:
-        ranker.price_evidence = {name: v4.price_evidence(stored) for name, stored in ranker.price_evidence.items()}
+        prices.evidence = {name: v4.price_evidence(stored) for name, stored in prices.evidence.items()}
     ranker.sample = ranker.sample or v1.made_up_rows(ranker.encoder.layout)
 
 

@@ -5,10 +5,10 @@ from copy import copy
 
 import numpy as np
 
+from slaterank.corrections.position_bias import PositionBias
 from slaterank.decoding.backend import Backend, ItemStates, KVCache
 from slaterank.decoding.item_graphs import ItemGraphs
 from slaterank.decoding.onnx_backend import Graph, OnnxBackend, input_widths
-from slaterank.decoding.scorer import PositionBias
 from slaterank.errors import ModelError
 from slaterank.features.layout import Inputs, Layout
 from slaterank.io.arrays import Buffer
@@ -18,8 +18,8 @@ _DOMINANT = 1e8
 
 
 def earlier_backend(
-    layout: Layout, export: Export, int8: bool, bias: PositionBias | None, threads: int | None
-) -> tuple[Backend | None, PositionBias | None]:
+    layout: Layout, export: Export, int8: bool, bias: PositionBias, threads: int | None
+) -> tuple[Backend | None, PositionBias]:
     """And the position bias that goes with it. There is no backend for graphs of the current format."""
     graphs = export.graphs
     if "encode" in graphs:

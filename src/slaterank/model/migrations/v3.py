@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from slaterank.decoding.price_evidence import Limits, PriceEvidence, log_prices
+from slaterank.corrections.price_ceilings import Limits, PriceEvidence, log_prices
 from slaterank.features.derived.counts import CountTable
 from slaterank.features.encoder import Encoder
 from slaterank.features.kinds.number import Number

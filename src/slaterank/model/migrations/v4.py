@@ -9,7 +9,7 @@ import numpy as np
 import yaml
 
 from slaterank.config import Architecture, Config, Derived, parse_config
-from slaterank.decoding.price_evidence import PLAUSIBLE_RISE, Limits, PriceEvidence, highest_selling_price
+from slaterank.corrections.price_ceilings import PLAUSIBLE_RISE, Limits, PriceEvidence, highest_selling_price
 from slaterank.errors import ModelError
 from slaterank.features.saving import FEATURES
 from slaterank.features.statistics import Statistics
@@ -48,6 +48,8 @@ def upgrade_files(files: Mapping[str, Buffer]) -> dict[str, Buffer]:
         )
     state["network_digest"] = ""
     state["record"].pop("competition", None)
+    if exclusivity := state["record"].pop("exclusivity", 0):
+        upgraded["competition.safetensors"] = arrays_to_bytes({"charge": np.array([0, exclusivity], float)})
     upgraded["state.json"] = json.dumps(state).encode()
 
     raw = yaml.safe_load(text)
