@@ -10,9 +10,11 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import (
+    charges,
     daily,
     experiments,
     headline,
+    honest_days,
     ladder,
     lift,
     money,
@@ -33,14 +35,16 @@ from benchmarks.results import RESULTS, Case, Tables, result_file, timed
 _SIDE_BY_SIDE = (
     speed.preparations,
     *(module.cases for module in (tastes, toys, releases, daily, shops, real_logs, ladder, lift, money, scale)),
-    experiments.cases,
+    *(module.cases for module in (charges, experiments, honest_days)),
     shops.size_cases,
     ladder.attention_cases,
 )
 _ALONE = (speed.cases, outages.cases, store.cases)
 _TABLES = (
+    charges,
     daily,
     experiments,
+    honest_days,
     real_logs,
     toys,
     tastes,

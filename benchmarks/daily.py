@@ -17,8 +17,7 @@ import polars as pl
 import slaterank as sr
 from benchmarks.common import HELD_OUT_SEEDS, shop
 from benchmarks.results import RUNS, Case, Tables, alone, kept, over_seeds, table
-from benchmarks.shop_trees import TreePeers
-from benchmarks.trees import Grid
+from benchmarks.shop_trees import LARGE_GRID, TreePeers
 from slaterank import clock
 from slaterank.config import resolve
 from slaterank.corrections.rank_prior import estimate_prior
@@ -41,7 +40,6 @@ PAGES_A_DAY = 5_000
 _SMALL_DAY = 700
 _SEEDS = {PAGES_A_DAY: HELD_OUT_SEEDS, _SMALL_DAY: HELD_OUT_SEEDS[:1]}
 _JUDGED_PAGES = 500, 1_500  # on each day, and on the last
-_TREE_GRID = Grid(depths=(3, 5), leaf_rows=(500,), rate=0.1)
 
 
 @contextmanager
@@ -139,7 +137,6 @@ def tree_gain(
     config: sr.Config,
     learned: list[pl.DataFrame],
     judge: JudgedDay,
-    with_context: bool = False,
 ) -> float:
     """A tenth of the pages of all days validate, so that the trees learn from the latest days too."""
     log = pl.concat([rows.select(learned[0].columns) for rows in learned], how="vertical_relaxed")
@@ -152,10 +149,7 @@ def tree_gain(
         encoder = data.encoder.changed(config, data.encoder.statistics.model_copy(update={"rank_prior": prior}))
         trees = TreePeers(world, data, encoder, model.internal.corrections.position_bias.examination, world.seed)
         requests = trees.requests(judge.offers)
-        if with_context:
-            charge = model.internal.charge_rule
-            return max(map(judge.gain, trees.pages(requests, world.preset, True, charge).values()))
-        variants = trees.peers(with_context=False, grid=_TREE_GRID)
+        variants = trees.peers(with_context=False, grid=LARGE_GRID)
         return max(judge.gain(requests.pages(requests.logits(peer))) for _, peer in variants)
 
 

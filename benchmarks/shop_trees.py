@@ -32,6 +32,7 @@ from slaterank.simulation.truth import Truth
 from slaterank.simulation.world import World
 
 _GRID = Grid(depths=(3, 5), leaf_rows=(100, 1_000), rate=0.08)
+LARGE_GRID = Grid(depths=(3, 5), leaf_rows=(500,), rate=0.1)
 _TUNING_REQUESTS = 400
 _RULE_COLUMNS = {"fatigue": ("brand", "category")}  # elsewhere the category and the seller
 _RULES = list(product((0.05, 0.1, 0.2, 0.3, 0.45, 0.7, 1.0), (0, 0.1, 0.25), (0.5, 0.7, 0.9)))  # penalties, and decay
@@ -194,7 +195,7 @@ class TreePeers:
         return Requests(self._shop, self._encoder, self._features, candidates)
 
     def peers(
-        self, with_context: bool = True, with_xgboost: bool = False, grid: Grid = _GRID
+        self, with_context: bool = True, with_xgboost: bool = False, grid: Grid = _GRID, only_with_theta: bool = False
     ) -> Iterator[tuple[str, Peer]]:
         categorical = self._features.categorical()
         boosted = partial(
@@ -204,8 +205,9 @@ class TreePeers:
         slots = [part.slots[:, None].astype(np.float32) for part in self._parts]
         if len(self._theta) > 1:
             yield "LightGBM with θ", self._peer(boosted, order, self._theta)
-        yield "LightGBM with the slot", self._peer(boosted, order, np.ones(1), "slot", slots)
-        if self._encoder.layout.upstream_rank:
+        if not only_with_theta:
+            yield "LightGBM with the slot", self._peer(boosted, order, np.ones(1), "slot", slots)
+        if self._encoder.layout.upstream_rank and not only_with_theta:
             yield "LightGBM", self._peer(boosted, order, np.ones(1))
         if with_xgboost:
             other = partial(xgboost, grid=_GRID, seed=self._seed)
@@ -233,13 +235,20 @@ class TreePeers:
             tasks.append(Task(self._features.raw(part)[rows], gains[rows], part.lengths))
         return requests.sorted_pages(lightgbm(*tasks, self._features.categorical(), _GRID, self._seed)(requests.raw))
 
-    def pages(self, test: Requests, preset: str, has_context: bool, charge: ChargeRule) -> dict[str, pl.DataFrame]:
-        """Each variant's pages. Where shoppers tire of repeats, also under a rule that is tuned on the true GMV."""
+    def pages(
+        self, test: Requests, preset: str, has_context: bool, charge: ChargeRule, is_large: bool = False
+    ) -> dict[str, pl.DataFrame]:
+        """Each variant's pages. Where shoppers tire of repeats, also under a rule that is tuned on the true GMV.
+
+        A log that `is_large` gets a smaller grid, and only the variants that are given the measured position bias.
+        """
         columns = _RULE_COLUMNS.get(preset, ("category", "shop_id"))
         tuning = self.requests(tuning_candidates(self._shop, self._last_day, _TUNING_REQUESTS))
         results = {}
         rules = _RULES
-        for name, peer in self.peers(has_context, with_xgboost=preset == "shop"):
+        for name, peer in self.peers(
+            has_context, preset == "shop", LARGE_GRID if is_large else _GRID, only_with_theta=is_large
+        ):
             logits = test.logits(peer)
             results[name] = test.pages(logits)
             if any(charge):

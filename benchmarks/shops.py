@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 import slaterank as sr
-from benchmarks.common import HELD_OUT_SEEDS, Judge, prepared, shop, with_rank
+from benchmarks.common import HELD_OUT_SEEDS, Judge, prepared, shop
 from benchmarks.results import Case, Tables, kept, over_seeds, table, verdict
 from benchmarks.shop_trees import TreePeers
 from slaterank.simulation.scenarios import SCENARIOS
@@ -16,8 +16,6 @@ PAGES = 10_000
 SIZES = (5_000, PAGES, 25_000)  # of the log, in `GROWING`
 GROWING = "fatigue"
 SHUFFLED = {"fatigue": 0, "shop": 0, "ragged": 0.05, "complements": 0.05, "pick-one": 0, "choosing": 0.3}
-_COMPETING = ("pick-one", "choosing")
-_CHARGES = (0.0, 0.3, 0.6, 1.0)
 
 
 @kept
@@ -33,11 +31,9 @@ def gains(preset: str, pages: int, seed: int) -> dict:
     trees = TreePeers(folder, data, ranker.encoder, ranker.corrections.position_bias.examination, seed)
     requests = trees.requests(judge.candidates)
     variants = trees.pages(requests, preset, has_context, ranker.charge_rule)
-    charges = _CHARGES if preset in _COMPETING else ()
     found = {
         "slaterank": judge.gains_of(model)["gmv"],
         "trees": {name: judge.gains(of_trees)["gmv"] for name, of_trees in variants.items()},
-        "by charge": [judge.gains_of(with_rank(model, competition=charge))["gmv"] for charge in charges],
     }
     shutil.rmtree(data.workspace.place)
     return found
@@ -91,18 +87,7 @@ def _row(preset: str, pages: int) -> list[str]:
     return [f"`{preset}`", f"{pages:,}", f"{SHUFFLED[preset]:.0%}", *means, lead, best]
 
 
-def _charge_row(preset: str) -> list[str]:
-    by_charge = np.array([gains(preset, PAGES, seed)["by charge"] for seed in HELD_OUT_SEEDS])
-    best = by_charge.mean(axis=0).argmax()
-    auto = compared(preset)[0]["slaterank"]
-    return [f"`{preset}`", *map(over_seeds, (by_charge[:, 0], auto, by_charge[:, best])), f"{_CHARGES[best]:g}"]
-
-
 def tables() -> Tables:
     shops = [*((GROWING, pages) for pages in SIZES), *((name, PAGES) for name in SHUFFLED if name != GROWING)]
     header = ["shop", "pages", "shuffled", "LambdaMART", "best trees", "slaterank", "lead, in points", "the best trees"]
-    of_charges = ["true GMV over the live order", "no charge", "`auto`", "the best fixed λ", "which is"]
-    return {
-        "shops": table(header, (_row(*case) for case in shops)),
-        "charge": table(of_charges, map(_charge_row, _COMPETING)),
-    }
+    return {"shops": table(header, (_row(*case) for case in shops))}

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 
 import slaterank as sr
 from benchmarks import daily, release
@@ -64,20 +63,20 @@ def tree_gains(seed: int) -> dict[str, float]:
     data = prepared(_shop(seed) / "config.yaml")
     trees = TreePeers(_shop(seed), data, ranker.encoder, ranker.corrections.position_bias.examination, seed)
     charge = ranker.charge_rule
-    variants = trees.pages(trees.requests(judge.candidates), "tastes", True, charge)
+    variants = trees.pages(trees.requests(judge.candidates), "tastes", True, charge, is_large=True)
     shutil.rmtree(data.workspace.place)
     return {name: judge.gains(pages)["gmv"] for name, pages in variants.items()}
 
 
 @kept
 def after_nights(seed: int) -> dict[str, float]:
-    """`daily` learns each day. The release is warm-started on the same days, and the trees are trained anew on all."""
+    """`daily` learns each day. The release is warm-started on the same days."""
     for version in _VERSIONS:
         trained(seed, version)
     world = world_of(_shop(seed))
     shutil.rmtree(folder := RUNS / f"deployment-tastes-{seed}", ignore_errors=True)
     first_day = _DAYS + 2
-    learned = [pl.read_parquet(_shop(seed) / "train")]
+    learned = []
     with daily.simulated_time(folder) as set_night:
         set_night(first_day)
         sr.deploy(_model_folder(release.NOW, seed), folder)
@@ -89,7 +88,7 @@ def after_nights(seed: int) -> dict[str, float]:
                 learned.append(traffic.rows)
 
     released = _model_folder(release.VERSION, seed)
-    for night, rows in enumerate(learned[1:]):
+    for night, rows in enumerate(learned):
         rows.write_parquet(log := folder / "day.parquet")
         out = folder / f"released-{night}"
         settings = [f"--set=data.train={log.absolute()}", "--set=data.valid=null"]
@@ -97,44 +96,34 @@ def after_nights(seed: int) -> dict[str, float]:
         released = out
     judge = daily.JudgedDay(world, day, 2_000)
     model = sr.load(folder)
-    config = sr.Config.load(_shop(seed) / "config.yaml")
     return {
         "before": judge.gain_of(sr.load(_model_folder(release.NOW, seed))),
         release.VERSION: judge.gain_of(sr.load(released)),
-        "best trees": daily.tree_gain(world, model, config, learned, judge, with_context=True),
         release.NOW: judge.gain_of(model),
     }
 
 
 def cases() -> list[Case]:
     ours = [partial(trained, seed, version) for seed in HELD_OUT_SEEDS for version in _VERSIONS]
-    return [*ours, *(partial(tree_gains, seed) for seed in HELD_OUT_SEEDS), partial(after_nights, HELD_OUT_SEEDS[0])]
-
-
-def compared() -> dict[str, np.ndarray]:
-    """True GMV over the live order, by seed. The best trees are the variant with the best mean."""
-    old, new = (np.array([trained(seed, version)["gmv"] for seed in HELD_OUT_SEEDS]) for version in _VERSIONS)
-    by_seed = [tree_gains(seed) for seed in HELD_OUT_SEEDS]
-    variants = [[gains[name] for gains in by_seed] for name in by_seed[0] if all(name in gains for gains in by_seed)]
-    return {release.VERSION: old, "best trees": np.array(max(variants, key=np.mean)), release.NOW: new}
+    return [*ours, partial(tree_gains, HELD_OUT_SEEDS[0]), partial(after_nights, HELD_OUT_SEEDS[0])]
 
 
 def tables() -> Tables:
-    gains = compared()
+    old, new = (np.array([trained(seed, version)["gmv"] for seed in HELD_OUT_SEEDS]) for version in _VERSIONS)
+    trees = max(tree_gains(HELD_OUT_SEEDS[0]).values())
     later = after_nights(HELD_OUT_SEEDS[0])
-    rows = []
-    for name, title in {release.VERSION: f"slaterank {release.VERSION}", "best trees": "best trees"}.items():
-        leads = (1 + gains[release.NOW]) / (1 + gains[name]) - 1
-        later_lead = (1 + later[release.NOW]) / (1 + later[name]) - 1
-        rows.append(
-            [
-                title,
-                over_seeds(gains[name]),
-                f"{over_seeds(leads)}: {verdict(leads)}",
-                f"{leads[0]:+.1%} → {later_lead:+.1%}",
-            ]
-        )
-    rows.append(["slaterank", over_seeds(gains[release.NOW]), "", ""])
+    leads = (1 + new) / (1 + old) - 1
+    later_lead = (1 + later[release.NOW]) / (1 + later[release.VERSION]) - 1
+    rows = [
+        [
+            f"slaterank {release.VERSION}",
+            over_seeds(old),
+            f"{over_seeds(leads)}: {verdict(leads)}",
+            f"{leads[0]:+.1%} → {later_lead:+.1%}",
+        ],
+        ["best trees, on the first seed", f"{trees:+.1%}", f"{(1 + new[0]) / (1 + trees) - 1:+.1%}", ""],
+        ["slaterank", over_seeds(new), "", ""],
+    ]
     learned = [[trained(seed, version)["learned"] for seed in HELD_OUT_SEEDS] for version in _VERSIONS]
     shares = [[name, *(f"{np.mean([run[name] for run in runs]):.0%}" for runs in learned)] for name in learned[0][0]]
     return {

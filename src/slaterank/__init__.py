@@ -25,7 +25,7 @@ from slaterank.config import Config
 from slaterank.errors import SlaterankError
 from slaterank.model.model import Model
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Config",
     "Model",

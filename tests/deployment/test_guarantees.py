@@ -31,7 +31,7 @@ from slaterank.model.storing import with_config
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 from tests import tiny
-from tests.deployment.shop import log_of, name, write_day
+from tests.deployment.shop import log_of, name, orders_of, write_day
 
 KILLED_AFTER = [
     (daily, "erase_forgotten"),
@@ -57,6 +57,10 @@ def day_log(day):
         user=(number + 1).cast(str),
         client_id=(number + 1) % USERS + 1,
     )
+
+
+def write(place, day, log):
+    write_day(place, day, log, orders_of(log).drop("order_id"))  # ids would have each night read all the orders
 
 
 def without_training(night, held_out, options, scratch):
@@ -143,7 +147,7 @@ class Shop(RuleBasedStateMachine):
     def add_day(self, log=None):
         day = self.next_day
         self.next_day += 1
-        write_day(self.place, day, day_log(day) if log is None else log)
+        write(self.place, day, day_log(day) if log is None else log)
         self.set_time(tiny.START + (day + 2.1) * 86_400)
         return day
 
@@ -164,7 +168,7 @@ class Shop(RuleBasedStateMachine):
     def repair(self):
         self.broken.remove(day := min(self.broken))
         self.good.add(day)
-        write_day(self.place, day, day_log(day))
+        write(self.place, day, day_log(day))
         self.night()
 
     @rule(pattern=st.sampled_from(DAMAGED), deletes=st.booleans())
