@@ -1,4 +1,4 @@
-"""The measurements behind docs/benchmarks.md. `python -m benchmarks` takes them all, from the repository's root."""
+"""The measurements behind docs/reference/benchmarks.md. `python -m benchmarks` takes them all."""
 
 import os
 

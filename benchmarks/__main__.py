@@ -59,7 +59,7 @@ _TABLES = (
     scale,
     headline,
 )
-_DOCS = (Path("README.md"), Path("docs/benchmarks.md"))
+_DOCS = (Path("README.md"), Path("docs/reference/benchmarks.md"))
 
 
 def _run(cases: list[Case], workers: int) -> None:
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
     if not real_logs.DATA.is_dir():
-        parser.error("Set DATA to the folder that holds ranklens/, msrd/ and toys/. See docs/benchmarks.md.")
+        parser.error("Set DATA to the folder that holds ranklens/, msrd/ and toys/. See docs/reference/benchmarks.md.")
     side_by_side, alone = ([case for cases in phase for case in cases()] for phase in (_SIDE_BY_SIDE, _ALONE))
     beginnings = tuple(arguments.only) or ""
     for cases, workers in ((side_by_side, arguments.workers), (alone, 1)):

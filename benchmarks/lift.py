@@ -74,8 +74,8 @@ def errors(preset: str) -> list[list[str]]:
         value, low, high = np.array([interval(each.model[name, "lift", "all"]) for each in found]).T
         miss = np.maximum(low - true, true - high)
         figures = [f"{true:+.1%}", f"{100 * (value.mean() - true):+.1f}", f"{100 * (high - low).mean():.1f}"]
-        covered = [f"{(miss <= 1e-9).mean():.0%}", f"{(miss <= 0.02).mean():.0%}"]
-        rows.append(["" if rows else f"`{preset}`", {"order": "orders", "gmv": "GMV"}[name], *figures, *covered])
+        covered = f"{(miss <= 1e-9).mean():.0%}"
+        rows.append(["" if rows else f"`{preset}`", {"order": "orders", "gmv": "GMV"}[name], *figures, covered])
     return rows
 
 
@@ -91,6 +91,5 @@ def tables() -> Tables:
         "bias, in points",
         "interval's width",
         "covers the truth",
-        "within 2 points",
     ]
     return {"lift": table(header, (row for preset in _PRESETS for row in errors(preset)))}

@@ -6,11 +6,12 @@ import subprocess
 from pathlib import Path
 
 import httpx
+import polars as pl
 import pytest
 from fastapi.testclient import TestClient
 
 import slaterank as sr
-from examples.caller import Results
+from examples.caller import Results, post_events
 from examples.tune import tune
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
@@ -30,6 +31,23 @@ def test_the_caller_pages_through_the_hits_and_falls_back(tmp_path):
     )
     assert first != hits[:10] and results.next_page() == [hit for hit in hits if hit not in first + second]
     assert not results.next_page()
+
+
+def test_the_caller_posts_events_again_after_an_outage_and_loses_only_a_bad_one(exported, tmp_path):
+    server = TestClient(create_app(Settings(exported, event_log=tmp_path)))
+    outage = [httpx.Response(503)]
+
+    def forward(request):
+        if outage:
+            return outage.pop()
+        return httpx.Response(server.post("/events", content=request.content).status_code)
+
+    events = [
+        {"label": label, "user": "u1", "item": at} for at, label in enumerate(["click", "clack", "click", "click"])
+    ]
+    post_events(httpx.Client(base_url="http://server", transport=httpx.MockTransport(forward)), events)
+    server.app.state.service.stop()
+    assert sorted(pl.read_parquet(tmp_path / "click/*/*.parquet")["item"].cast(int)) == [0, 2, 3]
 
 
 def test_the_search_over_settings(tmp_path):

@@ -68,4 +68,5 @@ def test_the_demo_runs_from_a_wheel_and_prints_what_the_readme_shows(tmp_path):
         for text in (done.stdout, README)
     )
     assert list(map(float, printed.groups())) == pytest.approx(list(map(float, shown.groups())), rel=0.02)
-    assert (tmp_path / "slaterank-demo/report.html").exists() and "Healthy." in done.stdout
+    assert (tmp_path / "slaterank-demo/report.html").exists()
+    assert len((done.stdout + done.stderr).splitlines()) <= 40 and "Warning" not in done.stderr

@@ -78,7 +78,7 @@ def test_the_surface_is_as_pinned(folder):
 
 
 def test_the_docs_name_every_config_key_and_flag():
-    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    docs = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
     names = re.findall(r"^config \w+\.(\w+)|^command \w+ (--.+)", (ROOT / "tests/surface.txt").read_text(), re.M)
     assert [key or flag for key, flag in names if not re.search(rf"`(\w+\.)*{key}[`:]" if key else flag, docs)] == []
 

@@ -8,7 +8,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class SlaterankError(ValueError):
-    """A mistake that the user can mend. The message says where it is and how."""
+    """A mistake that the user can fix. The message says where it is and how."""
 
 
 class ConfigError(SlaterankError):
@@ -40,7 +40,7 @@ class StoreUnavailable(SlaterankError):
 
 
 class BadValue(Exception):
-    """Says what is wrong with one value and how to mend it. Its catcher adds where the value stands."""
+    """Says what is wrong with one value and how to fix it. Its catcher adds where the value stands."""
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:

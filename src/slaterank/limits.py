@@ -1,4 +1,4 @@
-"""The stated limits on input. docs/your-log.md, docs/rules.md and docs/serving.md list them for users."""
+"""The stated limits on input. The docs on logs, rules and serving list them for users."""
 
 PAGE_ITEMS = 2_000
 LIST_LENGTH = 100_000

@@ -26,7 +26,6 @@ from tests.deployment.shop import (
     write_events,
 )
 
-pytestmark = pytest.mark.slow
 DAY = name(7)
 LOG = log_of(7)
 LUCK = pl.Series(np.random.default_rng(0).random(len(LOG)))
@@ -71,6 +70,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_broken_day_is_named_and_set_aside_and_after_a_repair_learned_as_if_sound(deployment, healthy, fault):
     broken, message = FAULTS[fault]
@@ -87,6 +87,7 @@ def test_a_broken_day_is_named_and_set_aside_and_after_a_repair_learned_as_if_so
     np.testing.assert_array_equal(scores(deployment), healthy)
 
 
+@pytest.mark.slow
 def test_a_sale_passes_and_so_does_the_day_after_it(deployment, set_clock):
     bought = pl.col("order") | (LUCK < 0.45).cast(int)
     write_day(deployment, 7, LOG.with_columns(pl.col("price") * 0.6, order=bought, click=pl.col("click") | bought))
@@ -95,6 +96,7 @@ def test_a_sale_passes_and_so_does_the_day_after_it(deployment, set_clock):
     assert set(outcomes(sr.daily(deployment)).values()) == {"learned"}
 
 
+@pytest.mark.slow
 def test_accept_starts_a_new_reference_and_skip_unlearns_a_day(deployment, set_clock):
     for day in (7, 8):
         write_day(deployment, day, log_of(day).with_columns(quality=pl.lit(None, float)))
@@ -106,6 +108,7 @@ def test_accept_starts_a_new_reference_and_skip_unlearns_a_day(deployment, set_c
     assert len(learned_pages(deployment)) == with_it - PAGES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [30, 1e12])
 def test_a_training_that_diverges_is_held_back_and_not_tried_again(deployment, rate):
     before = live(deployment)
@@ -121,6 +124,7 @@ def test_a_training_that_diverges_is_held_back_and_not_tried_again(deployment, r
     assert sr.daily(deployment)["outcome"] == "promoted" and sr.status(deployment)["healthy"]
 
 
+@pytest.mark.slow
 def test_a_missed_night_and_a_day_without_traffic_lose_nothing_and_count_nothing_twice(deployment, set_clock):
     logs = {day: write_day(deployment, day) for day in (7, 9, 10)}
     set_clock(12.1)
@@ -133,6 +137,7 @@ def test_a_missed_night_and_a_day_without_traffic_lose_nothing_and_count_nothing
     assert len(set(pages)) == len(pages) and 0.1 * PAGES < held_out < 0.3 * PAGES
 
 
+@pytest.mark.slow
 def test_a_late_feed_is_learned_from_the_version_before_that_day(deployment, healthy):
     late = orders_of(LOG)[::4]
     write_day(deployment, 7, orders=orders_of(LOG).join(late, "order_id", how="anti"))
@@ -143,6 +148,7 @@ def test_a_late_feed_is_learned_from_the_version_before_that_day(deployment, hea
     np.testing.assert_array_equal(scores(deployment), healthy)
 
 
+@pytest.mark.slow
 def test_a_late_refund_rejoins_only_its_day_and_reaches_the_model(deployment, set_clock, caplog):
     def revenue_factor():
         return sr.load(deployment).internal.corrections.revenue.tables["@mean"][0]
@@ -161,6 +167,7 @@ def test_a_late_refund_rejoins_only_its_day_and_reaches_the_model(deployment, se
     assert joined(deployment, 6).equals(other)
 
 
+@pytest.mark.slow
 def test_an_ambiguous_order_export_sets_only_its_own_day_aside(deployment, set_clock):
     for day in (7, 8, 9):
         orders = orders_of(log_of(day))
@@ -175,6 +182,7 @@ def test_an_ambiguous_order_export_sets_only_its_own_day_aside(deployment, set_c
 STEPS = [(daily, "join_days"), (gate, "judge"), (versions, "save_ranker"), (layout.Deployment, "update_state")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("owner", "step"), [*STEPS, (daily, "write_reports"), (tidy, "remove_unneeded")])
 def test_a_run_that_dies_after_any_step_is_finished_by_the_next(deployment, healthy, monkeypatch, owner, step):
     def then_die(*arguments, **options):
@@ -197,6 +205,7 @@ def test_a_second_run_at_once_is_refused(deployment):
         assert "Another `daily`" in tiny.python("-m", "slaterank", "daily", deployment).stderr
 
 
+@pytest.mark.slow
 def test_a_rollback_holds_through_the_next_night_until_its_day_is_accepted(cli, deployment):
     first, second, third = (own["version"] for own in sr.status(deployment)["versions"])
     code, out, _ = cli("rollback", deployment)
@@ -223,6 +232,7 @@ def test_a_rollback_holds_through_a_run_that_is_under_way(deployment, monkeypatc
     assert [own["outcome"] for own in sr.status(deployment)["days"]] == ["learned", "rolled back", "learned"]
 
 
+@pytest.mark.slow
 def test_a_new_feature_waits_for_its_first_day_and_is_missing_in_the_days_before(deployment, set_clock, caplog):
     edit(deployment / "config.yaml", "{quality: number}", "{quality: number, distance: number}")
     write_day(deployment, 7)
@@ -248,6 +258,7 @@ def test_a_day_is_joined_with_the_catalogue_that_served_it_and_no_logged_value_e
     assert (brands["0"], brands["5"], brands["6"], "900" in brands) == ("b3", "b1", "b2", False)
 
 
+@pytest.mark.slow
 def test_a_team_may_write_only_the_columns_that_it_has(deployment):
     write_day(deployment, 7)
     LOG.drop("click", "order", "position", "arm", "before").write_parquet(deployment / "served" / DAY / "pages.parquet")
@@ -263,6 +274,7 @@ def test_deleted_event_files_undo_no_learning(deployment):
     assert sr.daily(deployment)["exit_code"] == 0 and live(deployment) == before and joined(deployment, 5).equals(log)
 
 
+@pytest.mark.slow
 def test_another_store_is_seeded_and_the_live_version_stays(deployment, tmp_path):
     before = sr.status(deployment)
     result = sr.deploy(deployment, deployment, store=str(tmp_path / "other.db"))

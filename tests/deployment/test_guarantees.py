@@ -1,4 +1,4 @@
-"""The six guarantees of docs/deployment.md, through whatever happens in whatever order.
+"""The six guarantees of docs/guides/deployment.md, through whatever happens in whatever order.
 
 SEQUENCES=300 runs so many sequences of 30 steps.
 """
@@ -25,9 +25,9 @@ from slaterank import clock
 from slaterank.deployment import daily, gate, promotion, tidy, versions
 from slaterank.deployment.layout import Deployment
 from slaterank.deployment.policies import policy_in_force
-from slaterank.errors import ConfigError
+from slaterank.errors import ConfigError, ModelError
 from slaterank.model.folder import is_model
-from slaterank.model.storing import with_config
+from slaterank.model.storing import read_newer_catalogue, use_catalogue, with_config
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
 from tests import tiny
@@ -71,7 +71,7 @@ def without_training(night, held_out, options, scratch):
     ranker = replace(
         base, training=replace(base.training, weights=base.training.weights | {key: base.training.weights[key] + step})
     )
-    sr.model.storing.use_catalogue(ranker, sr.model.storing.read_newer_catalogue(ranker, night.items))
+    use_catalogue(ranker, read_newer_catalogue(ranker, night.items))
     return ranker
 
 
@@ -260,7 +260,7 @@ class Shop(RuleBasedStateMachine):
     def start_a_server(self):
         """Guarantees 4 and 5."""
         service = Service(Settings(str(self.place)))
-        for arm in service.lineup.shares:
+        for arm in service.arms.shares:
             request = {"arm": arm, "items": [{"item": item} for item in range(6)]}
             answer = service.reply(json.dumps(request).encode()).answer
             prices = dict(zip((entry["item"] for entry in answer.items), answer.money["price"], strict=True))
@@ -278,7 +278,7 @@ class Shop(RuleBasedStateMachine):
         assert all(is_model(self.place / "models" / version) for version in (state.live, *named))
         if state.live != self.checked_live:
             live = self.deployment.open_version(state.live)
-            with suppress(sr.errors.ModelError):  # a damaged trained form is passed over
+            with suppress(ModelError):  # a damaged trained form is passed over
                 live = self.deployment.open_version(state.live, trained=True)
             assert not live.training or weights_of(live) in self.judged
             self.checked_live = state.live

@@ -40,7 +40,7 @@ def test_the_interval_covers_the_true_lift_and_a_copy_of_the_live_order_gets_zer
     before, after = truth.expected(live, "position"), truth.expected(model.rank(live))
     for label, measure in {"click": "clicks", "order": "orders", "gmv": "gmv"}.items():
         row = found[label]
-        assert row["low"] < after[measure].sum() / before[measure].sum() - 1 < row["high"] < row["low"] + 0.4
+        assert row["low"] < after[measure].sum() / before[measure].sum() - 1 < row["high"] < row["low"] + 0.15
         assert row["diff"] == pytest.approx(row["value"], abs=1e-9)
 
 
@@ -76,12 +76,9 @@ def test_without_shuffled_rows_there_is_no_lift(cli, shop):
 @pytest.mark.slow
 def test_the_gate_passes_a_good_model_and_stops_a_bad_or_miscalibrated_one(cli, shop, tmp_path):
     bad = tiny.with_rank(shutil.copytree(shop / "model", tmp_path / "bad"), value={"gmv": -1})
-    good = shutil.copytree(shop / "model", tmp_path / "good")
-    config = good / "config.yaml"
-    config.write_text(config.read_text().replace("gate: []", "gate: [{label: gmv, metric: lift, tolerance: 0.5}]"))
     flags = ("--shuffled", "shuffled", "--fail-if-worse")
-    log = shop / "train/day-000.parquet"
-    code, out, _ = cli("evaluate", good, log, *flags, "--details", "--report", tmp_path / "r.html")
+    log = shop / "train"
+    code, out, _ = cli("evaluate", shop / "model", log, *flags, "--details", "--report", tmp_path / "r.html")
     assert code == 0 and "users in each arm" in out and "lift over the live order" in out
     assert all(text in (tmp_path / "r.html").read_text() for text in ("would earn", "passes", "osition bias"))
     for more in ((), ("--baseline", shop / "model")):
@@ -89,7 +86,7 @@ def test_the_gate_passes_a_good_model_and_stops_a_bad_or_miscalibrated_one(cli, 
         assert code == 3 and "earn less" in out
     pl.read_parquet(shop / "test.parquet").with_columns(order="click").write_parquet(tmp_path / "off.parquet")
     code, out, _ = cli("evaluate", shop / "model", tmp_path / "off.parquet", *flags)
-    assert code == 3 and "Gate, fails: logloss of order" in out
+    assert code == 3 and "Gate, fails: calibration of order" in out
 
 
 def test_python_gives_the_gates_verdict_and_the_groups_importances(model):

@@ -164,7 +164,7 @@ def test_sparse_numbers_joined_histories_and_the_upstream_ranker_are_recognised(
         "upstream_rank",
         "upstream_score",
     }
-    assert "Left out watched" in said and "--upstream-rank position" in init(LOG)[1]
+    assert "Left out watched" in said and "--upstream-rank upstream_rank" in init(LOG)[1]
 
 
 def test_page_ids_that_start_again_each_day_are_refused(init):

@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 
 import slaterank as sr
+from slaterank.io.atomic import LOCK
 from slaterank.model import folder as on_disk
 from slaterank.model.storing import to_files
 from tests import tiny
@@ -138,7 +139,7 @@ def test_two_writers_at_once_take_turns(model, copy, exported):
 def test_a_second_training_run_on_one_out_is_refused_and_the_folder_is_never_renamed(cli, copy, tmp_path):
     command = ("train", tiny.project(tmp_path, train={"epochs": 1}), "--out", copy)
     inode = copy.stat().st_ino
-    descriptor = os.open(copy, os.O_RDONLY)
+    descriptor = os.open(copy / LOCK, os.O_CREAT | os.O_WRONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     code, _, err = cli(*command)
     os.close(descriptor)

@@ -118,9 +118,9 @@ def test_linear_mixer():
     assert_allclose(mixer(x), linear(mixer.linear, x.numpy().reshape(5, 12)), atol=1e-5)
 
 
-@pytest.mark.parametrize("own_weights", [0, 3])
-def test_attention_mixers(own_weights):
-    mixer = scrambled(AttentionMixer(4, 2, own_weights))
+@pytest.mark.parametrize("unshared_tokens", [0, 3])
+def test_attention_mixers(unshared_tokens):
+    mixer = scrambled(AttentionMixer(4, 2, unshared_tokens))
     tokens = torch.randn(5, 3, 4)
     x = tokens.numpy()
     q, k, v = np.split(linear(mixer.qkv, layer_norm(mixer.attention_norm, x)), 3, -1)

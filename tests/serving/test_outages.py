@@ -59,14 +59,44 @@ def test_a_recall_by_push_or_another_server_holds_when_redis_fails(exported, red
         until(lambda: view.read(["3"], None)[0] == [{"recalled": True}])
         FAILURES[failure](redis_server)
         for _ in range(3):
-            assert shown(client) == ([4, 5, 6], False)
+            items, has_store = shown(client)
+            assert items == [4, 5, 6] and (failure == "emptied" or not has_store)
             time.sleep(0.1)
         if failure == "emptied":
-            sr.push(redis_server.url, items=pl.DataFrame({"item": [1, 4], "price": 3}))
-            until(lambda: "price" in view.read(["4"], None)[0][0] and not view.follow())
-            assert shown(client) == ([4, 5, 6], False)
-            sr.push(redis_server.url, items=pl.DataFrame({"item": range(4, 20), "recalled": True}))
-            until(lambda: shown(client) == ([1, 2, 3], True))
+            sr.push(redis_server.url, items=pl.DataFrame({"item": range(20), "price": 3}))
+            until(lambda: "price" in view.read(["1"], None)[0][0] and not view.follow())
+            assert shown(client) == shown(server(exported, redis_server.url)) == ([4, 5, 6], True)
+
+
+def test_a_recall_that_a_restart_from_a_snapshot_has_lost_is_written_back(exported, redis_server, caplog):
+    fill(redis_server.url)
+    with server(exported, redis_server.url) as client, redis.Redis.from_url(redis_server.url) as raw:
+        snapshot = {key: raw.dump(key) for key in raw.scan_iter()}
+        post(client, "items", *({"item": at, "recalled": True} for at in (1, 2, 3)))
+        with raw.pipeline() as restart:
+            restart.flushall()
+            for key, value in snapshot.items():
+                restart.restore(key, 0, value)
+            restart.execute()
+        sr.push(redis_server.url, items=pl.DataFrame({"item": range(20), "price": 3}))
+        until(lambda: shown(server(exported, redis_server.url)) == ([4, 5, 6], True))
+        assert shown(client)[0] == [4, 5, 6] and "written back" in caplog.text
+
+
+def test_a_redis_that_could_evict_an_item_is_refused(exported, redis_server):
+    with redis.Redis.from_url(redis_server.url) as raw:
+        raw.config_set("maxmemory-policy", "allkeys-lru")
+    with pytest.raises(sr.SlaterankError, match="could evict"):
+        server(exported, redis_server.url)
+
+
+def test_a_damaged_copy_of_the_items_is_made_anew(exported, redis_server, tmp_path):
+    sr.push(redis_server.url, items=pl.DataFrame({"item": [1, 2, 3], "recalled": True}))
+    server(exported, redis_server.url, journal=tmp_path / "first")
+    (copy,) = (tmp_path / "first").glob("items-*.db")
+    (tmp_path / "second").mkdir()
+    (tmp_path / "second" / copy.name).write_bytes(copy.read_bytes()[:100])
+    assert shown(server(exported, redis_server.url, journal=tmp_path / "second")) == ([4, 5, 6], True)
 
 
 def test_after_a_failover_writes_reach_the_new_primary_and_a_recall_that_it_missed_holds(
@@ -142,8 +172,9 @@ def test_a_recall_outlasts_a_deleted_sqlite_file_and_a_write_to_its_successor(ex
     for file in tmp_path.glob("store.db*"):
         file.unlink()
     sr.push(store, users=pl.DataFrame({"user": ["u1"], "age": [3]}))
-    post(client, "items", {"item": 9, "price": 3})
     assert shown(client) == ([4, 5, 6], False)
+    post(client, "items", {"item": 9, "price": 3})
+    assert shown(client)[0] == shown(server(exported, store))[0] == [4, 5, 6]
 
 
 def test_a_posted_item_counts_in_a_history_as_a_catalogue_item_does(exported, tmp_path):

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import slaterank
 from slaterank import limits
-from slaterank.api import read_out
+from slaterank.api.deployments import read_out
 from slaterank.cli import options, show
 from slaterank.cli.options import pairs
 from slaterank.errors import ConfigError

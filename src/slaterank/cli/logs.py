@@ -21,7 +21,7 @@ def simulate(
     out: options.OutFolder,
     pages: Annotated[int, Option(min=1, help="Logged pages to train on.")] = 50_000,
     days: Annotated[int, Option(min=1, max=999, help="Days that they span.")] = 30,
-    preset: Annotated[Preset, Option(help="Which shop. docs/simulated-shops.md describes them.")] = "shop",
+    preset: Annotated[Preset, Option(help="Which shop. docs/reference/simulated-shops.md describes them.")] = "shop",
     seed: Annotated[int, Option(min=0)] = 0,
     shuffled: Annotated[float, Option(min=0, max=1, help="The share of pages shown in a random order.")] = 0,
 ) -> None:

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 import slaterank
-from slaterank.api import under_one_policy
+from slaterank.api.models import under_one_policy
 from slaterank.cli import options, show
 from slaterank.config import Config
 from slaterank.deployment.opening import open_model

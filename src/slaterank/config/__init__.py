@@ -133,7 +133,7 @@ class Check(Section):
 
 
 class Config(Section):
-    """Everything that defines a model. docs/config.md describes each key."""
+    """Everything that defines a model. docs/reference/config.md describes each key."""
 
     data: Data = Data()
     columns: Columns

@@ -63,8 +63,8 @@ def draws_for_lift(competition: dict[str, Measured], independence: float) -> dic
     draws = {label: measured.draws for label, measured in competition.items() if measured.is_measured}
     labels = list(competition)
     if labels and labels[0] in draws:
-        own_draws = draws.get(labels[-1], UNMEASURED)
-        draws[labels[-1]] = independence * draws[labels[0]] + (1 - independence) * own_draws
+        last_draws = draws.get(labels[-1], UNMEASURED)
+        draws[labels[-1]] = independence * draws[labels[0]] + (1 - independence) * last_draws
     return draws
 
 

@@ -100,12 +100,12 @@ class GreedySearch:
             tried = self._choose_whom_to_score(slot, allowed, pair_logits)
             cells = np.arange(len(allowed))[:, None], tried.candidates
 
-            own_logits, entries = self._score(slot, tried.candidates)
-            logits = own_logits + pair_logits[cells]
+            network_logits, entries = self._score(slot, tried.candidates)
+            logits = network_logits + pair_logits[cells]
             value_weights = self._candidates.value_weights[self._page[:, None], tried.candidates]
             values = np.where(allowed[cells], self._values(slot, logits, value_weights), -np.inf)
             counts = self._contenders(tried, values)
-            self._update_estimates(slot, tried.candidates, own_logits, counts)
+            self._update_estimates(slot, tried.candidates, network_logits, counts)
 
             picked = self._pick(slot, tried.candidates, np.where(counts, values, -np.inf), severity[cells])
             self._append(slot, tried.candidates[picked], logits[picked], severity[cells][picked])

@@ -163,10 +163,10 @@ class _StackBuilder:
         gave_up = np.zeros(len(severity), bool)
         for page in np.flatnonzero(severity.any(axis=1)).tolist():
             cells = np.s_[page : page + 1, : stack.real[page].sum()]
-            own_rules = StackRules(self._constraints, stack.rows[cells], stack.real[cells], self._sizes[[page]])
-            guide = LookAhead(own_rules)
+            page_rules = StackRules(self._constraints, stack.rows[cells], stack.real[cells], self._sizes[[page]])
+            guide = LookAhead(page_rules)
             gave_up[page] = guide.gave_up
-            if any(form in guide.kept for form in own_rules.broken_forms(severity[page])):
+            if any(form in guide.kept for form in page_rules.broken_forms(severity[page])):
                 guides[page] = guide
         if guides:
             pages = np.array(list(guides))

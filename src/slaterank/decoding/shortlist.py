@@ -51,10 +51,10 @@ class Estimates:
         shared_change = ordered[paths, counts.sum(axis=1, keepdims=True) // 2]
         self.average += shared_change
 
-        own_changes = (changes - shared_change)[counts]
+        item_changes = (changes - shared_change)[counts]
         cells = counts.nonzero()[0], tried[counts]
-        self.average[cells] += LASTING_SHARE * own_changes
-        self.deviation[cells] = (1 - LASTING_SHARE) * own_changes
+        self.average[cells] += LASTING_SHARE * item_changes
+        self.deviation[cells] = (1 - LASTING_SHARE) * item_changes
 
 
 def most_promising(estimated_values: np.ndarray, size: int) -> np.ndarray:

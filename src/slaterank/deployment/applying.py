@@ -23,7 +23,7 @@ from slaterank.errors import ConfigError
 from slaterank.io.atomic import write_bytes
 from slaterank.io.storage import Place
 from slaterank.logs.pages import Pages
-from slaterank.model.batch import FileOffers
+from slaterank.model.batch import FilePages
 from slaterank.model.ranker import Ranker
 from slaterank.preparation.prepared import has_same_model
 
@@ -148,7 +148,7 @@ def _changed_pages(deployment: Deployment, pairs: dict[str, tuple[Ranker, Ranker
 
 def _slots(ranker: Ranker, requests: Pages) -> np.ndarray:
     """Each candidate's, or -1."""
-    placed = build_pages(ranker.scorer, FileOffers(ranker, requests).candidates(), ranker.search(_COMPARED_SLOTS))
+    placed = build_pages(ranker.scorer, FilePages(ranker, requests).candidates(), ranker.search(_COMPARED_SLOTS))
     slots = np.full(requests.lengths.sum(), -1)
     slots[placed.row] = placed.slot
     return slots

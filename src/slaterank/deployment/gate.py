@@ -23,7 +23,7 @@ from slaterank.evaluation.sums import interval
 from slaterank.io.reading import Fetched, Split
 from slaterank.io.storage import Place
 from slaterank.logs.pages import Pages
-from slaterank.model.batch import FileOffers
+from slaterank.model.batch import FilePages
 from slaterank.model.ranker import Ranker
 from slaterank.preparation.prepared import has_same_model
 from slaterank.workers import Workers
@@ -103,7 +103,7 @@ def _agreement(new: Ranker, live: Ranker, pages: Pages, predicts_better: bool) -
         return []
     chosen = []
     for ranker in (new, live):
-        placed = build_pages(ranker.scorer, FileOffers(ranker, pages).candidates(), ranker.search(_TOP_SLOTS))
+        placed = build_pages(ranker.scorer, FilePages(ranker, pages).candidates(), ranker.search(_TOP_SLOTS))
         chosen.append(placed.row[placed.slot < pages.spread(top)[placed.row]])
     by_chance = (top**2 / pages.lengths).sum() / top.sum()
     shared = len(np.intersect1d(*chosen)) / max(*map(len, chosen), 1)

@@ -113,14 +113,14 @@ class _Test:
                 FROM (SELECT slice, variant, {", ".join(filled)} FROM units) GROUP BY ALL ORDER BY 1"""
         )
         found: dict[str, dict[Any, Any]] = {}
-        for key, own_variant, count, *values in rows:
+        for key, variant_value, count, *values in rows:
             covariances = {
                 tuple(sorted(pair)): value or 0.0 for pair, value in zip(pairs, values[len(columns) :], strict=True)
             }
             means = dict(zip(columns, values, strict=False))
             variances = {c: covariances[c, c] for c in columns}
             name = self._slice_names[key] if sliced else "all"
-            found.setdefault(name, {})[own_variant] = self._tt.aggr.Aggregates(count, means, variances, covariances)
+            found.setdefault(name, {})[variant_value] = self._tt.aggr.Aggregates(count, means, variances, covariances)
         return found
 
     def compare(self, metric: str, control: Any, treatment: Any) -> dict[str, float | None]:
@@ -169,11 +169,11 @@ class _Test:
         slices = self._database.rows(f"SELECT slice, {counted} WHERE treated IS NOT NULL GROUP BY slice ORDER BY 1")
         share = treatment / (control + treatment)
         unequal = []
-        for key, own_control, own_treatment in slices:
-            units = own_control + own_treatment
-            errors = abs(own_treatment - share * units) / math.sqrt(units * share * (1 - share))
+        for key, in_control, in_treatment in slices:
+            units = in_control + in_treatment
+            errors = abs(in_treatment - share * units) / math.sqrt(units * share * (1 - share))
             if math.erfc(errors / math.sqrt(2)) * len(slices) < SAMPLE_RATIO_P:
-                unequal.append(f"'{self._slice_names[key]}' has {own_control:,} and {own_treatment:,}")
+                unequal.append(f"'{self._slice_names[key]}' has {in_control:,} and {in_treatment:,}")
         if unequal:
             cause = f"The treatment seems to change '{self._design.by}', so slice by something from before the test"
             yield False, f"Sample ratio mismatch in slices: {'; '.join(unequal)} units in the arms. {cause}."

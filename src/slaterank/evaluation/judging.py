@@ -19,7 +19,7 @@ from slaterank.features.encoder import DataIssues
 from slaterank.logs.labels import Targets
 from slaterank.logs.pages import Pages
 from slaterank.logs.roles import item_column
-from slaterank.model.batch import FileOffers, order_by_id, shown_slots
+from slaterank.model.batch import FilePages, order_by_id, shown_slots
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import PortableRanker
 
@@ -62,7 +62,7 @@ class _Judge:
         self._ranker = ranker
         self._pages = pages
         self._job = job
-        offers = FileOffers(ranker, pages)
+        offers = FilePages(ranker, pages)
         self._offers = offers.offers
         self._encoded = offers.encoded
         self._candidates = offers.candidates()

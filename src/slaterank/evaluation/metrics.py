@@ -1,4 +1,4 @@
-"""The metrics' formulas, per row or per page. docs/evaluation.md defines them."""
+"""The metrics' formulas, per row or per page. docs/guides/evaluation.md defines them."""
 
 from collections.abc import Callable
 

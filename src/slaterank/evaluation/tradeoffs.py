@@ -12,7 +12,7 @@ from slaterank.decoding.search import Candidates, Placed, build_pages
 from slaterank.evaluation.results import Reach
 from slaterank.logs.pages import FIRST, Pages, page_of_rows
 from slaterank.logs.roles import item_column
-from slaterank.model.batch import FileOffers, order_by_id
+from slaterank.model.batch import FilePages, order_by_id
 from slaterank.model.ranker import Ranker
 
 _GMV_SHARES = (0, 0.2, 0.4, 0.6, 0.8, 1)
@@ -50,7 +50,7 @@ class Rebuilder:
     def __init__(self, ranker: Ranker, sample: Pages) -> None:
         pages = _by_id(next(sample.chunks(_REBUILT_ROWS)), ranker.config)
         self._ranker = ranker
-        self._offers = FileOffers(ranker, pages)
+        self._offers = FilePages(ranker, pages)
         self._page = page_of_rows(pages.lengths)
         self._page_count = len(pages)
 
@@ -88,7 +88,7 @@ class Rebuilder:
     ) -> list[ChargeEffect]:
         """What each setting trades, if the last label's competition is as `measured`."""
         offers = self._offers.offers
-        own_rule = offers.charge_rule
+        served_rule = offers.charge_rule
         totals = {}
         for setting in dict.fromkeys((0, *settings)):
             offers.charge_rule = ChargeRule(setting)
@@ -96,7 +96,7 @@ class Rebuilder:
             totals[setting] = np.array(
                 [self._measure(placed, name) for name in (self._ranker.config.labels[-1], money)]
             )
-        offers.charge_rule = own_rule
+        offers.charge_rule = served_rule
 
         effects = []
         for setting in settings:
@@ -143,7 +143,7 @@ def reach(sample: Pages, config: Config, rankers: dict[str, Ranker | None]) -> l
     found = [of_rows("the log", np.flatnonzero(is_shown))]
     for name, ranker in rankers.items():
         if ranker:
-            placed = build_pages(ranker.scorer, FileOffers(ranker, pages).candidates(), ranker.search(int(sizes.max())))
+            placed = build_pages(ranker.scorer, FilePages(ranker, pages).candidates(), ranker.search(int(sizes.max())))
             found.append(of_rows(name, placed.row[placed.slot < sizes[placed.row]]))
     return found
 

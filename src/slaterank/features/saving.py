@@ -1,4 +1,4 @@
-"""An encoder as named files, for model folders and prepared folders. docs/architecture.md lists them."""
+"""An encoder as named files, for model folders and prepared folders. docs/how-it-works/architecture.md lists them."""
 
 import json
 from collections.abc import Mapping
@@ -27,11 +27,11 @@ def encoder_to_files(encoder: Encoder) -> dict[str, Buffer]:
     file_of_content = dict[Buffer, str]()
     for at, (name, feature) in enumerate(encoder.features.all.items()):
         state = feature.save()
-        own_files = {}
+        feature_files = {}
         for ending, data in state.files.items():  # a text model that several features use is stored once
-            own_files[ending] = file_of_content.setdefault(sha256(data).digest(), f"feature-{at}-{ending}")
-            files[own_files[ending]] = data
-        features[name] = {"values": state.values, "files": own_files}
+            feature_files[ending] = file_of_content.setdefault(sha256(data).digest(), f"feature-{at}-{ending}")
+            files[feature_files[ending]] = data
+        features[name] = {"values": state.values, "files": feature_files}
     stored = {"statistics": encoder.statistics.model_dump(), "features": features, "folding": encoder.features.folding}
     files[FEATURES] = json.dumps(stored).encode()
     return files | catalogue_files(encoder)

@@ -168,7 +168,7 @@ def _parse_date(text: str, notation: Notation) -> datetime:
         with suppress(ValueError):
             return datetime.fromisoformat(f"{parts[1]}-{parts[2]:0>2}-{parts[3]:0>2}{_iso_clock(parts[4])}")
     raise BadValue(
-        "is not a number or a date. Mend it or leave it empty; declare the column as a category if it is one;"
+        "is not a number or a date. Fix it or leave it empty; declare the column as a category if it is one;"
         " or set data.csv.decimal or data.csv.date_format"
     )
 

@@ -14,7 +14,7 @@ from slaterank.features.encoder import DataIssues
 from slaterank.model.explain import explain
 from slaterank.model.ranker import Ranker
 from slaterank.model.request import RankRequest, RequestItems, check_against
-from slaterank.model.terms import Offers, Terms
+from slaterank.model.terms import Terms, ValuedPages
 
 
 @dataclass
@@ -112,7 +112,7 @@ class PageRequest:
         context = self._request.context or {}
         return self._plan.block(context, self._listed, self._book, self._terms.rules, self._past_items or {})
 
-    def _candidates(self, offers: Offers, terms: Terms) -> Candidates:
+    def _candidates(self, offers: ValuedPages, terms: Terms) -> Candidates:
         candidates = offers.candidates(self._ranker.encoder.layout.targets, [terms])
         constraints = candidates.constraints
         constraints.earlier_slots = self._earlier
@@ -130,7 +130,7 @@ class PageRequest:
         return placed.take(order)._replace(slot=placed.slot), shuffled
 
     def _answer(
-        self, offers: Offers, terms: Terms, placed: Placed, scores: dict[str, np.ndarray], shuffled: np.ndarray
+        self, offers: ValuedPages, terms: Terms, placed: Placed, scores: dict[str, np.ndarray], shuffled: np.ndarray
     ) -> Answer:
         config = self._ranker.config
         columns = {"rank": placed.slot + 1, **scores, "shuffled": shuffled}

@@ -86,7 +86,7 @@ def ranking_columns(ranker: Ranker) -> list[Column]:
     return optional_where_listed(columns, encoder.catalogue)
 
 
-class FileOffers:
+class FilePages:
     """A chunk of a file's pages, with the terms of each. A `when` looks at the page's first row in the file."""
 
     def __init__(self, ranker: Ranker, pages: Pages) -> None:
@@ -161,7 +161,7 @@ def _rank_pages(job: _RankJob, pages: Pages) -> Result:
     item_key = item_column(job.model.ranker.config).key
     frame = pages.frame[order_by_id(pages, item_key)].with_columns(pages.frame[FIRST])
     distinct = Pages(frame.filter(frame[FIRST] | frame[item_key].ne_missing(frame[item_key].shift(1))))
-    offers = FileOffers(ranker, distinct)
+    offers = FilePages(ranker, distinct)
     candidates = offers.candidates()
     placed = build_pages(ranker.scorer, candidates, job.search)
 
@@ -195,9 +195,9 @@ def _in_input_order(results: Iterable[Result], pages: Log) -> Iterator[pl.DataFr
     ordered = ExternalSort()
     issues = DataIssues()
     empty = pl.DataFrame()
-    for frame, own_issues in track(results, "scoring", -(-pages.rows // CHUNK_ROWS)):
+    for frame, chunk_issues in track(results, "scoring", -(-pages.rows // CHUNK_ROWS)):
         ordered.add(frame)
-        issues.update(own_issues)
+        issues.update(chunk_issues)
         empty = frame.clear()
     is_empty = True
     for frame in ordered:

@@ -33,7 +33,7 @@ def with_edits_of(place: Place, config: Config) -> Config:
         return config
     except (ConfigError, UnicodeDecodeError) as error:
         raise ModelError(
-            f"The edits in {file} cannot be kept: {error} Mend or remove that file, and export again."
+            f"The edits in {file} cannot be kept: {error} Fix or remove that file, and export again."
         ) from None
     if edits:
         keys = ", ".join(key if key == "gate" else f"rank.{key}" for key in edits)

@@ -30,7 +30,7 @@ def explain(ranker: Ranker, candidates: Candidates, placed: Placed) -> dict[str,
     def value_alone(rows: Inputs) -> np.ndarray:
         return (scorer.probabilities(_logits_alone(scorer, rows), 0, on_surface) * value_weights).sum(axis=1)
 
-    own_value = value_alone(inputs)
+    stand_alone_value = value_alone(inputs)
     background = ranker.sample_rows()
     parts = {name: np.zeros(len(values)) for name in ("base", *groups)}
     for start, order in zip(np.linspace(0, len(background.ids) - 1, _PATHS), _orders(groups), strict=True):
@@ -40,12 +40,12 @@ def explain(ranker: Ranker, candidates: Candidates, placed: Placed) -> dict[str,
         for group in order:
             for array, at in columns[group].items():
                 getattr(mixed, array)[:, at] = getattr(inputs, array)[:, at]
-            after = own_value if group == order[-1] else value_alone(mixed)
+            after = stand_alone_value if group == order[-1] else value_alone(mixed)
             parts[group] += (after - before) / _PATHS
             before = after
     in_context = (scorer.probabilities(placed.logits, 0, on_surface) * value_weights).sum(axis=1)
     in_slot = (scorer.probabilities(placed.logits, placed.slot, on_surface) * value_weights).sum(axis=1)
-    parts |= {"@above": in_context - own_value, "@slot": in_slot - in_context}
+    parts |= {"@above": in_context - stand_alone_value, "@slot": in_slot - in_context}
     if ranker.config.columns.price:
         parts["@price"] = values - in_slot
     return parts | {"@competition": placed.value - values} if candidates.charge else parts

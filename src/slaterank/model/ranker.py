@@ -22,7 +22,7 @@ from slaterank.io.notation import Notation
 from slaterank.model.parts import Export, Record, TrainingState
 from slaterank.model.plan import RequestPlan
 from slaterank.model.rule_watch import RuleWatch
-from slaterank.model.terms import Offers, RuleBook
+from slaterank.model.terms import RuleBook, ValuedPages
 
 log = logging.getLogger(__name__)
 
@@ -93,18 +93,18 @@ class Ranker:
         watch.see_model(self.encoder)
         return watch
 
-    def offers(self, block: Block) -> Offers:
+    def offers(self, block: Block) -> ValuedPages:
         encoded = self.encoder.encode(block)
         valuation = self.corrections.valuation(encoded, self.encoder.layout)
         factors = RowFactors(self.encoder.layout.surfaces(encoded.inputs), valuation.demand)
-        return Offers(
+        return ValuedPages(
             self.rule_book, block, encoded, self.encoder.catalogue, valuation.money, factors, self.charge_rule
         )
 
-    def unscored_offers(self, block: Block) -> Offers:
+    def unscored_offers(self, block: Block) -> ValuedPages:
         """For pages in another ranker's order, which need the rules' columns and the prices, and no inputs."""
         encoded = self.encoder.encode_money(block)
-        return Offers(self.rule_book, block, encoded, self.encoder.catalogue, {}, RowFactors(), ChargeRule())
+        return ValuedPages(self.rule_book, block, encoded, self.encoder.catalogue, {}, RowFactors(), ChargeRule())
 
     def row_factors(self, encoded: Encoded) -> RowFactors:
         layout = self.encoder.layout

@@ -116,7 +116,7 @@ def check_servable(config: Config, rules: Sequence[Rule], where: str) -> None:
 
 
 @dataclass
-class Offers:
+class ValuedPages:
     """Encoded pages, with all that their rules and values may ask of them."""
 
     book: RuleBook

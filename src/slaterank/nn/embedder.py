@@ -101,7 +101,7 @@ class Embedder(nn.Module):
         )
         self._table_at = {name: at for at, name in enumerate(layout.tables)}
         with_modules = [field for field in layout.fields if field.form in ("bucket", "history")]
-        self.own_at = {field.name: at for at, field in enumerate(with_modules)}
+        self.module_of_field = {field.name: at for at, field in enumerate(with_modules)}
         self.bins = {field.name: layout.config.features[field.name].bins for field in with_modules}
         self.own = nn.ModuleList(
             nn.Embedding(self.bins[field.name] + 1, field.width)
@@ -182,7 +182,7 @@ class Embedder(nn.Module):
                 values = gathered.inputs.numbers[:, field.start]
                 bins = self.bins[field.name]
                 buckets = torch.where(values < 0, bins, (values * bins).long().clamp(max=bins - 1))
-                return self.own[self.own_at[field.name]](buckets)
+                return self.own[self.module_of_field[field.name]](buckets)
             case "category":
                 return gathered.embeddings[field.name].flatten(1)
             case "tags":
@@ -190,7 +190,9 @@ class Embedder(nn.Module):
             case "history":
                 item = gathered.embeddings[self.layout.item].flatten(1)
                 real = gathered.inputs.ids[field.name] != MISSING
-                return self.own[self.own_at[field.name]](item, gathered.embeddings[field.name], real, gathered.inputs)
+                return self.own[self.module_of_field[field.name]](
+                    item, gathered.embeddings[field.name], real, gathered.inputs
+                )
         raise ValueError(f"The form '{field.form}' has no embedding.")
 
     def _vectors(self, dense: Tensor, columns: slice) -> Tensor:

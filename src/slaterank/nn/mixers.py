@@ -14,9 +14,9 @@ def make_mixer(model: Architecture, tokens: int) -> nn.Module:
         case "linear":
             return LinearMixer(tokens, model.width)
         case "attention":
-            return AttentionMixer(model.width, model.heads, own_weights=0)
+            return AttentionMixer(model.width, model.heads, unshared_tokens=0)
         case "group_attention":
-            return AttentionMixer(model.width, model.heads, own_weights=tokens)
+            return AttentionMixer(model.width, model.heads, unshared_tokens=tokens)
         case "rankmixer":
             return RankMixer(tokens, model.width)
 
@@ -34,12 +34,14 @@ class TokenLinear(nn.Module):
         return (x.transpose(0, 1) @ self.weight).transpose(0, 1) + self.bias
 
 
-def _linear(own_weights: int, inputs: int, outputs: int) -> nn.Module:
-    return TokenLinear(own_weights, inputs, outputs) if own_weights else nn.Linear(inputs, outputs)
+def _linear(unshared_tokens: int, inputs: int, outputs: int) -> nn.Module:
+    return TokenLinear(unshared_tokens, inputs, outputs) if unshared_tokens else nn.Linear(inputs, outputs)
 
 
-def _feed_forward(own_weights: int, width: int) -> nn.Module:
-    return nn.Sequential(_linear(own_weights, width, 2 * width), nn.SiLU(), _linear(own_weights, 2 * width, width))
+def _feed_forward(unshared_tokens: int, width: int) -> nn.Module:
+    return nn.Sequential(
+        _linear(unshared_tokens, width, 2 * width), nn.SiLU(), _linear(unshared_tokens, 2 * width, width)
+    )
 
 
 class LinearMixer(nn.Module):
@@ -52,16 +54,16 @@ class LinearMixer(nn.Module):
 
 
 class AttentionMixer(nn.Module):
-    """One pre-norm Transformer block over the tokens, then their mean. `own_weights` tokens share none."""
+    """One pre-norm Transformer block over the tokens, then their mean. `unshared_tokens` tokens share none."""
 
-    def __init__(self, width: int, heads: int, own_weights: int) -> None:
+    def __init__(self, width: int, heads: int, unshared_tokens: int) -> None:
         super().__init__()
         self.heads = heads
         self.attention_norm = nn.LayerNorm(width)
         self.feed_norm = nn.LayerNorm(width)
-        self.qkv = _linear(own_weights, width, 3 * width)
-        self.out = _linear(own_weights, width, width)
-        self.feed = _feed_forward(own_weights, width)
+        self.qkv = _linear(unshared_tokens, width, 3 * width)
+        self.out = _linear(unshared_tokens, width, width)
+        self.feed = _feed_forward(unshared_tokens, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(tokens)).unflatten(-1, (3 * self.heads, -1)).transpose(1, 2).chunk(3, 1)

@@ -107,8 +107,8 @@ class ShardCounts:
             counts.surface_shuffles[name.removeprefix("surface/")] = ShuffleCounts(*arrays[name])
         for name, table in tables_of_arrays(arrays).items():
             if name.startswith("rates/"):
-                _, period, seen, own_name = name.split("/", 3)
-                counts.rates[own_name, int(period), seen == "1"] = table
+                _, period, seen, key_name = name.split("/", 3)
+                counts.rates[key_name, int(period), seen == "1"] = table
             else:
                 counts.documents[name] = table
         for name in (name for name in arrays if name.startswith("summary/") and with_summaries):

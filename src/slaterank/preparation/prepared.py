@@ -49,10 +49,9 @@ class Manifest(BaseModel):
 
 
 def settings_of(config: Config) -> dict[str, Any]:
+    unset_roles = [role for role in ("revenue", "surface") if getattr(config.columns, role) is None]
     return {
-        "columns": config.columns.model_dump(
-            exclude={"product", "visitor", *(() if config.columns.revenue else ["revenue"])}
-        ),
+        "columns": config.columns.model_dump(exclude={"product", "visitor", *unset_roles}),
         "data.skip_unshown": config.data.skip_unshown or None,  # unset keys are absent, as in format 2
         "labels": config.labels,
         "gains": config.model_dump(mode="json")["gains"],

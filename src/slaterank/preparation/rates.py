@@ -109,8 +109,8 @@ def new_ledger(key: RateKey, start: CountTable, by_day: bool, half_life: float, 
 
 def _pieces(shard: ShardCounts, name: str, unseen_only: bool) -> list[Piece]:
     by_period: dict[int, CountTable] = {}
-    for (own_name, period, is_seen), table in sorted(shard.rates.items(), key=lambda entry: entry[0]):
-        if own_name == name and not (is_seen and unseen_only):
+    for (key_name, period, is_seen), table in sorted(shard.rates.items(), key=lambda entry: entry[0]):
+        if key_name == name and not (is_seen and unseen_only):
             by_period[period] = by_period[period] + table if period in by_period else table
     return list(by_period.items())
 

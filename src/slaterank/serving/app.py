@@ -133,9 +133,7 @@ async def model(request: Request) -> Json:
 async def metrics(request: Request) -> Response:
     service = request.app.state.service
     backlogs = {name: journal.backlog_bytes() for name, journal in service.logs.journals.items()}
-    return Response(
-        service.monitor.text(service.lineup, backlogs, len(service.refusals)), media_type=CONTENT_TYPE_LATEST
-    )
+    return Response(service.monitor.text(service.arms, backlogs, len(service.refusals)), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/openapi.json", dependencies=_KEYED)

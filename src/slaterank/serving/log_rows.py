@@ -18,7 +18,7 @@ from slaterank.io.notation import Notation, to_number
 from slaterank.logs.pages import page_of_rows
 from slaterank.logs.roles import ARM, SHUFFLE_CHANCE, SHUFFLE_SET
 from slaterank.model.request import RequestItems
-from slaterank.serving.lineup import Lineup
+from slaterank.serving.arms import Arms
 from slaterank.serving.times import milliseconds
 
 _FAST_CLOCK_MS = 3_600_000
@@ -78,9 +78,9 @@ class _Column(NamedTuple):
         return self.values[start:stop] if self.of_row is None else self.values.take(self.of_row[start:stop])
 
 
-def to_parquet(pages: list[ServedPage], lineup: Lineup) -> bytes:
+def to_parquet(pages: list[ServedPage], arms: Arms) -> bytes:
     """Every column of the arms' models is there, with one type. Other fields take the type of their values here."""
-    columns = _Rows(pages, lineup).columns()
+    columns = _Rows(pages, arms).columns()
     schema = pa.schema({name: column.values.type for name, column in columns.items()})
     lengths = [len(page.entries) for page in pages]
     row_bytes = sum(column.values.nbytes / max(len(column.values), 1) for column in columns.values())
@@ -108,10 +108,10 @@ def safe_names(names: Collection[str], taken: Collection[str]) -> dict[str, str]
 
 
 class _Rows:
-    def __init__(self, pages: list[ServedPage], lineup: Lineup) -> None:
-        rankers = list(lineup.rankers.values())
+    def __init__(self, pages: list[ServedPage], arms: Arms) -> None:
+        rankers = list(arms.rankers.values())
         self._pages = pages
-        self._config = lineup.config
+        self._config = arms.config
         self._rankers_money = rankers[0].config.money.values()
         self._notation = rankers[0].notation
         self._labels = dict.fromkeys(label for ranker in rankers for label in ranker.config.labels)

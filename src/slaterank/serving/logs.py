@@ -15,8 +15,8 @@ from slaterank.io.formats.raw import series_of_objects
 from slaterank.io.storage import Place, locate
 from slaterank.model.answer import Answer
 from slaterank.model.request import RequestItems
+from slaterank.serving.arms import Arms
 from slaterank.serving.journal import Journal, Record, ToParts
-from slaterank.serving.lineup import Lineup
 from slaterank.serving.log_rows import ServedPage, safe_names, to_parquet
 from slaterank.serving.settings import Settings
 
@@ -25,11 +25,9 @@ _REQUEST_SECONDS = 300  # between those that it keeps after them
 
 
 class Logs:
-    def __init__(
-        self, settings: Settings, lineup: Callable[[], Lineup], count: Callable[[str, str, int], None]
-    ) -> None:
+    def __init__(self, settings: Settings, arms: Callable[[], Arms], count: Callable[[str, str, int], None]) -> None:
         """`count` is told of each log's rows that are `written` and `dropped`."""
-        self._lineup = lineup
+        self._arms = arms
         self.journals: dict[str, Journal] = {}
         deployment = settings.deployment
         kinds: dict[str, tuple[str | Place | None, ToParts]] = {
@@ -47,7 +45,7 @@ class Logs:
         self._sampled_at = 0.0
 
     def add_page(self, page: ServedPage, answer: Answer, listed: RequestItems, size: int) -> None:
-        fields = self._lineup().logged_fields
+        fields = self._arms().logged_fields
         day = page.time // (1_000 * clock.DAY_SECONDS)  # its answer may have gone after midnight
         if answer.items and "pages" in self.journals:
             self.journals["pages"].add(lambda: page.with_only(fields), len(answer.items), size, day)
@@ -77,7 +75,7 @@ class Logs:
 
     def _page_parts(self, records: list[Record]) -> dict[str, tuple[bytes, int]]:
         pages = [ServedPage(*record) for record in records]
-        return {"": (to_parquet(pages, self._lineup()), sum(len(page.entries) for page in pages))}
+        return {"": (to_parquet(pages, self._arms()), sum(len(page.entries) for page in pages))}
 
     def _event_parts(self, records: list[Record]) -> dict[str, tuple[bytes, int]]:
         rows_of_label = defaultdict(list)
@@ -86,7 +84,7 @@ class Logs:
         return {label: (table_to_bytes(self._event_table(rows)), len(rows)) for label, rows in rows_of_label.items()}
 
     def _event_table(self, rows: list[Fields]) -> pa.Table:
-        roles = self._lineup().config.columns
+        roles = self._arms().config.columns
         types = dict.fromkeys((roles.user or "user_id", roles.item, roles.page), pa.string())
         types[roles.time or "time"] = pa.timestamp("ms", "UTC")
         columns = {name: pa.array([row.get(name) for row in rows], kind) for name, kind in types.items()}

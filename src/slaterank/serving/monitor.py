@@ -17,7 +17,7 @@ from slaterank.features.encoder import DataIssues
 from slaterank.features.kinds.number import Number
 from slaterank.model.answer import Answer
 from slaterank.model.ranker import Ranker
-from slaterank.serving.lineup import Lineup
+from slaterank.serving.arms import Arms
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _PROBABILITIES = (0.0003, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75)
@@ -78,11 +78,11 @@ class Monitor:
         )
         self._labelled = cache(lambda metric, *labels: metric.labels(*labels))  # `labels` takes a lock, and checks
 
-    def meet(self, lineup: Lineup) -> None:
-        for arm in lineup.shares:
+    def meet(self, arms: Arms) -> None:
+        for arm in arms.shares:
             for metric in (self._arm_seconds, *self._by_arm.values()):
                 metric.labels(arm)
-        for arm, ranker in lineup.scoring_rankers.items():
+        for arm, ranker in arms.scoring_rankers.items():
             self._meet_model(arm, ranker)
 
     def count_logged(self, log: str, result: str, rows: int) -> None:
@@ -142,13 +142,13 @@ class Monitor:
             self._generation += 1
             self._candidates.inc(0)  # the client opens its files anew when it sees the new identifier
 
-    def text(self, lineup: Lineup, backlogs: dict[str, int], refusals: int) -> bytes:
+    def text(self, arms: Arms, backlogs: dict[str, int], refusals: int) -> bytes:
         """The gauges are this worker's. `backlogs` has each log's bytes that wait in its journal."""
         registry = self._registry
         if _SHARED_FOLDER in os.environ:
             self.restore_files()
             multiprocess.MultiProcessCollector(registry := CollectorRegistry())
-        gauges: Any = _Gauges(lineup, backlogs, refusals)
+        gauges: Any = _Gauges(arms, backlogs, refusals)
         return generate_latest(registry) + generate_latest(gauges)
 
     def _identifier(self) -> str:
@@ -156,8 +156,8 @@ class Monitor:
 
 
 class _Gauges:
-    def __init__(self, lineup: Lineup, backlogs: dict[str, int], refusals: int) -> None:
-        self._lineup = lineup
+    def __init__(self, arms: Arms, backlogs: dict[str, int], refusals: int) -> None:
+        self._arms = arms
         self._refusals = refusals
         self._backlogs = backlogs
 
@@ -165,14 +165,14 @@ class _Gauges:
         info = GaugeMetricFamily("slaterank_model_info", "What each arm serves.", labels=["arm", "model", "policy"])
         age = GaugeMetricFamily("slaterank_model_age_seconds", "Since its folder was written.", labels=["arm"])
         skipped = GaugeMetricFamily("slaterank_policy_skipped", "Entries that its model cannot serve.", labels=["arm"])
-        for arm, ranker in self._lineup.scoring_rankers.items():
+        for arm, ranker in self._arms.scoring_rankers.items():
             info.add_metric([arm, ranker.version, ranker.rule_book.version or ""], 1)
-            age.add_metric([arm], time.time() - self._lineup.written_at[arm])
+            age.add_metric([arm], time.time() - self._arms.written_at[arm])
             skipped.add_metric([arm], len(ranker.rule_book.skipped))
         backlog = GaugeMetricFamily("slaterank_log_backlog_bytes", "What waits in a log's journal.", labels=["log"])
         for name, size in self._backlogs.items():
             backlog.add_metric([name], size)
-        unmatched = self._lineup.rule_watch.unmatched_count
+        unmatched = self._arms.rule_watch.unmatched_count
         yield GaugeMetricFamily("slaterank_unmatched_rule_values", "That rules name, and nothing has had.", unmatched)
         yield GaugeMetricFamily(
             "slaterank_refusals", "Policies, configs and models that are not served.", self._refusals

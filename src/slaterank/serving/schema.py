@@ -27,8 +27,8 @@ _RULE = Rule.model_json_schema(ref_template="#/components/schemas/{model}")
 
 
 def describe(service: Service) -> Json:
-    lineup = service.lineup
-    ranker = lineup.main
+    arms = service.arms
+    ranker = arms.main
     encoder = ranker.encoder
     config = ranker.config
     backend = ranker.scorer.backend.name
@@ -52,9 +52,9 @@ def describe(service: Service) -> Json:
         "competition": ranker.charge_rule.competition,
         "exclusivity": ranker.charge_rule.exclusivity,
         "policy": {"version": book.version, "skipped": book.skipped} if book.policy else None,
-        "mismatched_rules": lineup.rule_watch.sentences(),
-        "arms": {name: {"model": lineup.version_of(name), "share": share} for name, share in lineup.shares.items()},
-        "explore": lineup.explore,
+        "mismatched_rules": arms.rule_watch.sentences(),
+        "arms": {name: {"model": arms.version_of(name), "share": share} for name, share in arms.shares.items()},
+        "explore": arms.explore,
         "shortlist": ranker.record.shortlist if service.settings.shortlist is None else service.settings.shortlist,
         "limits": {
             "body_bytes": limits.BODY_BYTES,

@@ -1,4 +1,4 @@
-"""What one worker holds: its lineup, the store, its metrics and its logs. Bytes in, bytes out."""
+"""What one worker holds: its arms, the store, its metrics and its logs. Bytes in, bytes out."""
 
 import hashlib
 import logging
@@ -22,8 +22,8 @@ from slaterank.logs.tables.guests import RequestGuests
 from slaterank.model.answer import Answer, Exploration, PageRequest
 from slaterank.model.ranker import Ranker
 from slaterank.model.request import RankRequest, RequestItems, parse_request
+from slaterank.serving.arms import Arms, ArmsKeeper
 from slaterank.serving.heartbeat import HeartbeatWriter
-from slaterank.serving.lineup import Lineup, LineupKeeper
 from slaterank.serving.log_rows import ServedPage
 from slaterank.serving.logs import Logs
 from slaterank.serving.monitor import Monitor, count_each
@@ -69,17 +69,17 @@ class Service:
         self._requests = 0
         self._guests = RequestGuests()
         self.stored = self._open_store(settings.store) if settings.store else None
-        self._keeper = LineupKeeper(settings, self._meet)
+        self._keeper = ArmsKeeper(settings, self._meet)
         self._heartbeat = HeartbeatWriter(settings.deployment) if settings.deployment else None
-        self.logs = Logs(settings, lambda: self.lineup, self.monitor.count_logged)
+        self.logs = Logs(settings, lambda: self.arms, self.monitor.count_logged)
 
     @property
-    def lineup(self) -> Lineup:
-        return self._keeper.lineup
+    def arms(self) -> Arms:
+        return self._keeper.arms
 
     @property
     def main(self) -> Ranker:
-        return self.lineup.main
+        return self.arms.main
 
     @property
     def refusals(self) -> list[str]:
@@ -126,13 +126,13 @@ class Service:
         self._requests += 1
         is_watched = self._requests <= _WATCHED_REQUESTS or self._requests % 10 == 0
         holders = [reply.page.context, *(reply.listed.fields if is_watched else reply.page.sources[:1])]
-        watch = self.lineup.rule_watch
+        watch = self.arms.rule_watch
         for name in watch.columns:
             watch.see_values(name, (fields[name] for fields in holders if name in fields))
 
     def add_events(self, body: bytes) -> int:
         """They are logged first, so that an outage of the store loses no order. A retry counts once."""
-        count, events, rows = parse_events(body, self.lineup)
+        count, events, rows = parse_events(body, self.arms)
         self.logs.add_events(rows)
         if self._heartbeat:
             self._heartbeat.count_events(count)
@@ -142,9 +142,9 @@ class Service:
 
     def write(self, kind: Kind, body: bytes) -> int:
         assert self.stored
-        changes = parse_changes(body, kind, self.lineup)
+        changes = parse_changes(body, kind, self.arms)
         self.stored.store.write(kind, changes)
-        watch = self.lineup.rule_watch
+        watch = self.arms.rule_watch
         for name in watch.columns:
             watch.see_values(name, (fields[name] for _, fields in changes if name in fields))
         if kind == "items":
@@ -156,32 +156,32 @@ class Service:
         if self.stored:
             self.stored.forget(user)
 
-    def _look_for_rule_values(self, lineup: Lineup | None = None) -> None:
-        lineup = lineup or self.lineup
+    def _look_for_rule_values(self, arms: Arms | None = None) -> None:
+        arms = arms or self.arms
         if self.stored:
-            self.stored.show_values(lineup.rule_watch, lineup.config.columns.item)
+            self.stored.show_values(arms.rule_watch, arms.config.columns.item)
 
     def _reply(self, body: bytes, checks_store: bool) -> Reply:
-        lineup = self.lineup
+        arms = self.arms
         now = int(1000 * clock.now())
         request = parse_request(body)
         context = request.context = request.context or {}
-        echoed_page_id, page_id = _page_id(request, lineup)
-        roles = lineup.config.columns
-        needs_user = bool(lineup.arms or self.logs.journals or self.stored)
+        echoed_page_id, page_id = _page_id(request, arms)
+        roles = arms.config.columns
+        needs_user = bool(arms.definitions or self.logs.journals or self.stored)
         user = self._guests.known_user(_shopper(request, roles.user or "user_id")) if needs_user else None
         visitor = _shopper(request, roles.visitor) if roles.visitor else None
-        names_arm = isinstance(request.arm, str) and request.arm in lineup.shares
-        arm = request.arm if names_arm else lineup.arm_of(visitor or user or page_id)
-        ranker = lineup.rankers[arm]
-        version = lineup.version_of(arm)
+        names_arm = isinstance(request.arm, str) and request.arm in arms.shares
+        arm = request.arm if names_arm else arms.arm_of(visitor or user or page_id)
+        ranker = arms.rankers[arm]
+        version = arms.version_of(arm)
 
         listed = RequestItems.of(request, ranker.config.columns.item)
-        found = self._look_up(lineup, ranker, request, listed, user, now)
+        found = self._look_up(arms, ranker, request, listed, user, now)
         if found and checks_store:
             found = self._readable(found, ranker, request)
-        added = complete(context, listed.fields, found, lineup.spellings) if found else set()
-        chance = 0 if request.explore is False else lineup.explore
+        added = complete(context, listed.fields, found, arms.spellings) if found else set()
+        chance = 0 if request.explore is False else arms.explore
         exploration = Exploration(self._rng, self.settings.explore_top) if self._rng.random() < chance else None
         try:
             page_request = PageRequest(ranker, request, listed, found.past_items if found else None)
@@ -228,7 +228,7 @@ class Service:
 
     def _look_up(
         self,
-        lineup: Lineup,
+        arms: Arms,
         ranker: Ranker,
         request: RankRequest,
         listed: RequestItems,
@@ -238,9 +238,9 @@ class Service:
         if not self.stored:
             return None
         context = request.context or {}
-        (given_time,) = milliseconds([context.get(lineup.config.columns.time or "time")], ranker.notation)
+        (given_time,) = milliseconds([context.get(arms.config.columns.time or "time")], ranker.notation)
         # An event of this very millisecond came before the request, unless the caller says when that was.
-        return self.stored.look_up(ranker, lineup.histories, listed.ids, context, user, given_time or now + 1)
+        return self.stored.look_up(ranker, arms.histories, listed.ids, context, user, given_time or now + 1)
 
     def _readable(self, found: Found, ranker: Ranker, request: RankRequest) -> Found:
         assert self.stored
@@ -261,10 +261,10 @@ class Service:
         stored.follow(_FIRST_COPY_SECONDS)
         return stored
 
-    def _meet(self, lineup: Lineup) -> None:
-        self.monitor.meet(lineup)
-        self._look_for_rule_values(lineup)
-        for sentence in lineup.rule_watch.sentences(of_unseen_columns=False):
+    def _meet(self, arms: Arms) -> None:
+        self.monitor.meet(arms)
+        self._look_for_rule_values(arms)
+        for sentence in arms.rule_watch.sentences(of_unseen_columns=False):
             log.warning(sentence)
 
     def _repeat(self, seconds: float, work: Callable[[], object]) -> None:
@@ -278,9 +278,9 @@ class Service:
         threading.Thread(target=repeat, daemon=True).start()
 
 
-def _page_id(request: RankRequest, lineup: Lineup) -> tuple[Any, str]:
+def _page_id(request: RankRequest, arms: Arms) -> tuple[Any, str]:
     """As it was sent, which may be a number, and as text. One is made up if there is none."""
-    given = (request.context or {}).get(lineup.config.columns.page) if request.page_id is None else request.page_id
+    given = (request.context or {}).get(arms.config.columns.page) if request.page_id is None else request.page_id
     text = parse_field(given, "page_id", to_id)
     if text is None or is_nobody(text):
         given = text = uuid.uuid4().hex

@@ -26,7 +26,7 @@ from slaterank.logs.tables.events import MADE_UP_ORDER, POSTED, POSTED_AS, POSTE
 from slaterank.logs.tables.roles import NO_COLUMN, Naming, Table
 from slaterank.logs.tables.statuses import SALE
 from slaterank.model.request import parse_object
-from slaterank.serving.lineup import Lineup
+from slaterank.serving.arms import Arms
 from slaterank.serving.times import milliseconds
 from slaterank.store.protocol import Change, Event, Kind
 
@@ -36,16 +36,16 @@ _NAMES_MONEY = re.compile(
 )
 
 
-def parse_changes(body: bytes, kind: Kind, lineup: Lineup) -> list[Change]:
+def parse_changes(body: bytes, kind: Kind, arms: Arms) -> list[Change]:
     """Fields that the model or a rule reads must be readable. Where rows are dated, the latest is written last."""
-    ranker = lineup.main
+    ranker = arms.main
     rule_columns = [RuleColumn(ranker.config, name) for name in {bound.rule.column for bound in ranker.rule_book.rules}]
     parsers = {fold(parser.column.name): parser for parser in (*rule_columns, *ranker.encoder.parsers)}
-    roles = lineup.config.columns
+    roles = arms.config.columns
     role, usual_key = ("item", roles.item) if kind == "items" else ("user", roles.user or "user_id")
     dated = []
     for posted in _alike_rows(kind, _rows(body, kind)):
-        table = Table(kind, posted, Naming(lineup.config))
+        table = Table(kind, posted, Naming(arms.config))
         key = table.roles.get(role, usual_key)
         times = milliseconds([row.get(table.roles.get("time", "")) for row in posted.rows], ranker.notation)
         for at, row, time in zip(posted.places, posted.rows, times, strict=True):
@@ -63,10 +63,10 @@ def parse_changes(body: bytes, kind: Kind, lineup: Lineup) -> list[Change]:
     return [(name, fields) for _, _, name, fields in sorted(dated)]
 
 
-def parse_events(body: bytes, lineup: Lineup) -> tuple[int, list[Event], list[Fields]]:
+def parse_events(body: bytes, arms: Arms) -> tuple[int, list[Event], list[Fields]]:
     """How many were posted; those that enter a history; and all of them as rows for the event log."""
-    config = lineup.config
-    labels = dict.fromkeys((*config.labels, *lineup.main.config.labels, *config.events, *lineup.histories.values()))
+    config = arms.config
+    labels = dict.fromkeys((*config.labels, *arms.main.config.labels, *config.events, *arms.histories.values()))
     posted_rows = _rows(body, "events")
     for at, row in enumerate(posted_rows):
         label = row.get("label")
@@ -91,7 +91,7 @@ def parse_events(body: bytes, lineup: Lineup) -> tuple[int, list[Event], list[Fi
             row = {
                 name: value
                 for name, value in posted_rows[at].items()
-                if name in lineup.log_fields or _is_money(name, value)
+                if name in arms.log_fields or _is_money(name, value)
             }
             row = {name: value for name, value in row.items() if fold(name) != fold(amount)}
             row |= {name: typed[key] for key, name in (names | {"amount": amount}).items() if typed[key] is not None}

@@ -44,6 +44,7 @@ class Store(Protocol):
     """A write has left this process when it returns. Any call may raise `StoreUnavailable`."""
 
     name: str  # for messages, without a password
+    can_be_replaced: bool  # whole and at once, as a file can by a rename
 
     def check(self) -> None:
         """Create it if it is new, bring an earlier layout up to date, and refuse one that is not ours."""

@@ -115,6 +115,8 @@ return {{redis.call('HMGET', unpack(ARGV, 2)), changed}}
 
 
 class RedisStore:
+    can_be_replaced = False
+
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)

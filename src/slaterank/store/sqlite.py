@@ -51,6 +51,7 @@ _TRIM_HISTORY = """DELETE FROM events WHERE user = ?1 AND label = ?2 AND (time, 
 class SqliteStore:
     def __init__(self, path: str) -> None:
         self.name = path
+        self.can_be_replaced = True
         self._path = Path(path).expanduser().absolute()
         self._connections = threading.local()  # a connection must not cross a thread or a fork
 

@@ -120,13 +120,16 @@ class ItemView:
     def _loss(self, mark: Mark, progress: _Progress) -> int | None:
         """If the store lacks changes that are here: the number of the last that it has kept.
 
-        A store that was filled anew before this server started has lost nothing. The copy is only out of date.
+        A store that was filled anew before this server started has lost nothing, and the copy is only out of date.
+        The same goes for a file with most of the items that is put in its place.
         """
         if not progress.number:
             return None
         if mark.epoch == progress.epoch:
             return self._store.last_surviving(progress.number)
-        return 0 if self._has_followed or not mark.filled else None
+        (items,) = self._database().execute("SELECT coalesce(max(rowid), 0) FROM items").fetchone()
+        is_rebuilt = self._store.can_be_replaced and 2 * mark.filled >= items
+        return 0 if not mark.filled or (self._has_followed and not is_rebuilt) else None
 
     def _write_back(self, progress: _Progress) -> _Progress:
         """Afterwards the copy follows the store again from the last change that survived."""

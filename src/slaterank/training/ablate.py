@@ -24,7 +24,7 @@ from slaterank.features.layout import Layout
 from slaterank.io.atomic import locked_folder, write_bytes
 from slaterank.io.storage import Place
 from slaterank.logs.pages import Pages
-from slaterank.model.batch import FileOffers
+from slaterank.model.batch import FilePages
 from slaterank.model.ranker import Ranker
 from slaterank.model.storing import open_ranker, save_ranker
 from slaterank.nn.network import Network
@@ -163,7 +163,7 @@ def _latency(ranker: Ranker, data: Prepared) -> float:
     """Median milliseconds to order one validation page, from encoded arrays."""
     times = []
     for _, page in zip(range(_TIMED_PAGES), next(data.validation_pages()).chunks(1), strict=False):
-        candidates = FileOffers(ranker, page).candidates()
+        candidates = FilePages(ranker, page).candidates()
         start = time.perf_counter()
         build_pages(ranker.scorer, candidates, ranker.search(None))
         times.append(time.perf_counter() - start)

@@ -135,7 +135,7 @@ def _embedder(network: Network) -> Iterator[Piece]:
     for weight_name, table in id_tables(network).items():
         what = _PRODUCT if isinstance(table, FactorTable) else f"the embeddings of '{table.feature}'"
         yield Piece(what, table.name, weight_name, input=what == _PRODUCT, grows=True)
-    for name, at in network.embedder.own_at.items():
+    for name, at in network.embedder.module_of_field.items():
         for parameter in network.embedder.own[at].state_dict():
             yield Piece(
                 f"the input '{name}'", parameter, f"embedder.own.{at}.{parameter}", grows=parameter == "recency"

@@ -1,4 +1,4 @@
-"""docs/rules.md shows real output."""
+"""docs/guides/rules.md shows real output."""
 
 import re
 from dataclasses import replace
@@ -15,7 +15,7 @@ from slaterank.serving.settings import Settings
 from tests import tiny
 
 ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs/rules.md").read_text()
+PAGE = (ROOT / "docs/guides/rules.md").read_text()
 EXAMPLE = re.compile(r"```yaml\n([^`]*)```\n```text\n([^`]*)```")
 
 

@@ -20,6 +20,7 @@ from slaterank.io.columns import Column
 from slaterank.io.notation import Notation
 
 _SEPARATOR = re.compile(r"[,;^\x02\s]")  # those of `split_joined`
+_SPARE_FACTOR = 2  # times the ids that are used, since some may turn out empty
 
 
 class History:
@@ -98,6 +99,8 @@ class History:
 
 
 def _cast(series: pl.Series, column: Column, notation: Notation) -> pl.Series:
+    if isinstance(series.dtype, pl.List) and column.size and (series.list.len() <= limits.LIST_LENGTH).all():
+        series = series.list.drop_nulls().list.tail(_SPARE_FACTOR * column.size)  # before the costly cast to text
     lists = id_lists(series)
     return lists if (lists.list.len() <= column.size).all() else lists.list.tail(column.size or 0)
 

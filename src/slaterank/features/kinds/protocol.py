@@ -1,4 +1,4 @@
-"""What every feature kind provides. docs/architecture.md shows how to add one."""
+"""What every feature kind provides. docs/how-it-works/architecture.md shows how to add one."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol

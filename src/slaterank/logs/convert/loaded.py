@@ -30,7 +30,7 @@ class Loaded:
         database = self._database
         parts = [
             f"SELECT {self._keys(what)}, {self.column(what, KEY)} * 2 + {int(what == 'listed')} AS row,"
-            f" try_cast({self.column(what, 'position')} AS DOUBLE) AS position FROM t_{what}"
+            f" try_cast({self.column(what, 'position')} AS DOUBLE) AS position, NULL::VARCHAR AS list FROM t_{what}"
             for what in ("shown", "listed")
             if what in self.names
         ]

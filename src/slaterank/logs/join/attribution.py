@@ -90,7 +90,7 @@ def _by_page(links: Links) -> str:
     return f"""
         SELECT e.* REPLACE (coalesce(e.user, s.user, p.user) AS user, greatest(e.time, p.time) AS time{filled}),
                {row} AS row, if({row} IS NULL, NULL, coalesce(s.time, p.time)) AS shown_at,
-               p.page IS NULL AS is_elsewhere, e.time AS own_time
+               p.page IS NULL AS is_elsewhere, e.time AS event_time
         FROM paged e
         LEFT JOIN (SELECT page, item, arg_min(row, (position IS NULL, row)) AS row, {shoppers}, min(time) AS time
                    FROM shown SEMI JOIN paged USING (page, item) GROUP BY ALL) s ON e.page = s.page AND e.item = s.item
@@ -127,5 +127,5 @@ def _by_shopper(links: Links) -> str:
 
     return f"""
         SELECT e.* EXCLUDE latest, {first_found("row")}, {first_found("shown_at")},
-               e.time NOT BETWEEN $first AND $last AS is_elsewhere, e.time AS own_time
+               e.time NOT BETWEEN $first AND $last AS is_elsewhere, e.time AS event_time
         FROM (SELECT *, time + $slack AS latest FROM unpaged) e {" ".join(joins)}"""

@@ -66,8 +66,8 @@ def _cause(database: Database, at: int, events_in_span: int) -> str:
 
 def _early_clock(database: Database, at: int, label: str) -> Iterator[str]:
     hours = database.value(
-        f"""SELECT median(shown_at - own_time) * {_HOURS_A_DAY} FROM joined_{at}
-            WHERE page IS NOT NULL AND own_time % 1 > 0"""
+        f"""SELECT median(shown_at - event_time) * {_HOURS_A_DAY} FROM joined_{at}
+            WHERE page IS NOT NULL AND event_time % 1 > 0"""
     )
     if hours is not None and hours > _EARLY_HOURS:
         yield (

@@ -62,7 +62,7 @@ def _number_events(database: Database, number: int, at: int, slack: float) -> No
     database.run(
         f"""CREATE TABLE numbered_{number} AS
             SELECT *, row_number() OVER (ORDER BY user, time, item) AS number
-            FROM (SELECT DISTINCT user, item, greatest(time, own_time + $slack) AS time FROM joined_{at}
+            FROM (SELECT DISTINCT user, item, greatest(time, event_time + $slack) AS time FROM joined_{at}
                   WHERE user IS NOT NULL AND item IS NOT NULL AND time IS NOT NULL)""",
         slack=slack if slack > _HALF_A_DAY else 0,
     )

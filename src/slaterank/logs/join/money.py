@@ -32,9 +32,9 @@ def settle_amounts(database: Database, at: int, reader: EventReader, amount_per:
     database.run(
         f"""CREATE TABLE lines AS
             WITH usual AS (SELECT item, median(price) AS price FROM shown SEMI JOIN joined_{at} USING (item) GROUP BY 1)
-            SELECT j.rowid AS id, coalesce(order_id, j.user || ' ' || own_time, j.rowid::TEXT) AS basket, j.item,
+            SELECT j.rowid AS id, coalesce(order_id, j.user || ' ' || event_time, j.rowid::TEXT) AS basket, j.item,
                    amount, nullif(greatest(coalesce(j.price, s.price, usual.price), 0), 0) AS unit_price,
-                   greatest(quantity, 1) AS units, floor(own_time) AS day, line = '{BASKET}' AS is_listed,
+                   greatest(quantity, 1) AS units, floor(event_time) AS day, line = '{BASKET}' AS is_listed,
                    posted IS NULL AND in_time AND j.row BETWEEN 0 AND {rows - 1} AS may_be_refused
             FROM joined_{at} j LEFT JOIN shown s USING (row) LEFT JOIN usual ON j.item = usual.item"""
     )
@@ -77,13 +77,13 @@ def sum_amounts(database: Database, at: int, label: str, slack: float) -> dict[s
                 SELECT order_id, item, max(paid_row) AS paid_row, sum(amount) AS paid FROM orders GROUP BY ALL),
             of_page AS (SELECT page, item, max(paid_row) AS paid_row, avg(amount) AS paid FROM orders GROUP BY ALL),
             of_user AS (
-                SELECT user, item, own_time, max(paid_row) AS paid_row, sum(amount) AS paid FROM orders GROUP BY ALL)
+                SELECT user, item, event_time, max(paid_row) AS paid_row, sum(amount) AS paid FROM orders GROUP BY ALL)
             SELECT coalesce(r.amount, -o.paid, -p.paid, -u.paid, 0) AS amount,
                    coalesce(o.paid_row, p.paid_row, u.paid_row) AS row, r.time
             FROM (SELECT *, coalesce(time + $slack, 'inf') AS latest FROM refunds_{at} WHERE item IS NOT NULL) r
             LEFT JOIN of_order o ON r.order_id = o.order_id AND r.item = o.item
             LEFT JOIN of_page p ON r.page = p.page AND r.item = p.item
-            ASOF LEFT JOIN of_user u ON r.user = u.user AND r.item = u.item AND r.latest >= u.own_time
+            ASOF LEFT JOIN of_user u ON r.user = u.user AND r.item = u.item AND r.latest >= u.event_time
             UNION ALL
             SELECT coalesce(r.amount * o.paid / nullif(sum(o.paid) OVER (PARTITION BY r.rowid), 0), -o.paid, 0),
                    paid_row, r.time
@@ -100,8 +100,8 @@ def sum_amounts(database: Database, at: int, label: str, slack: float) -> dict[s
     ((refunds, orphans),) = database.rows("SELECT count(*) FILTER (row >= 0), count(*) - count(row) FROM refunded")
     unpriced = int(database.value("SELECT coalesce(sum(unpriced), 0) FROM money"))
     twins = database.value(
-        f"""SELECT count(*) - count(DISTINCT (row, own_time, amount)) FROM joined_{at}
-            WHERE in_time AND own_time IS NOT NULL AND coalesce(order_id, event_id, posted) IS NULL"""
+        f"""SELECT count(*) - count(DISTINCT (row, event_time, amount)) FROM joined_{at}
+            WHERE in_time AND event_time IS NOT NULL AND coalesce(order_id, event_id, posted) IS NULL"""
     )
     if orphans:
         log.warning(f"{label}: {orphans:,} refunds have no earlier order of their item, and are left out.")
@@ -119,7 +119,7 @@ def _undo_orders_refunded_at_once(database: Database, at: int) -> None:
     database.run(
         f"""UPDATE joined_{at} SET in_time = false WHERE row IN (
                 SELECT row FROM money JOIN (SELECT row, max(time) AS refunded FROM refunded GROUP BY row) USING (row)
-                JOIN (SELECT row, min(own_time) AS ordered FROM joined_{at} WHERE in_time GROUP BY row) USING (row)
+                JOIN (SELECT row, min(event_time) AS ordered FROM joined_{at} WHERE in_time GROUP BY row) USING (row)
                 WHERE amount <= 0 AND unpriced = 0 AND refunded <= ordered + {_AT_ONCE})"""
     )
 

@@ -188,7 +188,7 @@ def _baskets(series: pl.Series, column: Column, notation: Notation) -> pl.Series
 
 
 def _or_empty(cast: Cast, series: pl.Series, column: Column, notation: Notation) -> pl.Series:
-    """Nobody can mend what a server has acknowledged, so a value of its log that cannot be read counts as empty."""
+    """Nobody can fix what a server has acknowledged, so a value of its log that cannot be read counts as empty."""
     bad_values = 0
     while True:
         try:

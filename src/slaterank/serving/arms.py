@@ -29,12 +29,12 @@ _CONFIG_POLL_SECONDS = 10
 
 
 @dataclass
-class Lineup:
+class Arms:
     """A request takes it once, and keeps it to the end."""
 
     rankers: dict[str, Ranker]  # by arm. One that keeps the request's order has MAIN's model, for its rules
     written_at: dict[str, float]
-    arms: dict[str, Arm]  # besides MAIN
+    definitions: dict[str, Arm]  # of those besides MAIN
     salt: str
     explore: float
     config: Config  # a deployment's own, which may be ahead of the model's
@@ -53,14 +53,18 @@ class Lineup:
 
     @cached_property
     def shares(self) -> dict[str, float]:
-        return shares_of(self.arms)
+        return shares_of(self.definitions)
 
     @cached_property
     def spellings(self) -> dict[str, str]:
         return {fold(name): name for name in sorted(self.logged_fields)}
 
     def version_of(self, arm: str) -> str:
-        return UPSTREAM if arm in self.arms and self.arms[arm].model == UPSTREAM else self.rankers[arm].version
+        return (
+            UPSTREAM
+            if arm in self.definitions and self.definitions[arm].model == UPSTREAM
+            else self.rankers[arm].version
+        )
 
     def arm_of(self, unit: str) -> str:
         """By a hash of the unit and the salt alone, so it is the same in every worker and after every restart.
@@ -71,15 +75,15 @@ class Lineup:
         digest = hashlib.blake2b(f"{self.salt}\0{unit}".encode(), digest_size=8).digest()
         point = int.from_bytes(digest, "little") / 2**64
         from_ends = [point, 1 - point]
-        for at, (name, arm) in enumerate(self.arms.items()):
+        for at, (name, arm) in enumerate(self.definitions.items()):
             from_ends[at % 2] -= arm.share
             if from_ends[at % 2] < 0:
                 return name
         return MAIN
 
 
-class LineupKeeper:
-    def __init__(self, settings: Settings, on_change: Callable[[Lineup], None]) -> None:
+class ArmsKeeper:
+    def __init__(self, settings: Settings, on_change: Callable[[Arms], None]) -> None:
         self._settings = settings
         self._on_change = on_change
         self._changing = threading.Lock()
@@ -110,7 +114,7 @@ class LineupKeeper:
     def follow_policy(self) -> list[str]:
         results = self._follow([followed_file for followed_file in (self._policy, self._config) if followed_file])
         if results:
-            named = {arm.model for arm in self.lineup.arms.values()}
+            named = {arm.model for arm in self.arms.definitions.values()}
             self._of_arms = {name: model for name, model in self._of_arms.items() if name in named}
         return results
 
@@ -156,24 +160,24 @@ class LineupKeeper:
         settings = self._settings
         with self._changing:
             policy = self._policy.value if self._policy else None
-            arms = settings.arms or (policy.arms if policy else {})
+            definitions = settings.arms or (policy.arms if policy else {})
             models = {MAIN: self._main} | {
-                name: self._of_arms.get(arm.model or "", self._main) for name, arm in arms.items()
+                name: self._of_arms.get(arm.model or "", self._main) for name, arm in definitions.items()
             }
             config = self._config.value if self._config else self._main.ranker.config
             built_from: list[object] = [policy, config, *(id(model.ranker) for model in models.values())]
             if built_from == self._built_from:
                 return
-            rankers = {name: model.ranker.under(policy, arms.get(name)) for name, model in models.items()}
+            rankers = {name: model.ranker.under(policy, definitions.get(name)) for name, model in models.items()}
             for ranker in rankers.values():
                 build_trial_page(ranker, settings)
             histories = (config.histories if settings.store else {}) | settings.histories
             self._check_histories(histories, rankers[MAIN].config)
             used = [_used_fields(of_arm) for of_arm in (config, *(ranker.config for ranker in rankers.values()))]
-            self.lineup = Lineup(
+            self.arms = Arms(
                 rankers=rankers,
                 written_at={arm: model.written_at for arm, model in models.items()},
-                arms=arms,
+                definitions=definitions,
                 salt=settings.salt,
                 explore=(policy.explore if policy else 0) if settings.explore is None else settings.explore,
                 config=config,
@@ -183,7 +187,7 @@ class LineupKeeper:
                 rule_watch=rankers[MAIN].rule_watch(),
             )
             self._built_from = built_from
-            self._on_change(self.lineup)
+            self._on_change(self.arms)
 
     def _check_histories(self, histories: dict[str, str], config: Config) -> None:
         for name in histories:

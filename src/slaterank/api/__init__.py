@@ -1,0 +1,1 @@
+"""The commands as Python functions. Each imports what it needs, so that `import slaterank` brings no torch."""
