@@ -10,6 +10,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import (
+    challenger,
     charges,
     daily,
     experiments,
@@ -35,12 +36,13 @@ from benchmarks.results import RESULTS, Case, Tables, result_file, timed
 _SIDE_BY_SIDE = (
     speed.preparations,
     *(module.cases for module in (tastes, toys, releases, daily, shops, real_logs, ladder, lift, money, scale)),
-    *(module.cases for module in (charges, experiments, honest_days)),
+    *(module.cases for module in (challenger, charges, experiments, honest_days)),
     shops.size_cases,
     ladder.attention_cases,
 )
 _ALONE = (speed.cases, outages.cases, store.cases)
 _TABLES = (
+    challenger,
     charges,
     daily,
     experiments,

@@ -30,6 +30,7 @@ from benchmarks.common import (
     shop,
 )
 from benchmarks.results import RUNS, Case, Tables, alone, kept, table
+from slaterank.config.policy import Arm
 from slaterank.features.block import RequestReader
 from slaterank.features.encoder import Encoded
 from slaterank.features.numbers import Numbers
@@ -242,6 +243,10 @@ def variants() -> dict[str, float]:
         "a policy of 200 rules and 10,000 ids": (
             answering(replace(fast, policy=policy_file()), requests()),
             3 * _TURNS,
+        ),
+        "the `upstream` arm": (
+            answering(replace(fast, arms={"old": Arm(model="upstream", share=1)}), requests()),
+            _TURNS,
         ),
         "every input in the request": (answering(fast, requests(every_input=True)), _TURNS),
         "int8, with no shortlist": (answering(Settings(paths["int8"]), requests()), 40),

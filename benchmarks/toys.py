@@ -15,7 +15,7 @@ from benchmarks.results import RUNS, Case, Tables, alone, kept, table
 _HISTORY = 20
 _TRAINING_ROWS = 5
 _TEST_ROWS = 100
-_PUBLISHED = {"popularity": 0.162, "SASRec": 0.314, "S³-Rec, the paper's best": 0.363}
+PUBLISHED = {"popularity": 0.162, "SASRec": 0.314, "S³-Rec, the paper's best": 0.363}
 
 
 def write_pages(source: Path, folder: Path) -> None:
@@ -66,5 +66,5 @@ def cases() -> list[Case]:
 
 
 def tables() -> Tables:
-    rows = [[f"{name}, as published", f"{ndcg:.3f}"] for name, ndcg in _PUBLISHED.items()]
+    rows = [[f"{name}, as published", f"{ndcg:.3f}"] for name, ndcg in PUBLISHED.items()]
     return {"toys": table(["ranker", "test NDCG@10"], [*rows, ["slaterank", f"{test_ndcg(HELD_OUT_SEEDS[0]):.3f}"]])}

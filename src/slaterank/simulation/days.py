@@ -46,18 +46,30 @@ class Traffic:
 
 
 def visit(
-    world: World, model: Model | None, day: int, pages: int, explore: float = 0.05, switching: float = 0
+    world: World,
+    model: Model | None,
+    day: int,
+    pages: int,
+    explore: float = 0.05,
+    switching: float = 0,
+    other: tuple[str, Model] | None = None,
 ) -> Traffic:
-    """Half of the shoppers get the model's pages. A share `switching` of the buyers take another variant."""
+    """Half of the shoppers get the model's pages, and the rest the live order, or those of the `other` arm.
+
+    A share `switching` of the buyers take another variant.
+    """
     rng = np.random.default_rng([world.seed, 5, day])
     offers = tables.traffic(world, rng, day, pages, f"d{day}", logged=False)
     shopper = "visitor_id" if "visitor_id" in offers else "user_id"
     is_treated = (pl.col(shopper) // 3 % 2 == 0) & (model is not None)
-    offers = offers.with_columns(arm=pl.when(is_treated).then(pl.lit("main")).otherwise(pl.lit("old")))
+    offers = offers.with_columns(
+        arm=pl.when(is_treated).then(pl.lit("main")).otherwise(pl.lit(other[0] if other else "old"))
+    )
     ranked = offers.filter(arm="old").select("page_id", "item_id", rank="upstream_rank")
-    if model and len(treated := offers.filter(arm="main")):
-        model_pages = model.rank(treated, world.size.page, shortlist=SHORTLIST)
-        ranked = pl.concat([ranked, model_pages[ranked.columns]], how="vertical_relaxed")
+    for arm, of_arm in [("main", model), *([other] if other else [])]:
+        if of_arm and len(treated := offers.filter(arm=arm)):
+            model_pages = of_arm.rank(treated, world.size.page, shortlist=SHORTLIST)
+            ranked = pl.concat([ranked, model_pages[ranked.columns]], how="vertical_relaxed")
     truth = Truth(world, offers)
     ranked = truth.on_page(ranked).sort("page_id", "rank")
     shuffled_pages = offers["page_id"].unique(maintain_order=True).filter(rng.random(pages) < explore)
