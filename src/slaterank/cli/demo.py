@@ -28,7 +28,7 @@ TREE_PAGES = Path(__file__).with_name("demo_tree_pages.parquet")  # from `python
 
 
 def run_demo(out: Path) -> None:
-    logging.getLogger("slaterank").setLevel(logging.WARNING)
+    logging.getLogger("slaterank").setLevel(logging.ERROR)  # later days have new items, which each step would count
     show.say(
         "This shop is simulated, so the true earnings of any page are known. Its shoppers have tastes that are in",
         "no column, and they tire of a category or a seller that the page repeats.",
