@@ -114,7 +114,8 @@ def plan_position_bias(config: Config, statistics: Statistics) -> PositionPlan:
         )
         return PositionPlan(examination, (slots > covered[-1]) & (not statistics.in_upstream_order), note)
     remedy = (
-        "To settle it, shuffle a few pages (`serve --explore 0.05`, then columns.shuffled), or set model.position_bias."
+        "To settle it, shuffle a few pages (`explore: 0.05` in the policy, then columns.shuffled), or set"
+        " model.position_bias."
     )
     if clicks.sum():
         remedy = (

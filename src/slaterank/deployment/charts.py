@@ -28,7 +28,7 @@ def over_days(days: list[str], panels: dict[str, dict[str, list[float | None]]],
         for arm, values in lines.items():
             axes.plot(_middles(days), np.array(values, float), marker="o", markersize=4, label=_as_text(arm))
         axes.set_title(title, loc="left", fontsize=11)
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         _mark(axes, days, marks)
     return _with_legend(figure)
 

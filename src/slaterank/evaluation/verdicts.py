@@ -19,8 +19,8 @@ _FLAT_CAVEAT = (
 _SMALLEST_CONTEXT = 0.02  # of the first label's rate
 _WIDEST_SLOPE = 2.0  # of its interval
 LIFT_REMEDY = (
-    "Serve a few pages shuffled (`serve --explore 0.05`) and name that column with --shuffled, or give"
-    " model.position_bias in the model's config.yaml."
+    "Serve a few pages shuffled (`explore: 0.05` in the policy, or `serve --explore 0.05`) and name that column with"
+    " --shuffled, or give model.position_bias in the model's config.yaml."
 )
 
 
