@@ -1,6 +1,6 @@
 """Scrolling, grids, several lists, viewability, and the times and dates that exports bring."""
 
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 
 import numpy as np
 import polars as pl
@@ -28,9 +28,17 @@ def test_a_further_batch_that_starts_at_one_again_runs_on(tmp_path):
     assert log.select("position", "click").rows() == LOG.select("position", "click").rows()
 
 
+def test_a_further_batch_may_repeat_an_item_and_have_a_row_twice(tmp_path):
+    item = pl.when(position=8).then(pl.col("item").first().over("page")).otherwise("item")
+    pages = SHOWN.with_columns(time=LATER, position=FROM_ONE_AGAIN, item=item)
+    _, log = joined(pl.concat([pages, pages[5::8]]), tmp_path)
+    assert log["position"].to_list() == LOG["position"].to_list()
+
+
 def test_a_second_answer_with_the_same_items_is_still_a_retry(tmp_path):
     again = SHOWN.with_columns(time=pl.col("time") + timedelta(seconds=1), position=9 - pl.col("position"))
-    counts, log = joined(pl.concat([SHOWN, again]), tmp_path)
+    placement = pl.when(pl.col("item") % 3 == 0).then(pl.lit("ad")).otherwise(pl.lit("organic"))
+    counts, log = joined(pl.concat([SHOWN, again]).with_columns(placement=placement), tmp_path)
     assert (counts["retried_pages"], len(log)) == (200, len(LOG))
 
 
@@ -41,6 +49,7 @@ def test_two_lists_on_one_page_are_two_pages_even_if_they_share_an_item(tmp_path
         time=time,
         position=FROM_ONE_AGAIN,
         item=pl.when(position=8).then(first_item).otherwise("item"),
+        page_type=pl.lit("search"),
         placement=pl.when(IS_LOWER).then(pl.lit("similar")).otherwise(pl.lit("results")),
     )
     _, log = joined(lists, tmp_path)
@@ -83,6 +92,19 @@ def test_init_keeps_an_items_date_and_a_flag_that_only_sounds_like_viewability()
     created = pl.lit(date(2025, 1, 1)) + pl.duration(days=pl.col("item") * 7)
     log = LOG.with_columns(created_at=created, seen_before=(pl.col("item") + pl.col("age")) % 2)
     assert sr.init(log).features.keys() >= {"created_at", "seen_before"}
+
+
+def test_a_users_time_is_not_the_pages_and_a_zone_of_the_page_is_no_surface():
+    signed_up = pl.lit(datetime(2025, 1, 1)) + pl.duration(hours=pl.col("age") * 99)
+    log = LOG.with_columns(pl.col("time").dt.date(), created_at=signed_up, placement=IS_LOWER.cast(str))
+    config = sr.init(log)
+    assert (config.columns.time, config.columns.surface) == ("time", None) and "created_at" in config.features
+
+
+def test_a_price_is_never_taken_for_a_serial():
+    log = LOG.with_columns(updated_price=4_000 + 500 * pl.col("item"))
+    model = sr.train(tiny.config("groups={item: {updated_price: number}}", "train.epochs=1"), log)
+    assert tiny.encode(model, [{"item": 1, "updated_price": 35_000}]).inputs.numbers[0, 0] == 1
 
 
 def test_a_trackers_time_is_the_time_where_there_is_no_other():

@@ -73,12 +73,14 @@ def plan_with_surfaces(encoder: Encoder) -> PositionPlan:
     is_measured = len(plan.examination) > 1 and not (plan.is_assumed or encoder.config.model.position_bias)
     if not (is_measured and isinstance(feature, Category) and statistics.surface_shuffles):
         return plan
-    by_surface = np.tile(plan.examination, (encoder.layout.tables[feature.name][0], 1))
+    slots = max(len(plan.examination), *(len(clicks) for clicks, _ in statistics.surface_shuffles.values()))
+    common = plan.examination.take(np.arange(slots), mode="clip")
+    by_surface = np.tile(common, (encoder.layout.tables[feature.name][0], 1))
     rows = feature.vocabulary.rows_of(hash_ids(list(statistics.surface_shuffles)))
     notes = []
     for (name, counts), row in zip(statistics.surface_shuffles.items(), rows.tolist(), strict=True):
         if row >= RESERVED:
-            by_surface[row] = _surface_curve(ShuffleCounts.of_lists(*counts), plan.examination)
+            by_surface[row] = _surface_curve(ShuffleCounts.of_lists(*counts), common)
             notes.append(f" On '{name}': {_first_rates(by_surface[row])}.")
     return plan._replace(by_surface=by_surface, note=plan.note + "".join(notes))
 
@@ -86,7 +88,7 @@ def plan_with_surfaces(encoder: Encoder) -> PositionPlan:
 def _surface_curve(shuffles: ShuffleCounts, common: np.ndarray) -> np.ndarray:
     """In slots that its own shuffles do not cover, it runs beside the common curve."""
     covered = shuffles.covered_slots()
-    if len(covered) < 2 or covered[-1] >= len(common):
+    if len(covered) < 2:
         return common
     clicks = shuffles.clicks.sum(axis=1)[covered]
     own = _smoothed(shuffles.examination(), covered, clicks)

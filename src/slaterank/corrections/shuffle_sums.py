@@ -191,8 +191,8 @@ def _inverted_test(totals: np.ndarray) -> Measured:
 
 
 def _strata(pages: Pages, config: Config, rows: np.ndarray) -> np.ndarray:
-    """Numbers that are equal for answers with the same chance of a shuffle, of one day and arm."""
-    keys = [f"number:{SHUFFLE_CHANCE}", f"number:{SHUFFLE_SET}", f"id:{ARM}"]
+    """Numbers that are equal for answers with the same chance of a shuffle, of one day, arm and surface."""
+    keys = [f"number:{SHUFFLE_CHANCE}", f"number:{SHUFFLE_SET}", f"id:{ARM}", f"id:{config.columns.surface}"]
     known = pages.frame.select(*(key for key in keys if key in pages.frame.columns), pl.zeros(pl.len()).alias("day"))[
         rows
     ]

@@ -13,13 +13,16 @@ from slaterank.features.kernels import interpolate
 from slaterank.features.kinds.protocol import FeatureKind, InputShape, Nature, RowContext, SavedState, WarmStart
 from slaterank.io.cast import number_column
 from slaterank.io.notation import Notation, to_number
+from slaterank.logs.guess.sample import words
 
 _KNOTS = 65
 _SUMMARY_POINTS = 1_024  # a column with fewer distinct values is summarised exactly
 _KEPT_POINTS = 128  # of the summary, for a later warm start
 _OUTLIER_SHARE = 0.001  # at each end, that the knots leave out, so that no single row sets them
 _OFTEN_SHOWN = 0.25  # a rank that is shown less often than this lies beyond the knots
-_NAMES_A_DATE = re.compile(r"date|_(on|at|dt|day)$|(release|launch|listed|created|published)(d|ed)?(on|at)?$", re.I)
+_NAMES_A_DATE = re.compile(
+    r"(^|_)(date|dt)(_|$)|_(on|at|from|since|until)$|(^|_)(released?|launch(ed)?|listed|created|published|expires)$"
+)
 _DAYS_OF_DATES = 3_650, 30_000  # since 1970, between which such a feature's training values lie
 _SERIALS = 32_874, 73_051  # a spreadsheet's numbers for the years 1990 to 2099
 _SERIAL_OF_1970 = 25_569
@@ -33,10 +36,11 @@ class Number:
         self.name = name
         self.spec = spec
         self.column = number_column(name)
+        self._is_named_as_a_date = bool(_NAMES_A_DATE.search(words(name)))
         self.load(SavedState({"knots": [], "points": [], "weights": []}))
 
     def from_array(self, array: pa.Array) -> Values:
-        return self._without_serials(array.to_numpy(zero_copy_only=False))
+        return self._counted_as_in_training(array.to_numpy(zero_copy_only=False))
 
     def parse(self, value: Any, notation: Notation) -> float:
         return to_number(value, notation)
@@ -44,7 +48,7 @@ class Number:
     def from_cells(self, cells: Any) -> Values:
         numbers = np.array(cells, np.float64)
         numbers[np.isinf(numbers)] = np.nan
-        return self._without_serials(numbers)
+        return self._counted_as_in_training(numbers)
 
     def observe(self, series: pl.Series, rows: RowContext) -> pl.DataFrame:
         points, counts = np.unique(series.drop_nulls().to_numpy().clip(-_HUGE, _HUGE), return_counts=True)
@@ -95,14 +99,17 @@ class Number:
 
     @property
     def holds_dates(self) -> bool:
-        is_in_range = len(self.knots) > 1 and _DAYS_OF_DATES[0] < self.knots[0] and self.knots[-1] < _DAYS_OF_DATES[1]
-        return bool(is_in_range and _NAMES_A_DATE.search(self.name))
+        return self._has_knots_within(_DAYS_OF_DATES) or self._has_knots_within(_SERIALS)
 
-    def _without_serials(self, days: np.ndarray) -> np.ndarray:
+    def _has_knots_within(self, span: tuple[int, int]) -> bool:
+        return self._is_named_as_a_date and len(self.knots) > 1 and span[0] < self.knots[0] < self.knots[-1] < span[1]
+
+    def _counted_as_in_training(self, days: np.ndarray) -> np.ndarray:
         """A spreadsheet counts its days from 1900, and a date here is counted from 1970."""
-        if not self.holds_dates:
-            return days
-        return np.where((days >= _SERIALS[0]) & (days < _SERIALS[1]), days - _SERIAL_OF_1970, days)
+        for trained, (first, last), shift in ((_DAYS_OF_DATES, _SERIALS, -1), (_SERIALS, _DAYS_OF_DATES, 1)):
+            if self._has_knots_within(trained):
+                return np.where((days >= first) & (days < last), days + shift * _SERIAL_OF_1970, days)
+        return days
 
     def _knots_of(self, points: np.ndarray, weights: np.ndarray) -> list[float]:
         """Quantiles; or, for an even scale, just the range. A flag that is hardly ever set keeps its two values."""

@@ -234,6 +234,12 @@ def _numbers(log: Sample, name: str) -> pl.Series:
 def _audit(draft: Draft, log: Sample, shape: LogShape) -> list[str]:
     """What training would say of the sample's pages, positions and labels."""
     found = draft.roles
+    if found.get("position", "") in shape.grid_columns[:1]:
+        row, column = shape.grid_columns
+        return [
+            f"'{row}' serves as the position, and the file's order decides within a row. For exact slots, add a column"
+            f" with '{row}' times the grid's width plus '{column}', and name it with --position."
+        ]
     config = Config.model_construct(
         columns=Columns(page=found["page"], item=found["item"], position=found.get("position")),
         labels=draft.labels,

@@ -161,7 +161,7 @@ def _bookkeeping(guess: Guess, shape: LogShape) -> str:
     is_date = guess.dated or bool(named("time", [guess.name]))
     if (is_folder and is_period) or ((is_folder or is_date) and _follows_time(guess, shape)):
         return "it only tells the day, so every later day would lie outside its range"
-    if is_time_of_pages(guess, shape.page):
+    if is_time_of_pages(guess, shape.page, shape.user):
         return "it is another time of the page, so every later day would lie outside its range"
     return "it numbers the rows" if _numbers_the_rows(guess) else ""
 

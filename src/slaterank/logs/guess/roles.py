@@ -68,9 +68,11 @@ NAMES = {  # in order of preference
     "visitor": [f"(visitor|cookie|anonymous|anon|device|browser|user_pseudo){_ID}"],
     "surface": ["surface|placement|widget|carousel|(item_)?list_(name|type)|page_type|layout"],
 }
-_OTHER_TIMES = re.compile(
-    r"(\w+_)?(timestamp|tstamp)(_(utc|local|ms|micros))?|(created|sent|received|inserted)_at|local_time"
+NAMES_A_TRACKERS_TIME = re.compile(
+    r"((local|derived|collector|client|server|device|dvce_created|dvce_sent|original|true|utc)_)?(timestamp|tstamp|time)"
+    r"(_(utc|local|ms|micros))?"
 )
+_NAMES_A_ROWS_TIME = re.compile("(created|sent|received|inserted)_at")  # which may also be an item's, or a user's
 _GRID_ROW, _GRID_COLUMN = (
     re.compile(rf"((grid|tile|display|ui|layout)_)?{axis}(_(index|idx|no|num|number|pos|position))?")
     for axis in ("row", "col(umn)?")
@@ -85,20 +87,24 @@ def named(role: str, names: Iterable[str]) -> list[str]:
     return [name for pattern in NAMES[role] for name in names if re.fullmatch(pattern, words(name))]
 
 
-def names_a_pages_time(name: str) -> bool:
-    """As trackers and warehouses call their further times. One such as `created_at` may also be an item's."""
-    return bool(_OTHER_TIMES.fullmatch(words(name)))
-
-
-def is_time_of_pages(guess: Guess, pages: pl.Series) -> bool:
-    """It is named as a time, and hardly varies within a page."""
-    if guess.kind != "number" or not (names_a_pages_time(guess.name) or named("time", [guess.name])):
+def is_time_of_pages(guess: Guess, pages: pl.Series, users: pl.Series | None) -> bool:
+    """It is named as a time, hardly varies within a page, and differs between one user's pages."""
+    is_named = any(pattern.fullmatch(words(guess.name)) for pattern in (NAMES_A_TRACKERS_TIME, _NAMES_A_ROWS_TIME))
+    if guess.kind != "number" or not is_named:
         return False
-    frame = pl.DataFrame({"page": pages, "time": guess.values}).drop_nulls()
+    frame = pl.DataFrame({"page": pages, "user": pages if users is None else users, "time": guess.values})
+    frame = frame.drop_nulls("time")
     span = pl.col("time").max() - pl.col("time").min()
     within_pages = frame.group_by("page").agg(span)["time"].to_numpy()
-    is_a_time = guess.dated or (frame["time"] > 1e9).all()
-    return bool(len(frame) and is_a_time and np.median(within_pages) < 0.01 * frame.select(span).item())
+    returning = frame.drop_nulls().group_by("user").agg(span, pl.n_unique("page")).filter(pl.col("page") > 1)
+    is_of_users = len(returning) > 0 and (returning["time"] == 0).sum() >= _NEARLY_ALL * len(returning)
+    is_a_time = len(frame) > 0 and (guess.dated or (frame["time"] > 1e9).all())
+    return bool(is_a_time and not is_of_users and np.median(within_pages) < 0.01 * frame.select(span).item())
+
+
+def _is_surface(values: pl.Series, pages: pl.Series) -> bool:
+    per_page = pl.DataFrame({"page": pages, "value": values}).group_by("page").n_unique()["value"]
+    return 2 <= values.n_unique() <= SURFACES and (per_page == 1).sum() >= _NEARLY_ALL * len(per_page)
 
 
 def grid_columns(log: Sample) -> list[str]:
@@ -148,9 +154,10 @@ def _likeliest(role: str, names: list[str], log: Sample, found: dict[str, str]) 
         finer = [name for name in likely[1:] if _groups_variants(likely[0], log, {}, name)]
         return (finer or likely)[0]
     if role == "surface":
-        likely = [name for name in likely if 2 <= log.ids(name).n_unique() <= SURFACES]
+        likely = [name for name in likely if _is_surface(log.ids(name), log.ids(found["page"]))]
     if role == "time":
-        likely += [name for name in names if is_time_of_pages(log.columns[name], log.ids(found["page"]))]
+        users = log.ids(found["user"]) if "user" in found else None
+        likely += [name for name in names if is_time_of_pages(log.columns[name], log.ids(found["page"]), users)]
         likely.sort(key=lambda name: not _is_finer_than_days(log.raw[name]))
     if role == "position" and not likely:
         pages = log.ids(found["page"])

@@ -3,6 +3,7 @@
 from slaterank.io.database import Database
 
 _REUSED_AFTER_DAYS = 0.5  # no retry comes so late
+_SHOWN_AGAIN_SHARE = 0.25  # of a further batch's items, at most. A feed may repeat a few
 
 
 def find_shared_positions(database: Database) -> None:
@@ -15,25 +16,27 @@ def find_shared_positions(database: Database) -> None:
 
 
 def run_positions_on(database: Database) -> int:
-    """A later batch that shares no item with the earlier ones is no retry, but what scrolling has loaded.
+    """A later batch that shares hardly any item with the earlier ones is no retry, but what scrolling has loaded.
 
     Its positions go on after theirs, by its `shift`. Gives the number of such pages.
     """
     if not database.value("SELECT count(*) FROM shared"):
         return 0
     database.run(
-        """CREATE TABLE scrolled AS
+        f"""CREATE TABLE scrolled AS
            WITH marked AS (
                SELECT *, position <= lag(position) OVER in_order AND time > lag(time) OVER in_order AS starts_again
                FROM shared WINDOW in_order AS (PARTITION BY page, page_number, list ORDER BY time, position, row)),
            batched AS (
                SELECT *, count(*) FILTER (starts_again) OVER in_order AS batch
-               FROM marked WINDOW of_list AS (PARTITION BY page, page_number, list),
-                                  in_order AS (of_list ORDER BY time, position, row)
-               QUALIFY count(DISTINCT item) OVER of_list = count(*) OVER of_list),
+               FROM marked WINDOW in_order AS (PARTITION BY page, page_number, list ORDER BY time, position, row)),
+           compared AS (
+               SELECT *, batch > min(batch) OVER (PARTITION BY page, page_number, list, item) AS was_shown
+               FROM batched),
            batches AS (
                SELECT page, page_number, list, batch, min(position) AS first, max(position) - first + 1 AS length
-               FROM batched GROUP BY ALL),
+               FROM compared GROUP BY page, page_number, list, batch
+               QUALIFY max(avg(was_shown::INT)) OVER (PARTITION BY page, page_number, list) <= {_SHOWN_AGAIN_SHARE}),
            shifts AS (
                SELECT *, first_value(first) OVER in_order + sum(length) OVER in_order - length - first AS shift
                FROM batches WINDOW in_order AS (PARTITION BY page, page_number, list ORDER BY batch))
@@ -50,8 +53,14 @@ def run_positions_on(database: Database) -> int:
 
 
 def name_second_lists(database: Database) -> None:
-    """`list` stays only where a page has several that number their positions alike. Each is a page of its own."""
-    several = "SELECT page FROM shared GROUP BY page, page_number, position HAVING count(DISTINCT list) > 1"
+    """`list` stays only where a page has several that each run from the top. Each is a page of its own."""
+    several = f"""SELECT page FROM (
+                      SELECT page, page_number, min(position) AS first, count(DISTINCT position) AS length,
+                             length = max(position) - first + 1 AS has_no_gaps,
+                             count(DISTINCT item) < (1 - {_SHOWN_AGAIN_SHARE}) * length AS is_reordered
+                      FROM shared GROUP BY page, page_number, list)
+                  GROUP BY page, page_number
+                  HAVING count(*) > 1 AND bool_and(has_no_gaps AND NOT is_reordered) AND min(first) = max(first)"""
     for table in ("shown", "shared"):
         database.run(f"UPDATE {table} SET list = NULL WHERE list IS NOT NULL AND page NOT IN ({several})")
 

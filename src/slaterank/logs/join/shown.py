@@ -135,8 +135,8 @@ class ShownRows:
                 keys["page_number"] = id_column(name, optional=True)
         config = self._plan.config
         configured = find_name(config.columns.surface or "", table.names) if config else None
-        for name in [configured] if configured else named("surface", table.names)[:1]:
-            keys["list"] = id_column(name, optional=True)
+        for at, name in enumerate([configured] if configured else named("surface", table.names)):
+            keys[f"list {at}"] = id_column(name, optional=True)
         return keys
 
     def _number_names(self) -> list[str]:
@@ -200,6 +200,8 @@ class ShownRows:
 def _numbered_keys(typed: pl.DataFrame, keys: dict[str, Column], first_row: int) -> pl.DataFrame:
     absent = pl.repeat(None, len(typed), eager=True)
     frame = pl.DataFrame({role: typed[keys[role].key] if role in keys else absent for role in _SCHEMA})
+    if lists := [typed[column.key] for role, column in keys.items() if role.startswith("list ")]:
+        frame = frame.with_columns(list=pl.concat_str(lists, separator="/", ignore_nulls=True).replace("", None))
     return frame.cast(_SCHEMA).with_columns(row=pl.int_range(first_row, first_row + len(typed), eager=True))
 
 

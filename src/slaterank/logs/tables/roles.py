@@ -22,7 +22,7 @@ from slaterank.io.formats.in_memory import PostedRows
 from slaterank.io.formats.raw import find_name, fold
 from slaterank.io.reading import Source, column_names, describe
 from slaterank.io.typed import TypedReader
-from slaterank.logs.guess.roles import has_time_of_day, named, names_a_pages_time, page_fault
+from slaterank.logs.guess.roles import NAMES_A_TRACKERS_TIME, has_time_of_day, named, page_fault
 from slaterank.logs.guess.sample import words
 
 log = logging.getLogger(__name__)
@@ -186,7 +186,7 @@ class Table:
         named_times = [name for name in times if words(name).startswith((words(self.name), "created_"))]
         named_times.sort(key=lambda name: words(name).startswith("created_"))
         if self.name == PAGES:
-            return usual or [name for name in self.names if names_a_pages_time(name)]
+            return usual or [name for name in self.names if NAMES_A_TRACKERS_TIME.fullmatch(words(name))]
         return [*usual, *named_times] or (times if len(times) == 1 and self._may_be_the_time(times[0]) else [])
 
     def _may_be_the_time(self, name: str) -> bool:
