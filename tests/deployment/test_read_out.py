@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from datetime import datetime
 from functools import partial
 
 import numpy as np
@@ -177,3 +178,25 @@ def test_a_value_from_before_the_test_narrows_the_interval(usual_shop):
         sr.abtest(usual_shop.folder, metrics="time_spent", before=before) for before in ({}, {"time_spent": "habit"})
     )
     assert np.ptp(adjusted.select("low", "high").to_numpy()) < np.ptp(plain.select("low", "high").to_numpy()) / 3
+
+
+def test_main_is_losing_to_a_holdback_that_is_not_the_control(usual_shop):
+    apply(usual_shop, old={"model": usual_shop.status()["live"]["version"], "share": 0.5})
+    usual_shop.nights(*[lambda day: without_orders(LARGE_DAY(day), IS_MAIN, 0.5)] * 2)
+    assert usual_shop.status()["problems"][0].startswith("`main` is losing to `old`: that has +")
+
+
+def test_abtest_leaves_out_the_part_of_a_day_before_an_arm_was_defined_anew(usual_shop, set_clock):
+    apply(usual_shop, old={"share": 0.5, "value": {"click": 1}})
+    set_clock(5.8)
+    apply(usual_shop, old={"share": 0.5, "value": {"order": 1}})
+    is_earlier = ~IS_MAIN & (pl.col("time") < datetime(2026, 1, 6, 19))
+    usual_shop.nights(*[lambda day: without_orders(usual_day(day), is_earlier, 0.6)] * 2)
+    assert sr.abtest(usual_shop.folder)["lift"][0] == pytest.approx(usual_shop.status()["comparisons"][0]["lift"])
+
+
+def test_the_last_week_has_each_visitors_pages_after_a_change_of_shares(usual_shop, set_clock):
+    set_clock(11)
+    apply(usual_shop, old={"model": "upstream", "share": 0.51})
+    usual_shop.nights(*[partial(usual_day, pages=100, users=50_000)] * 11)
+    assert usual_shop.status()["comparisons"][0]["last_week"]["page_views"]["control"] == pytest.approx(1, abs=0.03)

@@ -50,6 +50,10 @@ class Policy(Section):
     control: str | None = None  # the arm that the others are compared with
     log_fields: list[str] = []
 
+    def __eq__(self, other: object) -> bool:
+        """The order of the arms counts, since it decides which visitors each has."""
+        return isinstance(other, Policy) and list(self.arms) == list(other.arms) and super().__eq__(other)
+
     @property
     def version(self) -> str:
         """Of what arranges a page."""

@@ -68,7 +68,6 @@ def _try_policy(deployment: Deployment, state: State, text: str, origin: str) ->
 
 
 def _policy_changes(earlier: Policy, policy: Policy) -> Iterator[str]:
-    before, after = (PolicyNote.of(each, None) for each in (earlier, policy))
     added = sum(rule not in earlier.rules for rule in policy.rules)
     removed = sum(rule not in policy.rules for rule in earlier.rules)
     if added or removed:
@@ -77,6 +76,11 @@ def _policy_changes(earlier: Policy, policy: Policy) -> Iterator[str]:
         yield "The value of a page changes."
     if earlier.explore != policy.explore:
         yield f"{policy.explore:.1%} of the pages are shuffled, in place of {earlier.explore:.1%}."
+    yield from _arm_changes(earlier, policy)
+
+
+def _arm_changes(earlier: Policy, policy: Policy) -> Iterator[str]:
+    before, after = (PolicyNote.of(each, None) for each in (earlier, policy))
     for arm in {**before.shares, **after.shares}:
         if arm not in after.shares:
             yield f"The arm '{arm}' ends. Its tests keep their results."
@@ -86,6 +90,9 @@ def _policy_changes(earlier: Policy, policy: Policy) -> Iterator[str]:
             yield f"The arm '{arm}' is defined anew, so its tests are reset. Their results so far are kept."
         elif before.shares[arm] != after.shares[arm]:
             yield f"The arm '{arm}' goes from {before.shares[arm]:.0%} to {after.shares[arm]:.0%} of the visitors."
+    places = {arm: at for at, arm in enumerate(earlier.arms)}
+    if moved := [f"'{arm}'" for at, arm in enumerate(policy.arms) if places.get(arm, at) != at]:
+        yield f"The order of the arms changes, so {' and '.join(moved)} may get other visitors."
     if before.control != after.control:
         yield f"The control is '{after.control}', in place of '{before.control}'."
 
@@ -95,11 +102,10 @@ def _try_config(deployment: Deployment, state: State, text: str, origin: str) ->
     live = _open(deployment, state, state.live)
     try:
         config = checked_config(deployment, state, text)
-        problem = edit_problem(deployment, state, config, live)
     except ConfigError as error:
-        problem = str(error)
-    if problem:
-        raise ConfigError(problem.replace(str(deployment.config_file), origin))
+        raise ConfigError(str(error).replace(str(deployment.config_file), origin)) from None
+    if problem := edit_problem(deployment, state, config, live):
+        raise ConfigError(problem.replace(str(deployment.config_file), origin, 1))
 
     changes = []
     if join_settings(config) != join_settings(earlier) and state.open_days:

@@ -29,8 +29,6 @@ class ConfigInForce:
 def config_in_force(deployment: Deployment, state: State) -> ConfigInForce:
     try:
         text = read_text(deployment.config_file, "`slaterank apply` puts one in place.")
-        if state.refused_config and state.refused_config[0] == text_digest(text):
-            raise ConfigError(state.refused_config[1])
         return ConfigInForce(checked_config(deployment, state, text), text)
     except ConfigError as error:
         text = accepted_text(deployment, state)
@@ -39,6 +37,8 @@ def config_in_force(deployment: Deployment, state: State) -> ConfigInForce:
 
 def checked_config(deployment: Deployment, state: State, text: str) -> Config:
     """As far as it can be checked without joining days."""
+    if state.refused_config and state.refused_config[0] == text_digest(text):
+        raise ConfigError(state.refused_config[1])
     config = config_of(deployment, text)
     if text != state.config:
         accepted = parse_config(accepted_text(deployment, state), CONFIG)

@@ -118,7 +118,7 @@ def _accept_config(deployment: Deployment, state: State, live: Ranker, is_forced
     in_force = config_in_force(deployment, state)
     if in_force.refusal or in_force.text == state.config:
         return in_force
-    if state.config and not is_forced and (problem := edit_problem(deployment, state, in_force.config, live)):
+    if not is_forced and (problem := edit_problem(deployment, state, in_force.config, live)):
         state.refused_config = text_digest(in_force.text), problem
         return config_in_force(deployment, state)
     if state.config:

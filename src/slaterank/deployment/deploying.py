@@ -20,6 +20,7 @@ from slaterank.deployment.configs import (
     config_text,
     with_items_of,
 )
+from slaterank.deployment.edits import edit_problem
 from slaterank.deployment.layout import Deployment, days_in, entries_of
 from slaterank.deployment.lease import only_run
 from slaterank.deployment.policies import accept_policy
@@ -154,18 +155,19 @@ def _make_live(deployment: Deployment, model: Ranker) -> tuple[str, list[str]]:
     if earlier.live == model.version:
         return earlier.live, []
     _check_roles(deployment, earlier, model)
+    in_force = config_in_force(deployment, earlier)
+    if problem := edit_problem(deployment, earlier, in_force.config, model):  # one that no `daily` has seen yet
+        raise ConfigError(problem)
     name = write_version(deployment, model)
-    text, notes = _write_config(deployment, model.config, config_in_force(deployment, earlier))
+    text, notes = _write_config(deployment, model.config, in_force)
     config = config_of(deployment, text)
 
     def change(state: State) -> State:
         if state.catalogues.is_unread:
             catalogues.refresh(deployment, state, config, model)
-        is_a_version_again = name in state.versions or model.version in state.versions  # with a catalogue of the past
-        if model.encoder.catalogue and not is_a_version_again and not (config.data.items and state.catalogues.current):
-            current = catalogues.current_items(deployment, state, config)
-            catalogues.make_current(
-                deployment, state, catalogues.merged(current, catalogues.as_table(model.encoder.catalogue))
+        if not (config.data.items and state.catalogues.current):
+            _take_catalogue(
+                deployment, state, config, model, state.versions.get(name) or state.versions.get(model.version)
             )
         version = _added(state, name, model, "deployed")
         version.outcome = "promoted" if version.parent else "deployed"
@@ -177,6 +179,18 @@ def _make_live(deployment: Deployment, model: Ranker) -> tuple[str, list[str]]:
 
     deployment.update_state(change)
     return name, notes
+
+
+def _take_catalogue(deployment: Deployment, state: State, config: Config, model: Ranker, known: Version | None) -> None:
+    """A version that is `known` already has a catalogue of the past, unless it is a challenger with the newest."""
+    if not model.encoder.catalogue or (known and known.outcome != "challenger"):
+        return
+    current = catalogues.current_items(deployment, state, config)
+    brought = catalogues.as_table(model.encoder.catalogue)
+    if known and current is not None and any(time > known.made for time, _ in state.catalogues.history):
+        catalogues.make_current(deployment, state, catalogues.merged(brought, current))
+    else:
+        catalogues.make_current(deployment, state, catalogues.merged(current, brought))
 
 
 def _add_challenger(deployment: Deployment, model: Ranker) -> tuple[str, list[str]]:

@@ -15,6 +15,8 @@ _TRIED_DAYS = 3
 
 def edit_problem(deployment: Deployment, state: State, config: Config, live: Ranker) -> str | None:
     """The latest good days are joined both ways. Their sums are compared too, so a small shop's days count together."""
+    if not state.config and not state.versions[state.live].parent:  # a training log's config says little of the join
+        return None
     accepted = config_of(deployment, accepted_text(deployment, state))
     if join_settings(accepted) == join_settings(config):
         return None
@@ -39,5 +41,5 @@ def edit_problem(deployment: Deployment, state: State, config: Config, live: Ran
 def _refusal(deployment: Deployment, days: str, problem: str) -> str:
     return (
         f"{deployment.config_file}: with this edit, {days} would be set aside: {problem}"
-        " Undo the edit or, if it is meant, run `daily --accept config`."
+        f" Undo the edit. If it is meant, make it in {deployment.config_file}, and run `daily --accept config`."
     )

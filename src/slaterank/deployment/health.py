@@ -8,7 +8,7 @@ from typing import Any
 
 from slaterank import clock
 from slaterank.config import Config
-from slaterank.config.policy import MAIN, Policy
+from slaterank.config.policy import MAIN, UPSTREAM, Policy
 from slaterank.deployment.catalogues import use_current_items
 from slaterank.deployment.day_outcomes import describe_day, recent_days
 from slaterank.deployment.days import last_closed_day
@@ -30,24 +30,27 @@ _UNKNOWN_SHARE = 0.9
 _LACKING_FACTOR = 0.1  # of how often the training log had a feature
 
 
-def experiment_problems(state: State, results: list[dict[str, Any]]) -> Iterator[str]:
+def experiment_problems(state: State, policy: Policy, results: list[dict[str, Any]]) -> Iterator[str]:
     """A mismatch is said before any lift."""
     this_week = set(recent_days(state, WEEK_DAYS))
-    mismatched = [
-        result for result in results if result["running"] and this_week.intersection(result["mismatched_days"])
-    ]
+    running = [result for result in results if result["running"]]
+    mismatched = [result for result in running if this_week.intersection(result["mismatched_days"])]
     yield from (result["mismatch"] for result in mismatched[:1])
-    for result in (
-        result for result in results if result["running"] and result["arm"] == MAIN and result not in mismatched
-    ):
+
+    held_back_to = {UPSTREAM, *(version for _, version in state.promotions)}
+    holdbacks = {name for name, arm in policy.arms.items() if arm.model in held_back_to}
+    for result in (result for result in running if result not in mismatched):
+        is_main = result["arm"] == MAIN
+        if not is_main and not (result["against"] == MAIN and result["arm"] in holdbacks):
+            continue
+        winner = result["against"] if is_main else result["arm"]
         spans = {f"over {result['days']} days": result, "in the last week": result["last_week"][result["metric"]]}
         for span, lift in spans.items():
-            if lift["high"] is not None and lift["high"] < 0:
+            if lift["high"] is not None and (lift["high"] < 0 if is_main else lift["low"] > 0):
                 yield (
-                    f"`{MAIN}` is losing to `{result['against']}`: {lift['lift']:+.1%} in {result['metric']} per"
-                    f" visitor {span}"
-                    f" (95%: {lift['low']:+.1%} to {lift['high']:+.1%}). Run `slaterank rollback`, or raise the share"
-                    f" of `{result['against']}` in the policy."
+                    f"`{MAIN}` is losing to `{winner}`: {'' if is_main else 'that has '}{lift['lift']:+.1%} in"
+                    f" {result['metric']} per visitor {span} (95%: {lift['low']:+.1%} to {lift['high']:+.1%})."
+                    f" Run `slaterank rollback`, or raise the share of `{winner}` in the policy."
                 )
                 break
 

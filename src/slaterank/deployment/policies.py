@@ -72,7 +72,9 @@ def policy_in_force(deployment: Deployment, state: State) -> PolicyInForce:
     try:
         return PolicyInForce(checked_policy(deployment, state, text, origin))
     except ConfigError as error:
-        earlier = _with_sound_arms(state, read_record(deployment).accepted or Policy())
+        earlier = _with_sound_arms(
+            state, read_record(deployment).accepted or _without_faulty_arms(deployment, state, text)
+        )
         policy = without_arms.model_copy(update={"arms": earlier.arms, "control": earlier.control})
         return PolicyInForce(policy, f"{error} Its rules hold, with the last accepted arms.")
 
@@ -130,6 +132,19 @@ def _check_arm(deployment: Deployment, state: State, arm: Arm, where: str) -> No
         config = parse_config(version_config_text(deployment, version), CONFIG)
         check_value(config, arm.value, f"{where}.value")
         check_servable(config, arm.rules, f"{where}.rules")
+
+
+def _without_faulty_arms(deployment: Deployment, state: State, text: str) -> Policy:
+    """For when no policy was accepted before. A holdback must outlast a mistake in another arm."""
+    policy = Policy()
+    with suppress(ConfigError):
+        policy = parse_policy(text, "")
+    arms = {}
+    for name, arm in policy.arms.items():
+        with suppress(SlaterankError):
+            _check_arm(deployment, state, arm, name)
+            arms[name] = arm
+    return Policy(arms=arms, control=policy.control if policy.control in arms else None)
 
 
 def _with_sound_arms(state: State, policy: Policy) -> Policy:

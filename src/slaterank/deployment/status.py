@@ -26,7 +26,7 @@ def status(deployment: Deployment) -> dict[str, Any]:
     sum_days(deployment, config.config, state)
     experiments = read_out(state, config.config)
     problems = [
-        *health.experiment_problems(state, experiments),
+        *health.experiment_problems(state, policy.policy, experiments),
         *(refusal for refusal in (policy.refusal, config.refusal) if refusal),
         *health.server_problems(state, heartbeats),
         *health.delays(deployment, state, config.config, heartbeats),

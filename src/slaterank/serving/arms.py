@@ -91,6 +91,7 @@ class ArmsKeeper:
         self._config: FollowedFile[Config] | None = None
         self._policy: FollowedFile[Policy] | None = None
         self._built_from: list[object] = []
+        self._failure: str | None = None  # of files that are sound each, and do not fit together
         if deployment := settings.deployment:
             self._main: FollowedModel = FollowedVersion(deployment, settings)
             self._config = FollowedFile(deployment.config_file, lambda: _config_of(deployment), _CONFIG_POLL_SECONDS)
@@ -105,7 +106,8 @@ class ArmsKeeper:
     @property
     def refusals(self) -> list[str]:
         followed = (self._policy, self._config, self._main, *self._of_arms.values())
-        return [each.refusal for each in followed if each and each.refusal]
+        refusals = [*(each.refusal for each in followed if each), self._failure]
+        return [refusal for refusal in refusals if refusal]
 
     def follow_models(self) -> list[str]:
         """Gives `ok` or `failed` for each change."""
@@ -113,7 +115,7 @@ class ArmsKeeper:
 
     def follow_policy(self) -> list[str]:
         results = self._follow([followed_file for followed_file in (self._policy, self._config) if followed_file])
-        if results:
+        if results and not self._failure:
             named = {arm.model for arm in self.arms.definitions.values()}
             self._of_arms = {name: model for name, model in self._of_arms.items() if name in named}
         return results
@@ -121,7 +123,13 @@ class ArmsKeeper:
     def _follow(self, followed: list[Followed]) -> list[str]:
         results = [result for source in followed if (result := source.poll())]
         if results:  # one that has failed may have been taken up in part
-            self._rebuild()
+            self._failure = None
+            try:
+                self._rebuild()
+            except SlaterankError as error:
+                self._failure = f"The server goes on as before the last change: {error}"
+                log.error(self._failure)
+                return ["failed"] * len(results)
         return results
 
     def _open_policy(self) -> tuple[Policy, str | None]:
@@ -171,8 +179,7 @@ class ArmsKeeper:
             rankers = {name: model.ranker.under(policy, definitions.get(name)) for name, model in models.items()}
             for ranker in rankers.values():
                 build_trial_page(ranker, settings)
-            histories = (config.histories if settings.store else {}) | settings.histories
-            self._check_histories(histories, rankers[MAIN].config)
+            histories = self._histories(config, rankers[MAIN].config)
             used = [_used_fields(of_arm) for of_arm in (config, *(ranker.config for ranker in rankers.values()))]
             self.arms = Arms(
                 rankers=rankers,
@@ -189,19 +196,26 @@ class ArmsKeeper:
             self._built_from = built_from
             self._on_change(self.arms)
 
-    def _check_histories(self, histories: dict[str, str], config: Config) -> None:
-        for name in histories:
-            feature = config.features.get(name)
-            if feature and feature.kind != "history":
-                raise ConfigError(f"--history {name}: the model reads that column as a {feature.kind}.")
+    def _histories(self, config: Config, of_model: Config) -> dict[str, str]:
+        """Those that the store fills, each with its label. No edit of the config stops a server."""
+        settings = self._settings
+        histories = (config.histories if settings.store else {}) | settings.histories
+        for name in list(histories):
+            feature = of_model.features.get(name)
             if not feature:
                 log.warning(f"The model has no feature '{name}', so that history is only logged.")
-        for name, feature in config.features.items() if self._settings.store or self._settings.deployment else ():
+            elif feature.kind != "history" and name in settings.histories:
+                raise ConfigError(f"--history {name}: the model reads that column as a {feature.kind}.")
+            elif feature.kind != "history":
+                log.warning(f"The model reads '{name}' as a {feature.kind}, so no history is put there. Rename it.")
+                del histories[name]
+        for name, feature in of_model.features.items() if settings.store or settings.deployment else ():
             if feature.kind == "history" and name not in histories:
                 log.warning(
                     f"Nothing fills the history '{name}', so each request must bring it. To have a store keep it,"
-                    f" write events: {{{config.labels[0]}: {{history: {name}}}}} in the config."
+                    f" write events: {{{of_model.labels[0]}: {{history: {name}}}}} in the config."
                 )
+        return histories
 
 
 def _config_of(deployment: Deployment) -> tuple[Config, str | None]:

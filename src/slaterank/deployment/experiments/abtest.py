@@ -49,11 +49,11 @@ def abtest(deployment: Deployment, design: Design) -> ReadOut:
     if not found:
         raise DataError(_no_test(deployment, segments[_ALL], [*treatment, *control]))
     test = found[-1]
+    starts = {(day, segment.start) for day, segment in test.segments}
     rows = []
     for name, of_slice in segments.items():
-        comparison = replace(
-            test, segments=[each for each in of_slice if test.days[0] <= each[0] <= test.days[-1]]
-        ).comparison()
+        of_test = [(day, segment) for day, segment in of_slice if (day, segment.start) in starts]
+        comparison = replace(test, segments=of_test).comparison()
         rows += [
             {"metric": text, "slice": name, **comparison.lift(metric)._asdict()} for text, metric in metrics.items()
         ]

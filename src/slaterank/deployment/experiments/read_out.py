@@ -38,9 +38,14 @@ class Experiment:
         return Comparison([segment for _, segment in self.segments], self.control, self.treatment, len(self.days))
 
     def last_week(self) -> Comparison:
-        first = clock.day_name(clock.day_number(self.days[-1]) - WEEK_DAYS + 1)
-        segments = [segment for day, segment in self.segments if day >= first]
-        return Comparison(segments, self.control, self.treatment, min(len(self.days), WEEK_DAYS), is_last_week=True)
+        """Without a period that began before the week and ended within it, whose visitors in the week are not known."""
+        last = self.days[-1]
+        first = clock.day_name(clock.day_number(last) - WEEK_DAYS + 1)
+        began_before = {segment.period for day, segment in self.segments if day < first}
+        left_out = began_before - {segment.period for day, segment in self.segments if day == last}
+        week = [(day, segment) for day, segment in self.segments if day >= first and segment.period not in left_out]
+        days = len({day for day, _ in week})
+        return Comparison([segment for _, segment in week], self.control, self.treatment, days, is_last_week=True)
 
 
 def counted_segments(state: State) -> DatedSegments:
