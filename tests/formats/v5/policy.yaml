@@ -1,0 +1,1 @@
+rules: [{column: stock, exclude: {below: 1}, when: {country: [TH]}}]
