@@ -65,6 +65,8 @@ def test_the_launch_guide(cli, tmp_path, monkeypatch, set_clock):
         for path, body in re.findall(r"POST (\S+) +(\{.*?\})\n(?=POST|```)", GUIDE, re.S):
             assert client.post(path, json=json.loads(body)).is_success
         visit(client, log_of(5, 400))
+        set_clock(6.9)
+        visit(client, log_of(6, 10))  # the day that has not closed yet
         until(lambda: not list(Path("shop").glob("*/.journals/*.jsonl")))
         set_clock(7.1)
         assert run("daily").startswith("The new version")

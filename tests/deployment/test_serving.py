@@ -111,9 +111,11 @@ def test_a_model_that_took_the_position_for_the_upstream_rank_learns_from_the_lo
     np.testing.assert_array_equal(tiny.scores(renamed.predict(tiny.log())), tiny.scores(model.predict(tiny.log())))
     with server(shop) as client:
         set_clock(1)
-        visit(client, log_of(0).rename({"user": "user"}), user_id="someone")
+        for of_user in log_of(0).partition_by("user"):
+            visit(client, of_user, user_id=of_user["user"][0])
     set_clock(3.1)
-    assert sr.daily(shop, accept=name(1))["outcome"] == "promoted"
+    night = sr.daily(shop, accept=name(1))
+    assert night["outcome"] == "promoted", night["gate"]
     assert sr.load(shop).config.columns.upstream_rank == "upstream_rank"
 
 
