@@ -4,11 +4,13 @@ from datetime import timedelta
 
 import polars as pl
 import pytest
+from fastapi.testclient import TestClient
 
 import slaterank as sr
 from slaterank.deployment.layout import Deployment
 from slaterank.deployment.policies import read_record
 from slaterank.errors import ConfigError
+from slaterank.serving.app import create_app
 from slaterank.serving.arms import ArmsKeeper
 from slaterank.serving.settings import Settings
 from tests.deployment import days
@@ -86,3 +88,13 @@ def test_a_holdback_outlasts_a_mistake_in_another_arm_where_no_policy_is_on_reco
     (usual_shop.folder / "policy.yaml").write_text(f"arms: {{{TWO_ARMS[0]}, new: {{model: abc, share: 0.1}}}}")
     keeper = arms_keeper(usual_shop.folder)
     assert keeper.arms.shares == pytest.approx({"main": 0.7, "old": 0.3}) and keeper.refusals
+
+
+def test_events_of_a_label_that_the_config_no_longer_has_are_still_taken(usual_shop):
+    days.write(usual_shop.folder, 5, days.usual_day(5, 10).with_columns(cart="click"), labels=("cart",))
+    with TestClient(create_app(Settings(usual_shop.folder)), client=("127.0.0.1", 1)) as client:
+        codes = [
+            client.post("/events", json={"events": [{"label": label, "user": "u1", "item": 1}]}).status_code
+            for label in ("cart", "crat")
+        ]
+    assert codes == [200, 422]

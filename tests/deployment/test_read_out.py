@@ -199,4 +199,7 @@ def test_the_last_week_has_each_visitors_pages_after_a_change_of_shares(usual_sh
     set_clock(11)
     apply(usual_shop, old={"model": "upstream", "share": 0.51})
     usual_shop.nights(*[partial(usual_day, pages=100, users=50_000)] * 11)
-    assert usual_shop.status()["comparisons"][0]["last_week"]["page_views"]["control"] == pytest.approx(1, abs=0.03)
+    last_week = usual_shop.status()["comparisons"][0]["last_week"]
+    assert last_week["page_views"]["control"] == pytest.approx(1, abs=0.03)
+    log = pl.concat(usual_day(day, pages=100, users=50_000) for day in range(9, 16))
+    assert last_week["click"]["treatment"] == pytest.approx(log.filter(IS_MAIN)["click"].mean() * 8, rel=0.01)

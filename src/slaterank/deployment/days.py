@@ -125,8 +125,12 @@ class Joiner:
             settings = {label: event.model_copy(update={"window": None}) for label, event in settings.items()}
         earlier, later = self._neighbours(name)
         items = items_of_day(self._deployment, self._state, config, name)
+        sources = {label: events.sources[label] for label in labels}
+        for label in config.labels:
+            if not events.rows[label] and not self._is_tracked(label, name, day):  # its events are of later days
+                sources[label] = replace(sources[label], splits=[])
         plan = JoinPlan(
-            sources={label: events.sources[label] for label in labels},
+            sources=sources,
             events=settings,
             histories={history: config.histories[history] for history in day.built_histories},
             naming=Naming(config),

@@ -47,7 +47,8 @@ def exit_code(findings: list[Finding]) -> int:
 def check_findings(evaluation: Evaluation, check: Check) -> list[Finding]:
     title = f"{check.metric} of {check.label}"
     if check.metric == LIFT and evaluation.examination is None:
-        return [Finding("cannot tell", f"{title}: there is no lift. {LIFT_REMEDY}")]
+        remedy = "Too few of these rows are shuffled." if evaluation.config.columns.shuffled else LIFT_REMEDY
+        return [Finding("cannot tell", f"{title}: there is no lift. {remedy}")]
     if check.metric == LIFT and evaluation.examination and evaluation.examination.has_few_clicks:
         return [Finding("cannot tell", f"{title}: the shuffled rows have too few clicks. Judge on more days.")]
     if not check.by:

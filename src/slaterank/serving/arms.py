@@ -4,13 +4,14 @@ import hashlib
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from slaterank.config import Config
 from slaterank.config.policy import MAIN, UPSTREAM, Arm, Policy, shares_of
 from slaterank.deployment.configs import config_in_force
-from slaterank.deployment.layout import Deployment
+from slaterank.deployment.layout import Deployment, entries_of
 from slaterank.deployment.policies import PolicyInForce, accept_policy
 from slaterank.errors import ConfigError, SlaterankError
 from slaterank.io.formats.raw import fold
@@ -39,6 +40,7 @@ class Arms:
     explore: float
     config: Config  # a deployment's own, which may be ahead of the model's
     histories: dict[str, str]  # each column's label
+    labels: list[str]  # that an event may have
     logged_fields: set[str]
     log_fields: list[str]  # those that the policy names for their own sake
     rule_watch: RuleWatch
@@ -189,12 +191,21 @@ class ArmsKeeper:
                 explore=(policy.explore if policy else 0) if settings.explore is None else settings.explore,
                 config=config,
                 histories=histories,
+                labels=self._labels(config, rankers[MAIN].config, histories),
                 logged_fields=set(histories).union(*used, policy.columns if policy else ()),
                 log_fields=policy.log_fields if policy else [],
                 rule_watch=rankers[MAIN].rule_watch(),
             )
             self._built_from = built_from
             self._on_change(self.arms)
+
+    def _labels(self, config: Config, of_model: Config, histories: dict[str, str]) -> list[str]:
+        """With all that a deployment has had events of. A tracker goes on sending a label after a rollback."""
+        earlier = []
+        if deployment := self._settings.deployment:
+            with suppress(OSError, SlaterankError):  # an outage of the storage must hold no rule back
+                earlier = [folder.name for folder in entries_of(deployment.events)]
+        return list(dict.fromkeys((*config.labels, *of_model.labels, *config.events, *histories.values(), *earlier)))
 
     def _histories(self, config: Config, of_model: Config) -> dict[str, str]:
         """Those that the store fills, each with its label. No edit of the config stops a server."""

@@ -69,7 +69,7 @@ class Followed(ABC):
             self._retry_at = time.monotonic() + self._retry_seconds
             return "failed"
         self._retry_at = math.inf
-        log.info(f"Now serving {self._describe()}.")
+        log.info(f"Taken up: {self._describe().removeprefix('by ')}.")
         return "ok"
 
     def _start(self) -> None:

@@ -66,7 +66,7 @@ def parse_changes(body: bytes, kind: Kind, arms: Arms) -> list[Change]:
 def parse_events(body: bytes, arms: Arms) -> tuple[int, list[Event], list[Fields]]:
     """How many were posted; those that enter a history; and all of them as rows for the event log."""
     config = arms.config
-    labels = dict.fromkeys((*config.labels, *arms.main.config.labels, *config.events, *arms.histories.values()))
+    labels = arms.labels
     posted_rows = _rows(body, "events")
     for at, row in enumerate(posted_rows):
         label = row.get("label")

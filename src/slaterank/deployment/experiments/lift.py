@@ -8,7 +8,7 @@ Axes: the two arms (the control first), periods, buckets.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,15 +46,17 @@ class Comparison:
         control: Sequence[str],
         treatment: Sequence[str],
         days: int,
-        is_last_week: bool = False,
+        week_shares: Mapping[float, float] | None = None,
     ) -> None:
+        """With `week_shares`, the visitors are those of each period's last seven days, times that period's share."""
         self._segments = segments
         self._sides = (control, treatment)
         self._days = days
         self._periods = {period: at for at, period in enumerate(dict.fromkeys(segment.period for segment in segments))}
-        if is_last_week:
+        if week_shares:
             last_of_periods = list({segment.period: segment for segment in segments}.values())
-            visitors = self._stacked(WEEK_VISITORS, last_of_periods)
+            shares = np.array([week_shares[period] for period in self._periods])
+            visitors = self._stacked(WEEK_VISITORS, last_of_periods) * shares[:, None]
         else:
             visitors = self._stacked(NEW_VISITORS, segments)
         self._has_both = (visitors.sum(axis=2) > 0).all(axis=0)

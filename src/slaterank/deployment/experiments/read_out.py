@@ -9,7 +9,7 @@ from slaterank.config import Config
 from slaterank.config.policy import MAIN
 from slaterank.deployment.experiments.lift import Comparison, Lift, Metric
 from slaterank.deployment.experiments.periods import MISMATCH_ERRORS, errors_from_share
-from slaterank.deployment.experiments.rows import usual_metrics
+from slaterank.deployment.experiments.rows import PAGE_VIEWS, usual_metrics
 from slaterank.deployment.experiments.sums import NEW_VISITORS, WEEK_DAYS, counts_in_tests
 from slaterank.deployment.state import Segment, State
 
@@ -38,14 +38,26 @@ class Experiment:
         return Comparison([segment for _, segment in self.segments], self.control, self.treatment, len(self.days))
 
     def last_week(self) -> Comparison:
-        """Without a period that began before the week and ended within it, whose visitors in the week are not known."""
-        last = self.days[-1]
-        first = clock.day_name(clock.day_number(last) - WEEK_DAYS + 1)
-        began_before = {segment.period for day, segment in self.segments if day < first}
-        left_out = began_before - {segment.period for day, segment in self.segments if day == last}
-        week = [(day, segment) for day, segment in self.segments if day >= first and segment.period not in left_out]
-        days = len({day for day, _ in week})
-        return Comparison([segment for _, segment in week], self.control, self.treatment, days, is_last_week=True)
+        """A period that ended within the week knows only the visitors of its own last seven days.
+
+        So they count by the share of those days' page views that lie in the week. It is the same for both arms.
+        """
+        week = self._week_through(self.days[-1])
+        last_days = {segment.period: day for day, segment in self.segments}
+        shares = {
+            period: _page_views(week, period) / max(_page_views(self._week_through(last_days[period]), period), 1)
+            for period in {segment.period for segment in week}
+        }
+        return Comparison(week, self.control, self.treatment, min(len(self.days), WEEK_DAYS), week_shares=shares)
+
+    def _week_through(self, last_day: str) -> list[Segment]:
+        first_day = clock.day_name(clock.day_number(last_day) - WEEK_DAYS + 1)
+        return [segment for day, segment in self.segments if first_day <= day <= last_day]
+
+
+def _page_views(segments: list[Segment], period: float) -> float:
+    arms = (arm for segment in segments if segment.period == period for arm in segment.arms.values())
+    return sum(sum(arm.sums.get(PAGE_VIEWS, ())) for arm in arms)
 
 
 def counted_segments(state: State) -> DatedSegments:

@@ -26,7 +26,7 @@ def load_events(
     name = f"events_{at}"
     if table.names:
         _check_roles(table, pages, plan)
-    else:
+    elif not plan.is_closed:  # a deployment's data check knows which labels a day should have
         log.warning(f"{table.origin} has no rows, so no row gets a {table.name}.")
     database.load(
         name, (frame.select(*SCHEMA, *sorted(set(frame.columns) - set(SCHEMA))).drop("row") for frame in reader)
