@@ -44,7 +44,7 @@ def margin_arm(seed: int) -> list[list[str]]:
             sr.daily(folder)
         set_night(day + 2)
         sr.daily(folder)
-        (test,) = sr.status(folder)["comparisons"]
+        (test,) = (each for each in sr.status(folder)["comparisons"] if each["running"])
     of_main, of_arm = np.sum(true_earnings, axis=0)
     read_outs = ("{lift:+.1%} ({low:+.1%} to {high:+.1%})".format(**test["per_visitor"][name]) for name in _AMOUNTS)
     return [
