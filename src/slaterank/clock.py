@@ -39,6 +39,10 @@ def day_name(number: int) -> str:
     return (_EPOCH + timedelta(number)).isoformat()
 
 
+def day_of(seconds: float) -> str:
+    return day_name(int(seconds // DAY_SECONDS))
+
+
 def day_number(name: str) -> int:
     return (date.fromisoformat(name) - _EPOCH).days
 

@@ -115,9 +115,8 @@ class _StackBuilder:
             alone = scorer.probabilities(scorer.pointwise_logits(self._states)[state_rows], 0, factors)
             self._weights = charged_weights(scorer, candidates.charge, stack, self._weights, alone, self._sizes)
         categories = scorer.pair_effects.categories(inputs, scorer.layout)[state_rows]
-        in_demand = (
-            self._weights if factors.demand is None else self._weights * factors.demand
-        )  # the loop sees only values
+        # The loop sees only values, so the demand goes into the weights.
+        in_demand = self._weights if factors.demand is None else self._weights * factors.demand
         self._candidates = StackCandidates(state_rows, stack.real, in_demand, categories)
 
     def run(self) -> Placed:

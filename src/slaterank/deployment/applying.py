@@ -1,7 +1,6 @@
 """`apply`: checking a policy or a config, saying what it changes, and putting it in place."""
 
 from collections.abc import Iterator
-from copy import copy
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from slaterank.io.storage import Place
 from slaterank.logs.pages import Pages
 from slaterank.model.batch import FilePages
 from slaterank.model.ranker import Ranker
+from slaterank.model.storing import with_config
 from slaterank.preparation.prepared import has_same_model
 
 _COMPARED_SLOTS = 20
@@ -124,9 +124,7 @@ def _try_config(deployment: Deployment, state: State, text: str, origin: str) ->
     if config.rank == live.config.rank or waiting:
         return {"changes": changes, "requests": 0, "changed_pages": {}}
     policy = policy_in_force(deployment, state).policy
-    edited = copy(live)
-    edited.encoder = copy(live.encoder)
-    edited.encoder.config = live.config.model_copy(update={"rank": config.rank})
+    edited = with_config(live, live.config.model_copy(update={"rank": config.rank}))
     return {"changes": changes, **_changed_pages(deployment, {MAIN: (live.under(policy), edited.under(policy))})}
 
 

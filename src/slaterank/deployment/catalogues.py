@@ -9,6 +9,7 @@ import polars as pl
 from slaterank import clock
 from slaterank.config import Config
 from slaterank.deployment.catalogue_check import catalogue_problem
+from slaterank.deployment.configs import text_digest
 from slaterank.deployment.layout import Deployment
 from slaterank.deployment.state import State
 from slaterank.errors import DataError, SlaterankError
@@ -73,8 +74,9 @@ def items_for(ranker: Ranker, table: pl.DataFrame) -> pl.DataFrame:
 def refresh(deployment: Deployment, state: State, config: Config, live: Ranker, accepts: bool = False) -> bool:
     """Take `data.items` up if its files have changed, unless it is far off. True if this has set it aside."""
     catalogues = state.catalogues
-    current = current_items(deployment, state, config)
-    if catalogues.is_unread or (catalogues.current and _read(deployment, catalogues.current) is None):
+    current = _read(deployment, catalogues.current) if catalogues.current else None
+    if current is None and (catalogues.current or catalogues.is_unread):
+        current = current_items(deployment, state, config)
         make_current(deployment, state, current)
     if not config.data.items:
         catalogues.problem = None
@@ -190,7 +192,7 @@ def _name_of(data: bytes) -> str:
 def _fingerprint(config: Config) -> str | None:
     """Of the files of `data.items`. None if they cannot be seen from here."""
     try:
-        return hashlib.sha256(str(input_files(config.data.items)).encode()).hexdigest()[:16]
+        return text_digest(str(input_files(config.data.items)))
     except DataError as error:
         log.warning(f"The catalogue is not refreshed from data.items: {error}")
         return None

@@ -154,8 +154,8 @@ def _make_live(deployment: Deployment, model: Ranker) -> tuple[str, list[str]]:
     earlier = deployment.state()
     if earlier.live == model.version:
         return earlier.live, []
-    _check_roles(deployment, earlier, model)
     in_force = config_in_force(deployment, earlier)
+    _check_roles(in_force.config, model)
     if problem := edit_problem(deployment, earlier, in_force.config, model):  # one that no `daily` has seen yet
         raise ConfigError(problem)
     name = write_version(deployment, model)
@@ -194,7 +194,7 @@ def _take_catalogue(deployment: Deployment, state: State, config: Config, model:
 
 
 def _add_challenger(deployment: Deployment, model: Ranker) -> tuple[str, list[str]]:
-    _check_roles(deployment, deployment.state(), model)
+    _check_roles(config_in_force(deployment, deployment.state()).config, model)
     name = write_version(deployment, model)
 
     def change(state: State) -> State:
@@ -216,8 +216,8 @@ def _added(state: State, name: str, model: Ranker, outcome: Literal["deployed", 
     return version
 
 
-def _check_roles(deployment: Deployment, state: State, model: Ranker) -> None:
-    ours = config_in_force(deployment, state).config.columns
+def _check_roles(in_force: Config, model: Ranker) -> None:
+    ours = in_force.columns
     for role in FIXED_ROLES:
         if (name := getattr(model.config.columns, role)) != getattr(ours, role):
             raise ConfigError(

@@ -98,8 +98,11 @@ def delays(deployment: Deployment, state: State, config: Config, heartbeats: lis
     if waiting := [day for day in served if through < day <= due and day not in state.days]:
         yield f"`daily` has not run for the days from {waiting[0]} on."
     elif has_run_in_the_future:
-        yield f"`daily` last ran on {_day_of(state.last_run or 0)}, by its clock. Check that clock, and run it again."
-    latest = max(served, default=_day_of(state.promotions[0][0]))
+        yield (
+            f"`daily` last ran on {clock.day_of(state.last_run or 0)}, by its clock. Check that clock, and run it"
+            " again."
+        )
+    latest = max(served, default=clock.day_of(state.promotions[0][0]))
     if latest < clock.day_name(clock.today() - 1):
         yield f"No page has been logged since {latest}."
     elif (hours := _hours_without_events(deployment, config, heartbeats)) > _SILENT_HOURS:
@@ -160,7 +163,3 @@ def _hours_without_events(deployment: Deployment, config: Config, heartbeats: li
             ]
             last = min(last, max(last - clock.DAY_SECONDS, max(map(max, times)) * clock.DAY_SECONDS))
     return (clock.now() - max([last, *(heartbeat.last_event or 0 for heartbeat in heartbeats)])) / 3_600
-
-
-def _day_of(time: float) -> str:
-    return clock.day_name(int(time // clock.DAY_SECONDS))

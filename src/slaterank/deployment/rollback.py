@@ -56,8 +56,7 @@ def _version_before(state: State) -> str:
             return name
     raise ConfigError(
         f"{state.live} is the first version that is kept, so there is none to go back to. To take the model off"
-        " the traffic,"
-        " give the arm with `model: upstream` a share of 1 in policy.yaml."
+        " the traffic, give the arm with `model: upstream` a share of 1 in policy.yaml."
     )
 
 

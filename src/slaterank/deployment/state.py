@@ -41,9 +41,7 @@ class ArmSums(BaseModel):
     """What one arm's visitors did, per bucket of visitors. A bucket is a hash's remainder, and identifies nobody."""
 
     visitors: int
-    sums: dict[
-        str, list[float]
-    ] = {}  # per metric; and the visitors who are new to the period, and to the last seven days
+    sums: dict[str, list[float]] = {}  # per metric; and the period's new visitors, and those of its last seven days
     definition: str = ""  # a digest of the arm's model, value and rules, if the policy that served it is known
     share: float | None = None  # of the visitors, by that policy
 

@@ -51,7 +51,7 @@ def status(deployment: Deployment) -> dict[str, Any]:
         "versions": [
             {
                 "version": name,
-                "made": clock.day_name(int(version.made // clock.DAY_SECONDS)),
+                "made": clock.day_of(version.made),
                 "outcome": version.outcome,
                 "gate": version.findings,
             }

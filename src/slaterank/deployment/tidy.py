@@ -33,7 +33,7 @@ _MERGED_BYTES = 256 << 20
 
 def last_settled_day() -> str:
     """The last whose files no server still writes or merges."""
-    return clock.day_name(int((clock.now() - _SETTLED_SECONDS) // clock.DAY_SECONDS) - 1)
+    return clock.day_of(clock.now() - _SETTLED_SECONDS - clock.DAY_SECONDS)
 
 
 def merge_small_files(deployment: Deployment) -> None:

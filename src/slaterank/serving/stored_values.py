@@ -49,7 +49,7 @@ class StoredValues:
         self._is_checked = False
         self._searched: tuple[RuleWatch | None, int] = None, 0
         self._failed_at: float | None = None  # of a request's read
-        self._is_unreachable = False
+        self.is_down = False
         self._unreadable: set[str] = set()
         try:
             self._check()
@@ -57,10 +57,6 @@ class StoredValues:
                 log.warning(caution)
         except StoreUnavailable as error:  # a worker that restarts during an outage must still serve
             log.warning(f"{error} The server starts without it.")
-
-    @property
-    def is_down(self) -> bool:
-        return self._is_unreachable
 
     def look_up(
         self, ranker: Ranker, histories: dict[str, str], ids: list[str], sent: Fields, user: str | None, now: int
@@ -116,9 +112,9 @@ class StoredValues:
             self._check()
             while self._view.follow() and time.monotonic() < end:
                 pass
-            self._is_unreachable = False
+            self.is_down = False
         except StoreUnavailable:
-            self._is_unreachable = True
+            self.is_down = True
         except (sqlite3.OperationalError, OSError):  # another worker is at it, or the disk is full
             pass
 

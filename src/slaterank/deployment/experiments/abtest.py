@@ -59,8 +59,7 @@ def abtest(deployment: Deployment, design: Design) -> ReadOut:
         ]
     title = (
         f"{', '.join(treatment)} against {', '.join(control)}, per visitor, on {len(test.days)} days from"
-        f" {test.days[0]}"
-        f" to {test.days[-1]}. The intervals may be read every day."
+        f" {test.days[0]} to {test.days[-1]}. The intervals may be read every day."
     )
     return ReadOut(rows, list(_checks(test, design, [name for name in segments if name != _ALL])), title)
 
