@@ -124,13 +124,17 @@ def _dask(address: str) -> Iterator[Workers]:
 
 
 def exit_with_parent() -> None:
-    """In a spawned process: do not outlive a parent that was killed."""
+    when_parent_ends(lambda: os._exit(1))
+
+
+def when_parent_ends(stop: Callable[[], object]) -> None:
+    """In a spawned process, which must not outlive a parent that was killed."""
 
     def watch() -> None:
         parent = multiprocessing.parent_process()
         assert parent
         parent.join()
-        os._exit(1)
+        stop()
 
     threading.Thread(target=watch, daemon=True).start()
 

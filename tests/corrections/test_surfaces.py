@@ -76,6 +76,7 @@ def test_the_lift_of_each_surface_goes_by_its_own_curve(model, cli, tmp_path):
     assert cli("evaluate", tmp_path / "model", tmp_path / "log.parquet", "--report", tmp_path / "report.html")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_new_layout_is_followed_within_45_days(model):
     swapped = {"grid": CURVES["list"], "list": CURVES["grid"]}
     for first in range(1, 46, 5):

@@ -94,6 +94,7 @@ def test_an_arm_has_its_own_value_and_rules_and_a_challenger_leaves_the_live_ver
     other = sr.train(days.config("train.seed=1"), usual_day(0), items=days.ITEMS.with_columns(brand=pl.lit("b0")))
     added = sr.deploy(other, folder, challenger=True)
     assert added["live"] == live != added["version"] and catalogue_of(folder, "brand")["1"] == "b1"
+    assert f"{added['version']} was added as a challenger" in [each["text"] for each in sr.status(folder)["timeline"]]
     arms = {"b": {"model": added["version"], "share": 0.1}}
     arms["c"] = {"share": 0.1, "value": {"click": 1}, "rules": [{"column": "item", "exclude": [7]}]}
     (file := folder.with_name("policy.yaml")).write_text(json.dumps({"arms": arms}))

@@ -88,7 +88,7 @@ def by_posting(deployment, orders):
     return by_daily(deployment, ORDERS.clear())
 
 
-@pytest.mark.parametrize("door", [by_join, by_daily, by_posting])
+@pytest.mark.parametrize("door", [by_join, by_daily, pytest.param(by_posting, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("table", TABLES)
 def test_the_money_is_right(deployment, set_clock, table, door):
     set_clock(7.9)

@@ -86,7 +86,9 @@ def test_the_gate_passes_a_good_model_and_stops_a_bad_or_miscalibrated_one(cli, 
         assert code == 3 and "earn less" in out
     pl.read_parquet(shop / "test.parquet").with_columns(order="click").write_parquet(tmp_path / "off.parquet")
     code, out, _ = cli("evaluate", shop / "model", tmp_path / "off.parquet", *flags)
-    assert code == 3 and "Gate, fails: The calibration of order" in out
+    assert code == 3 and "Gate, fails: calibration of order" in out
+    _, out, _ = cli("evaluate", shop / "model", tmp_path / "off.parquet", *flags, "--baseline", shop / "model")
+    assert "Gate, passes: calibration of order" in out  # as in a sale, the baseline is just as far off
 
 
 def test_python_gives_the_gates_verdict_and_the_groups_importances(model):

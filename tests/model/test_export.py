@@ -27,6 +27,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_an_exported_folder_equals_the_trained_one_and_holds_each_id_table_once(model, real_tracing, tmp_path):
     tiny.exported(model).save(tmp_path)
     loaded = sr.load(tmp_path)

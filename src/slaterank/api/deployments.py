@@ -52,9 +52,8 @@ def daily(
     """Bring a deployment up to date. A version that is held back, or a day that is set aside, raises no error."""
     from slaterank.deployment.daily import Request, run_daily
 
-    return run_daily(
-        Deployment.open(deployment), Request(until, as_names(accept), as_names(skip), workers, cluster, device)
-    )
+    request = Request(until, as_names(accept), as_names(skip), workers, cluster, device)
+    return run_daily(Deployment.open(deployment), request)
 
 
 def status(deployment: str | Path) -> dict[str, Any]:

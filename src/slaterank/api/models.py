@@ -48,9 +48,8 @@ def train(
     if prepared and any(source is not None for source in (train, valid, items)):
         raise ConfigError("`prepared` already holds the data. Leave out train, valid and items.")
     config = as_config(config)
-    options = Options(
-        as_ranker(start), prepared=locate(prepared) if prepared else None, workers=workers, device=device, track=track
-    )
+    shards = locate(prepared) if prepared else None
+    options = Options(as_ranker(start), prepared=shards, workers=workers, device=device, track=track)
     return Model(run(config, None if prepared else Sources.of(config, train, valid, items), options))
 
 
@@ -104,9 +103,8 @@ def evaluate(
         findings = run_gate(evaluation)
         for finding in findings:
             logger.info(f"Gate, {finding.outcome}: {finding.sentence}")
-        rows.append(
-            {"label": evaluation.goal, "metric": "gate", "slice": verdict_of(findings), "value": exit_code(findings)}
-        )
+        verdict = verdict_of(findings)
+        rows.append({"label": evaluation.goal, "metric": "gate", "slice": verdict, "value": exit_code(findings)})
     for contribution in look_closer(ranker, evaluation.sample).contributions if importances else ():
         rows.append({"label": last, "metric": "importance", "slice": contribution.group, "value": contribution.logloss})
     return as_frame(rows, text_columns=3)

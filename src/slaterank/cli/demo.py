@@ -59,13 +59,8 @@ def _show_one_page(out: Path, candidates: pl.DataFrame, pages: dict[str, pl.Data
     first = candidates.filter(pl.col("page_id") == candidates["page_id"][0])
     offers = first.join(pl.read_parquet(out / "items.parquet"), "item_id")
     tops = [page.join(offers, ["page_id", "item_id"]).sort("rank").head(_SHOWN_SLOTS) for page in pages.values()]
-    cells = [
-        [
-            f"{category:14} {seller:9} {price:7.2f}"
-            for category, seller, price in top["category", "shop_id", "price"].rows()
-        ]
-        for top in tops
-    ]
+    entry = "{:14} {:9} {:7.2f}"
+    cells = [[entry.format(*row) for row in top["category", "shop_id", "price"].rows()] for top in tops]
     print("\nThe top of one page:")
     show.table(["slot", *pages], [(slot, *row) for slot, row in enumerate(zip(*cells, strict=True), 1)])
 
@@ -73,13 +68,9 @@ def _show_one_page(out: Path, candidates: pl.DataFrame, pages: dict[str, pl.Data
 def _show_earnings(truth: Truth, pages: dict[str, pl.DataFrame]) -> None:
     earned = {name: truth.expected(page) for name, page in pages.items()}
     live = earned["live order"]["gmv"]
-    lines = [
-        (
-            name,
-            *(f"{by_page[what].mean():.2f}" for what in ("clicks", "orders", "gmv")),
-            f"{by_page['gmv'].mean() / live.mean() - 1:+.1%}",
-        )
-        for name, by_page in earned.items()
-    ]
+    lines = []
+    for name, by_page in earned.items():
+        means = [f"{by_page[what].mean():.2f}" for what in ("clicks", "orders", "gmv")]
+        lines.append((name, *means, f"{by_page['gmv'].mean() / live.mean() - 1:+.1%}"))
     print(f"\nWhat a page truly earns in this simulation, on {len(live):,} new requests:")
     show.table(["", "clicks", "orders", "GMV", "over the live order"], lines)

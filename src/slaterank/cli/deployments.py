@@ -49,9 +49,8 @@ def apply(
     if as_json:
         return print(json.dumps(result))
     outcome = "is valid, and was not applied" if dry_run else f"is in place in {deployment}"
-    show.say(
-        f"The {result['kind']} {outcome}.", *(f"- {change}" for change in result["changes"] or ["Nothing changes."])
-    )
+    changes = result["changes"] or ["Nothing changes."]
+    show.say(f"The {result['kind']} {outcome}.", *(f"- {change}" for change in changes))
     for arm, count in result["changed_pages"].items():
         show.say(f"- In the arm '{arm}', {count:,} of {result['requests']:,} sampled requests get another page.")
     if result["kind"] == "policy" and not result["requests"]:

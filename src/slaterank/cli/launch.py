@@ -84,9 +84,8 @@ def push(
 ) -> None:
     """Load files into a server's store, while it runs."""
     events = pairs("--event", event, "LABEL=FILE, such as click=clicks.parquet")
-    counts = slaterank.push(
-        store, items=items, users=users, events=events, config=config, columns=options.columns(column)
-    )
+    roles = options.columns(column)
+    counts = slaterank.push(store, items=items, users=users, events=events, config=config, columns=roles)
     log.info(f"Pushed {', '.join(f'{count:,} ' + name.replace('_', ' ') for name, count in counts.items())}.")
 
 

@@ -103,14 +103,8 @@ def init(
     from slaterank.logs.guess.draft import draft_config
 
     roles = {"page": page, "item": item, "position": position, "user": user, "time": time, "price": price}
-    roles |= {
-        "upstream_rank": upstream_rank,
-        "shuffled": shuffled,
-        "revenue": revenue,
-        "product": product,
-        "visitor": visitor,
-        "surface": surface,
-    }
+    roles |= {"upstream_rank": upstream_rank, "shuffled": shuffled, "revenue": revenue}
+    roles |= {"product": product, "visitor": visitor, "surface": surface}
     draft = draft_config({"train": source, "valid": valid, "items": items}, roles, label or [])
     write_draft(draft, out)
     show.draft(draft)

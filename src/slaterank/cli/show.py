@@ -81,10 +81,8 @@ def evaluation(
     found: Evaluation, ranker: Ranker, as_json: bool = False, gate: Sequence[Finding] = (), details: bool = True
 ) -> None:
     """The verdict comes first."""
-    verdict_lines = [
-        verdicts.page_verdict(found).sentence,
-        *(f"Gate, {finding.outcome}: {finding.sentence}" for finding in gate),
-    ]
+    verdict_lines = [verdicts.page_verdict(found).sentence]
+    verdict_lines += [f"Gate, {finding.outcome}: {finding.sentence}" for finding in gate]
     if not as_json:
         say(*verdict_lines, "")
     if not (as_json or details):
@@ -96,11 +94,7 @@ def evaluation(
         sentences += filter(None, [verdicts.charge_sentence(ranker, found.sample[0], competition.estimate[0])])
     notes = "\n".join(map(printable, sentences))
     if as_json:
-        measured = [
-            (label, *competition.estimate)
-            for label, competition in found.competition.items()
-            if competition.is_measured
-        ]
+        measured = [(label, *each.estimate) for label, each in found.competition.items() if each.is_measured]
         more = {
             "rules": [vars(cost) for cost in rule_costs],
             "competition": [dict(zip(("label", "value", "error"), row, strict=True)) for row in measured],
@@ -165,14 +159,10 @@ def _metrics(found: Evaluation, title: str, reference: str, is_shown: Callable[[
 
 def _lifts(found: Evaluation) -> None:
     is_compared = found.baseline is not None
-    lines = [
-        [
-            *(row["label"], number(row["value"], "{:+.1%}"), _range(row["low"], row["high"], "{:+.1%}")),
-            *([points(row), verdict(row)] if is_compared else []),
-        ]
-        for row in found.rows()
-        if row["metric"] == LIFT
-    ]
+    lines = []
+    for row in (row for row in found.rows() if row["metric"] == LIFT):
+        line = [row["label"], number(row["value"], "{:+.1%}"), _range(row["low"], row["high"], "{:+.1%}")]
+        lines.append([*line, points(row), verdict(row)] if is_compared else line)
     if lines:
         against = ["points against baseline", ""] if is_compared else []
         table(["label", "lift over the live order", "95% interval", *against], lines)
@@ -181,19 +171,11 @@ def _lifts(found: Evaluation) -> None:
 
 def ablation(rows: list[dict[str, Any]], label: str) -> None:
     for metric in ("auc", NDCG):
-        lines = [
-            (
-                row["variant"],
-                number(row["value"]),
-                row["against"] or "",
-                points(row),
-                row["verdict"],
-                f"{row['parameters']:,}",
-                f"{row['ms']:.1f}",
-            )
-            for row in rows
-            if (row["label"], row["metric"]) == (label, metric)
-        ]
+        lines = []
+        for row in (row for row in rows if (row["label"], row["metric"]) == (label, metric)):
+            comparison = (row["against"] or "", points(row), row["verdict"])
+            cost = (f"{row['parameters']:,}", f"{row['ms']:.1f}")
+            lines.append((row["variant"], number(row["value"]), *comparison, *cost))
         table(["variant", metric, "against", "points (95%)", "", "parameters", "ms a page"], lines)
         print()
     print(f"These figures are of '{label}' on the validation pages. {verdicts.NDCG_CAVEAT}")
@@ -204,17 +186,11 @@ def read_out(found: ReadOut, as_json: bool) -> None:
         print(json.dumps({"metrics": found.rows} | ({"test": found.title} if found.title else {})))
     else:
         say(*filter(None, [found.title]))
-        lines = [
-            (
-                *(row["slice"], row["metric"], number(row["control"]), number(row["treatment"])),
-                *(
-                    number(row["lift"], "{:+.2%}"),
-                    _range(row["low"], row["high"], "{:+.2%}"),
-                    number(row["p"], "{:.2g}"),
-                ),
-            )
-            for row in found.rows
-        ]
+        lines = []
+        for row in found.rows:
+            levels = (number(row["control"]), number(row["treatment"]))
+            lift = (number(row["lift"], "{:+.2%}"), _range(row["low"], row["high"], "{:+.2%}"))
+            lines.append((row["slice"], row["metric"], *levels, *lift, number(row["p"], "{:.2g}")))
         table(["slice", "metric", "control", "treatment", "lift", "95% interval", "p"], lines)
     for passed, text in found.checks:
         if passed and not as_json:

@@ -37,9 +37,8 @@ def show_status(result: Json) -> None:
     if result["arms"]:
         _show_arms(result["arms"])
     changes = [change for change in result["timeline"] if change["kind"] != "nightly version"]
-    show.say(
-        *(f"{clock.minute_name(change['time'])} {change['kind']}: {change['text']}." for change in changes[-_CHANGES:])
-    )
+    for change in changes[-_CHANGES:]:
+        show.say(f"{clock.minute_name(change['time'])} {change['kind']}: {change['text']}.")
 
 
 def _show_test(test: Json) -> None:
@@ -54,11 +53,8 @@ def _show_test(test: Json) -> None:
         if extra := test["extra"].get(name):
             parts.append(f"extra so far {_ranged(extra['value'], extra, '{:+,.0f}')}")
         show.say("; ".join(parts))
-    counts = [
-        f"{name} {show.number(lift['lift'], '{:+.1%}')}"
-        for name, lift in test["per_visitor"].items()
-        if name not in amounts
-    ]
+    lifts = {name: found["lift"] for name, found in test["per_visitor"].items() if name not in amounts}
+    counts = [f"{name} {show.number(lift, '{:+.1%}')}" for name, lift in lifts.items()]
     left_out = [f"{test[key]:,} {key.replace('_', ' ')}" for key in ("capped_orders", "crawlers") if test[key]]
     show.say("  " + "; ".join(filter(None, (", ".join(counts), ", ".join(left_out)))))
 
@@ -78,13 +74,10 @@ def _show_days(days: list[Json]) -> None:
     arms = list(dict.fromkeys(arm for day in days for arm in day["arms"]))
     has_money = any(arm["gmv_per_page"] is not None for day in days for arm in day["arms"].values())
     key, title = ("gmv_per_page", "GMV") if has_money else ("clicks_per_page", "clicks")
-    lines = [
-        (
-            *(day["day"], day["outcome"], day["version"] or "", f"{day['pages']:,}"),
-            *(show.number(day["arms"].get(arm, {}).get(key), _FACTORS[key]) for arm in arms),
-        )
-        for day in days
-    ]
+    lines = []
+    for day in days:
+        by_arm = [show.number(day["arms"].get(arm, {}).get(key), _FACTORS[key]) for arm in arms]
+        lines.append((day["day"], day["outcome"], day["version"] or "", f"{day['pages']:,}", *by_arm))
     print()
     show.table(["day", "", "by version", "pages", *(f"{title} a page: {arm}" for arm in arms)], lines)
 

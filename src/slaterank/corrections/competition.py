@@ -72,9 +72,8 @@ def _pooled(new: ShuffleSums, earlier: EarlierSums) -> tuple[ShuffleSums, Arrays
     has_same_labels = old_slopes is not None and old_slopes.shape[1:] == new.slopes.shape[1:]
     arrays["slopes"] = add_padded(new.slopes, old_slopes) if has_same_labels and old_slopes is not None else new.slopes
     total = ShuffleSums(arrays["sums"], arrays["slopes"], arrays["positives"], ContextSums(arrays["context"]))
-    return total, {
-        f"shuffles/{name}": array.astype(np.float32) for name, array in arrays.items() if total.positives.any()
-    }
+    stored = {f"shuffles/{name}": array.astype(np.float32) for name, array in arrays.items()}
+    return total, stored if total.positives.any() else {}
 
 
 def _shuffles(log: ScoredLog) -> ShuffleCounts:

@@ -53,9 +53,8 @@ def fit_pairs_and_repeats(layout: Layout, rows: ScoredRows, earlier: EarlierSums
     for at in np.argsort(sizes, kind="stable"):
         name = layout.paired[at].name
         size = sizes[at]
-        categories = np.where(
-            (rows.categories[:, at] >= RESERVED) & (rows.categories[:, at] < size), rows.categories[:, at], 0
-        )
+        has_own_row = (rows.categories[:, at] >= RESERVED) & (rows.categories[:, at] < size)
+        categories = np.where(has_own_row, rows.categories[:, at], 0)
         total = _pair_sums(*rows._replace(logits=logits).scores(layout.targets), categories, rows.places, size)
         if (old := earlier.sums(f"pairs/{name}")) is not None and old.shape[-1] == total.shape[-1]:
             total = add_padded(total, old[:, :, :size, :size])
@@ -111,9 +110,8 @@ def _pair_sums(
         above = np.where(places >= distance, np.roll(categories, distance), 0)
         for kind, values in enumerate((gradient, information)):
             for target in range(values.shape[1]):
-                sums[kind, distance - 1, ..., target] = np.bincount(
-                    above * size + categories, values[:, target], size**2
-                ).reshape(size, size)
+                by_pair = np.bincount(above * size + categories, values[:, target], size**2)
+                sums[kind, distance - 1, ..., target] = by_pair.reshape(size, size)
     sums[:, :, 0] = sums[:, :, :, 0] = 0
     return sums
 

@@ -21,9 +21,8 @@ from slaterank.logs.positions import ShuffleCounts
 _FEWEST_CLICKS = 100  # on shuffled rows; with fewer, the measured rates would be mostly noise
 _CLICKS_FOR_A_BEND = 1_000  # with fewer, the smooth curve is a plain power of the slot
 _LOWEST_RATE = 1e-3
-_RELEVANCE_EXPONENT = (
-    0.5  # a fall in clicks as gentle as slot ** -0.5 all counts as relevance; chosen on tuning requests
-)
+# A fall in clicks as gentle as slot ** -0.5 all counts as relevance. It was chosen on tuning requests.
+_RELEVANCE_EXPONENT = 0.5
 _LARGEST_BIAS_SHARE = 0.5  # of the fall, on a log scale; see `_assumed_examination`
 _SURFACE_PRIOR_CLICKS = 25  # that the common curve counts for, beside a surface's own
 
@@ -104,9 +103,8 @@ def _first_rates(examination: np.ndarray) -> str:
 def plan_position_bias(config: Config, statistics: Statistics) -> PositionPlan:
     slots = np.arange(len(statistics.slot_rates))
     if given := config.model.position_bias:
-        return PositionPlan(
-            np.array(given) / max(given), slots < 0, "Position bias is as model.position_bias gives it."
-        )
+        relative_rates = np.array(given) / max(given)
+        return PositionPlan(relative_rates, slots < 0, "Position bias is as model.position_bias gives it.")
     shuffles = ShuffleCounts.of_lists(statistics.shuffle_clicks, statistics.shuffle_pages)
     clicks = shuffles.clicks.sum(axis=1)
     if clicks.sum() >= _FEWEST_CLICKS and len(covered := shuffles.covered_slots()):

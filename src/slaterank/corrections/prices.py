@@ -125,9 +125,8 @@ def _with_rise(item_hashes: np.ndarray, sold: np.ndarray, items: CountTable) -> 
 
 def _limits(orders: np.ndarray, items: CountTable) -> Limits:
     overall, over_page, over_usual = (np.quantile(orders, _QUANTILE, axis=0, method="lower") + _HEADROOM).tolist()
-    return Limits(
-        max(overall, highest_selling_price(items)), max(over_page, PLAUSIBLE_RISE), max(over_usual, PLAUSIBLE_RISE)
-    )
+    highest = max(overall, highest_selling_price(items))
+    return Limits(highest, max(over_page, PLAUSIBLE_RISE), max(over_usual, PLAUSIBLE_RISE))
 
 
 def _remembered(items: CountTable) -> CountTable:

@@ -107,9 +107,8 @@ def orders_of(encoder: Encoder, pages: Pages, inputs: Inputs | None = None) -> A
     is_order = targets.positives(pages)[:, targets.last] & (row_weights(pages, config) > 0)
     rows = np.flatnonzero(is_order & (prices > 0) & ~np.isnan(revenue))
     ordered = (inputs or encoder.encode_pages(pages).inputs).take(rows)
-    part = {
-        f"revenue/{field.name}": classes(ordered, field).astype(np.int32) for field in _telling_fields(encoder.layout)
-    }
+    telling_fields = _telling_fields(encoder.layout)
+    part = {f"revenue/{field.name}": classes(ordered, field).astype(np.int32) for field in telling_fields}
     return part | {_RATIOS: (revenue[rows] / prices[rows]).clip(-1e6, 1e6).astype(np.float32)}
 
 

@@ -122,9 +122,8 @@ class ShuffleSums:
 
         is_shuffled = np.logical_or.reduceat(shuffled, starts)
         counts = is_shuffled | np.broadcast_to(is_sampled, len(answer))[starts]
-        gained = np.add.reduceat(
-            predicted.pointwise * np.where(shuffled, theta - mean_theta(shuffled), 0)[:, None], starts
-        )
+        theta_deviations = np.where(shuffled, theta - mean_theta(shuffled), 0)
+        gained = np.add.reduceat(predicted.pointwise * theta_deviations[:, None], starts)
         examination_gain = gained / (np.add.reduceat(predicted.pointwise * even_theta[:, None], starts) + 1e-30)
         strata = np.where(counts, 1 + _strata(pages, config, starts), 0)
         instruments = [
@@ -138,14 +137,12 @@ class ShuffleSums:
         shuffle_sums.positives = ((totals > 0) & is_shuffled[:, None]).sum(axis=0).astype(float)
         buckets = pages.units(config)[starts] % BUCKETS
         rows = np.flatnonzero(is_known & gains.any(axis=1))
-        for contrast, (instrument, groups) in enumerate(
-            zip(instruments, (strata, is_shuffled.astype(int)), strict=True)
-        ):
+        groupings = (strata, is_shuffled.astype(int))
+        for contrast, (instrument, groups) in enumerate(zip(instruments, groupings, strict=True)):
             size = np.abs(instrument)
             moments = [instrument * _centred(total, groups) for total in (totals, even_totals, contexts)]
-            np.add.at(
-                shuffle_sums.sums[:, contrast], buckets, np.stack([*moments, size * totals, size * even_totals], axis=1)
-            )
+            page_sums = np.stack([*moments, size * totals, size * even_totals], axis=1)
+            np.add.at(shuffle_sums.sums[:, contrast], buckets, page_sums)
             for at, weights in ((_Z, instrument), (_Z_LEVEL, size)):
                 np.add.at(shuffle_sums.slopes[:, contrast, at], slots[rows], -weights[answer[rows]] * reweighted[rows])
         return shuffle_sums
@@ -155,9 +152,8 @@ class ShuffleSums:
         totals = np.tensordot(resampling(), self.sums, 1)
         totals[:, :, _Z] -= self.context.slopes()[:, None] * totals[:, :, _CONTEXT]
         if log_theta_draws is not None:
-            totals += np.tensordot(
-                log_theta_draws.take(np.arange(len(self.slopes)), axis=1, mode="clip"), self.slopes, 1
-            )
+            draws_by_slot = log_theta_draws.take(np.arange(len(self.slopes)), axis=1, mode="clip")
+            totals += np.tensordot(draws_by_slot, self.slopes, 1)
         return [
             _inverted_test(totals[..., label]) if positives >= _FEWEST_POSITIVES else Measured()
             for label, positives in enumerate(self.positives)
@@ -193,9 +189,8 @@ def _inverted_test(totals: np.ndarray) -> Measured:
 def _strata(pages: Pages, config: Config, rows: np.ndarray) -> np.ndarray:
     """Numbers that are equal for answers with the same chance of a shuffle, of one day, arm and surface."""
     keys = [f"number:{SHUFFLE_CHANCE}", f"number:{SHUFFLE_SET}", f"id:{ARM}", f"id:{config.columns.surface}"]
-    known = pages.frame.select(*(key for key in keys if key in pages.frame.columns), pl.zeros(pl.len()).alias("day"))[
-        rows
-    ]
+    present_keys = [key for key in keys if key in pages.frame.columns]
+    known = pages.frame.select(*present_keys, pl.zeros(pl.len()).alias("day"))[rows]
     if (times := pages.frame.get_column(f"time:{config.columns.time}", default=None)) is not None:
         known = known.with_columns(day=times.gather(rows).floor())
     return known.select(pl.struct(pl.all()).rank("dense")).to_series().to_numpy().astype(int)

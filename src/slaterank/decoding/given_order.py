@@ -44,11 +44,8 @@ def build_in_order(layout: Layout, candidates: Candidates, places: np.ndarray, p
     scorer = Scorer(_Indifferent(targets), layout, PositionBias(np.zeros((1, targets)), np.ones(1)), PairEffects())
     weights = np.zeros((len(places), targets))
     weights[:, 0] = candidates.constraints.boosts / (places + 1)
-    return build_pages(
-        scorer,
-        replace(candidates, value_weights=weights, charge=None, factors=RowFactors()),
-        Search(page_size, depth=1),
-    )
+    by_place = replace(candidates, value_weights=weights, charge=None, factors=RowFactors())
+    return build_pages(scorer, by_place, Search(page_size, depth=1))
 
 
 def _sorted_page(constraints: Constraints, places: np.ndarray, page_size: int | None, targets: int) -> Placed:

@@ -31,9 +31,8 @@ class ItemGraphs:
         self._layout = layout
         self._tower = tower
         self._catalogue = catalogue
-        self._lookups = [
-            (name, tables[layout.lookups[name].table], *ports) for name, ports in lookup_ports(layout).items()
-        ]
+        ports_of = lookup_ports(layout)
+        self._lookups = [(name, tables[layout.lookups[name].table], *ports) for name, ports in ports_of.items()]
         self._share_ports = [port for port in tower.ports if port.startswith(SHARE_PORT)]
         self._cache = ShareCache([int(tower.ports[port][-1]) for port in self._share_ports]) if catalogue else None
 

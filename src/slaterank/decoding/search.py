@@ -35,9 +35,8 @@ class Candidates:
     def take(self, rows: np.ndarray, lengths: np.ndarray) -> "Candidates":
         charge = self.charge and self.charge.take(rows)
         constraints = self.constraints.take(rows)
-        return Candidates(
-            self.inputs.take(rows), lengths, self.value_weights[rows], constraints, charge, self.factors.take(rows)
-        )
+        factors = self.factors.take(rows)
+        return Candidates(self.inputs.take(rows), lengths, self.value_weights[rows], constraints, charge, factors)
 
 
 class Placed(NamedTuple):
@@ -78,9 +77,8 @@ def _stacks(scorer: Scorer, candidates: Candidates, search: Search) -> Iterator[
     kinds = candidates.constraints.applies[starts]
     if (surfaces := _surfaces(scorer, candidates)) is not None:
         kinds = np.column_stack([kinds, surfaces[starts]])
-    rule_set = (
-        np.zeros(len(kinds), int) if (kinds == kinds[:1]).all() else np.unique(kinds, axis=0, return_inverse=True)[1]
-    )
+    are_alike = (kinds == kinds[:1]).all()
+    rule_set = np.zeros(len(kinds), int) if are_alike else np.unique(kinds, axis=0, return_inverse=True)[1]
     for set_number in range(rule_set.max(initial=-1) + 1):
         eligible = np.flatnonzero(~candidates.constraints.excluded & (rule_set[page_of_row] == set_number))
         counts = np.bincount(page_of_row[eligible])
@@ -171,9 +169,8 @@ class _StackBuilder:
             pages = np.array(list(guides))
             rules = StackRules(self._constraints, stack.rows[pages], stack.real[pages], self._sizes[pages])
             candidates = self._candidates.take(pages)
-            again = GuidedSearch(
-                self._scorer, self._states, candidates, rules, self._search, list(guides.values())
-            ).run()
+            guided = GuidedSearch(self._scorer, self._states, candidates, rules, self._search, list(guides.values()))
+            again = guided.run()
             for array, rebuilt in zip(filled, again, strict=True):
                 array[pages, : rebuilt.shape[1]] = rebuilt
         return gave_up

@@ -33,9 +33,8 @@ _COMPARED_SLOTS = 20
 def apply(file: Place, deployment: Deployment, is_dry_run: bool) -> dict[str, Any]:
     text = read_text(file, "It is a policy or a config, in YAML.")
     raw = read_yaml(text, str(file))
-    is_config = isinstance(raw, dict) and not raw.keys().isdisjoint(
-        Config.model_fields.keys() - Policy.model_fields.keys()
-    )
+    only_a_configs = Config.model_fields.keys() - Policy.model_fields.keys()
+    is_config = isinstance(raw, dict) and not only_a_configs.isdisjoint(raw)
     state = deployment.state()
     result = (_try_config if is_config else _try_policy)(deployment, state, text, str(file))
     if not is_dry_run and is_config:
@@ -60,10 +59,8 @@ def _try_policy(deployment: Deployment, state: State, text: str, origin: str) ->
     for name, arm in policy.arms.items():
         before = earlier.arms.get(name)
         if arm.model != UPSTREAM and not (before and before.model == UPSTREAM):
-            pairs[name] = (
-                _as_arm(deployment, state, live, earlier, before),
-                _as_arm(deployment, state, live, policy, arm),
-            )
+            as_it_was = _as_arm(deployment, state, live, earlier, before)
+            pairs[name] = (as_it_was, _as_arm(deployment, state, live, policy, arm))
     return {"changes": changes, **_changed_pages(deployment, pairs)}
 
 

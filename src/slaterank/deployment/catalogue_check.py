@@ -32,9 +32,8 @@ def _findings(current: pl.DataFrame, new: pl.DataFrame, live: Ranker) -> Iterato
         values = new[new_name]
         before = current[old_name].gather(current_rows)
         blanks = _is_blank(values).sum()
-        usual_blanks = np.where(
-            current_rows.is_null(), _is_blank(current[old_name]).to_numpy().mean(), _is_blank(before)
-        ).sum()
+        blank_share = _is_blank(current[old_name]).to_numpy().mean()
+        usual_blanks = np.where(current_rows.is_null(), blank_share, _is_blank(before)).sum()
         if blanks - usual_blanks >= max(fewest, _BLANKED_SHARE * len(new)):
             yield f"'{name}' is blank for {blanks:,} of {len(new):,} items, against {usual_blanks:,.0f} before."
         elif values.dtype.is_numeric() and before.dtype.is_numeric():

@@ -163,9 +163,8 @@ def merged(table: pl.DataFrame | None, newer: pl.DataFrame) -> pl.DataFrame:
             table, newer = (frame.with_columns(frame[name].cast(common)) for frame in (table, newer))
         else:
             table = table.drop(name)
-    table = table.with_columns(
-        pl.lit(None, newer[name].dtype).alias(name) for name in newer.columns if name not in table
-    )
+    added = [name for name in newer.columns if name not in table]
+    table = table.with_columns(pl.lit(None, newer[name].dtype).alias(name) for name in added)
     return table.update(newer, on=key, how="full", include_nulls=True) if newer.width > 1 else table
 
 

@@ -52,10 +52,8 @@ def _middles(days: list[str]) -> np.ndarray:
 
 
 def _mark(axes: Axes, days: list[str], marks: Marks) -> None:
-    for label, colour, marked in (
-        ("set aside", "#e5e7eb", marks.set_aside),
-        ("unusual level", "#fef3c7", marks.unusual),
-    ):
+    shadings = {"set aside": ("#e5e7eb", marks.set_aside), "unusual level": ("#fef3c7", marks.unusual)}
+    for label, (colour, marked) in shadings.items():
         for middle in _middles(marked):
             axes.axvspan(middle - 0.5, middle + 0.5, color=colour, linewidth=0, zorder=0, label=label)
     middles = _middles(days)

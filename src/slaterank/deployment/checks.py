@@ -90,10 +90,8 @@ def _like_weekdays(state: State, name: str) -> Iterator[Reference]:
             yield Reference([like], [])
     if state.weekdays:
         *_, of_last_label = state.weekdays.values()
-        positives = {
-            label: count * state.weekdays.get(label, of_last_label)[number % 7]
-            for label, count in state.baseline.positives.items()
-        }
+        levels = {label: state.weekdays.get(label, of_last_label)[number % 7] for label in state.baseline.positives}
+        positives = {label: count * levels[label] for label, count in state.baseline.positives.items()}
         yield Reference([], [state.baseline.model_copy(update={"positives": positives})])
 
 
@@ -160,11 +158,8 @@ def _length_findings(checked: Profile, reference: list[Profile], config: Config)
 
 def _orphan_findings(day: Day, reference: Reference) -> Iterator[str]:
     for label, (events, orphans) in day.events.items():
-        shares = [
-            event_counts[1] / event_counts[0]
-            for earlier in reference.days
-            if (event_counts := earlier.events.get(label)) and event_counts[0]
-        ]
+        earlier_counts = (earlier.events.get(label, (0, 0)) for earlier in reference.days)
+        shares = [unmatched / total for total, unmatched in earlier_counts if total]
         count = Count.of(orphans, events, shares) if shares else None
         if count and count.has_risen(1) and orphans > count.high + _ORPHAN_RISE * events:
             figures = f"{orphans / events:.0%} of the '{label}' events fit no shown row"

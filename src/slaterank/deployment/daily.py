@@ -155,9 +155,8 @@ def _merged(deployment: Deployment, before: State, ours: State, now: State) -> S
     state = ours.model_copy(deep=True)
     if now.promotions != before.promotions:
         made = {name: version for name, version in state.versions.items() if name not in now.versions}
-        state.versions = now.versions | {
-            name: version.model_copy(update={"outcome": "rolled back"}) for name, version in made.items()
-        }
+        undone = {name: version.model_copy(update={"outcome": "rolled back"}) for name, version in made.items()}
+        state.versions = now.versions | undone
         state.live = now.live
         state.promotions = now.promotions
         state.config = now.config
@@ -176,14 +175,10 @@ def _result(before: State, state: State, outcome: Outcome, until: str, refusals:
     """It lists the days that are new or have changed, and the latest ones that had no traffic."""
 
     def verdict(day: Day | None) -> object:
-        return day and (
-            day.pages,
-            day.positives,
-            [arm.gmv for arm in day.arms.values()],
-            day.problem,
-            day.refusal,
-            day.decision,
-        )
+        if day is None:
+            return None
+        gmv = [arm.gmv for arm in day.arms.values()]
+        return day.pages, day.positives, gmv, day.problem, day.refusal, day.decision
 
     changed_days = [name for name, day in state.days.items() if verdict(day) != verdict(before.days.get(name))]
     last = clock.day_number(until)

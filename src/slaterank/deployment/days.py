@@ -119,9 +119,8 @@ class Joiner:
         source = pages.source
         if "time" not in pages.roles:  # then the day is all that is known, and no window can be applied
             date = {config.columns.time or "time": name}
-            source = replace(
-                source, splits=[replace(split, partitions=split.partitions | date) for split in source.splits]
-            )
+            dated = [replace(split, partitions=split.partitions | date) for split in source.splits]
+            source = replace(source, splits=dated)
             settings = {label: event.model_copy(update={"window": None}) for label, event in settings.items()}
         earlier, later = self._neighbours(name)
         items = items_of_day(self._deployment, self._state, config, name)
@@ -153,9 +152,8 @@ class Joiner:
     def _is_tracked(self, label: str, name: str, day: Day) -> bool:
         """A label that was added to the deployment is tracked from the first day that has an event of it."""
         earlier = [other for other_name, other in self._state.days.items() if other_name < name]
-        return label in self._state.baseline.positives or any(
-            each.events.get(label, (0, 0))[0] for each in (day, *earlier)
-        )
+        has_had_events = any(each.events.get(label, (0, 0))[0] for each in (day, *earlier))
+        return label in self._state.baseline.positives or has_had_events
 
     def _events(self, first_day: str, built_histories: list[str], name: str) -> DayEvents:
         labels = {label for history, label in self._config.histories.items() if history in built_histories}

@@ -41,17 +41,8 @@ from slaterank.store import open_store
 log = logging.getLogger(__name__)
 
 _OWN_STORE = "store.db"
-_OWN_ENTRIES = (
-    "config.yaml",
-    "policy.yaml",
-    "models",
-    "catalogues",
-    "graphs",
-    "policies.json",
-    "served",
-    "events",
-    "lost+found",
-)
+_OWN_FILES = ("config.yaml", "policy.yaml", "policies.json")
+_OWN_FOLDERS = ("models", "catalogues", "graphs", "served", "events", "lost+found")
 _POLICY = """\
 # What decides a page besides the model. Servers take up a change within a second.
 rules: []  # such as {column: recalled, exclude: [true]}
@@ -92,7 +83,8 @@ def deploy(model: Ranker, place: Place, store: str | None, is_challenger: bool =
 def _check_place(place: Place, is_challenger: bool) -> None:
     if is_challenger:
         raise ConfigError(f"{place} is not a deployment, so it has no live version. Leave out --challenger.")
-    if any(entry.name not in _OWN_ENTRIES and not entry.name.startswith(_OWN_STORE) for entry in entries_of(place)):
+    names = {entry.name for entry in entries_of(place) if not entry.name.startswith(_OWN_STORE)}
+    if not names <= {*_OWN_FILES, *_OWN_FOLDERS}:
         raise ConfigError(f"{place} exists and is not a deployment, so it is left alone. Choose another place.")
     if isinstance(place, ObjectPath):  # a service that takes no conditional write is refused now, and not at night
         probe = place / ".probe"
@@ -166,9 +158,8 @@ def _make_live(deployment: Deployment, model: Ranker) -> tuple[str, list[str]]:
         if state.catalogues.is_unread:
             catalogues.refresh(deployment, state, config, model)
         if not (config.data.items and state.catalogues.current):
-            _take_catalogue(
-                deployment, state, config, model, state.versions.get(name) or state.versions.get(model.version)
-            )
+            known = state.versions.get(name) or state.versions.get(model.version)
+            _take_catalogue(deployment, state, config, model, known)
         version = _added(state, name, model, "deployed")
         version.outcome = "promoted" if version.parent else "deployed"
         version.config = state.config = text
@@ -208,9 +199,8 @@ def _add_challenger(deployment: Deployment, model: Ranker) -> tuple[str, list[st
 def _added(state: State, name: str, model: Ranker, outcome: Literal["deployed", "challenger"]) -> Version:
     starts_after = max(sorted(state.days)[:-OPEN_DAYS], default="")
     present = profile_of_training(model)[0].present
-    version = state.versions.setdefault(
-        name, Version(made=clock.now(), starts_after=starts_after, present=present, outcome=outcome)
-    )
+    new = Version(made=clock.now(), starts_after=starts_after, present=present, outcome=outcome)
+    version = state.versions.setdefault(name, new)
     version.is_kept = True
     state.runs += 1
     return version
@@ -271,10 +261,8 @@ def _write_config(deployment: Deployment, trained: Config, earlier: ConfigInForc
     raw["model"] = raw.get("model", {}) | {"width": config.model.width}
     if config.model.ffn == 2 * config.model.width:
         del raw["model"]["ffn"]
-    raw["groups"] = {
-        group: {name: spec["kind"] if len(spec) == 1 else spec for name, spec in members.items()}
-        for group, members in raw["groups"].items()
-    }
+    for members in raw["groups"].values():
+        members |= {name: spec["kind"] for name, spec in members.items() if len(spec) == 1}
     text = with_items_of(earlier.text, config_text(raw)) if earlier else config_text(raw)
     write_bytes(deployment.config_file, text.encode())
     return text, notes

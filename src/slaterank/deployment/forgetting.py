@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json, to_json
 
 from slaterank.config import Config, Csv
 from slaterank.deployment.layout import TRAINED, Deployment, entries_of, files_in
@@ -29,6 +28,7 @@ from slaterank.io.formats.raw import fold
 from slaterank.io.objects import ObjectPath
 from slaterank.io.reading import column_names
 from slaterank.io.rewriting import rewrite
+from slaterank.io.segments import JOURNALS, UNSHIPPED, line_of, records_in
 from slaterank.io.storage import Place, size_and_time
 from slaterank.io.typed import TypedReader
 from slaterank.logs.pages import is_nobody, key_column
@@ -78,7 +78,7 @@ def erase_forgotten(deployment: Deployment, config: Config, state: State) -> int
                     state.rewrites += eraser.erase_from_model(place, values)
     rows = sum(map(eraser.erase_from_file, holding))
     for folder in logs:
-        for segment in folder.glob(".journals/*.bad") if isinstance(folder, Path) else ():
+        for segment in folder.glob(f"{JOURNALS}/*{UNSHIPPED}") if isinstance(folder, Path) else ():
             eraser.erase_from_segment(segment)
     checked = {str(file): size_and_time(file) for file in files}
     write_bytes(ledger_file, _Ledger(digests=users, visitors=eraser.visitors, files=checked).model_dump_json().encode())
@@ -92,9 +92,8 @@ def _forgotten_users(deployment: Deployment) -> set[str]:
     column = id_column("digest")
     for split in files_in(deployment.forgotten):
         try:
-            digests.update(
-                digest for typed in TypedReader(split.source, [column], Csv()) for digest in typed[column.key]
-            )
+            for typed in TypedReader(split.source, [column], Csv()):
+                digests.update(typed[column.key])
         except DataError as error:
             if split.source.exists():  # and else a server has just merged it into another
                 log.warning(f"{error} Send DELETE /users again for that day's users, and remove the file.")
@@ -155,12 +154,8 @@ class _Eraser:
         return erased
 
     def erase_from_segment(self, segment: Path) -> None:
-        """A journal's segment that could not be made a table. Each line is a list of records, unless it is torn."""
-        kept = []
-        for line in segment.read_bytes().splitlines():
-            with suppress(ValueError):
-                kept.append(to_json([record for record in from_json(line) if not self._is_named_in(record)]))
-        write_bytes(segment, b"\n".join(kept))
+        records = records_in(segment.read_bytes().splitlines())
+        write_bytes(segment, line_of([record for record in records if not self._is_named_in(record)]))
 
     def erase_from_model(self, place: Place, values: ValuePages) -> bool:
         """From its vocabularies and its rates: the users' ids, and any value of a page that only they had."""
@@ -209,9 +204,8 @@ class _Eraser:
         events = self._deployment.events.parts
         name = file.parts[len(events)] if file.parts[: len(events)] == events else PAGES
         table = Table(name, file, Naming(self._config))
-        user, visitor = (
-            key_column(table.roles.get(role, f"@no {role}"), optional=True) for role in ("user", "visitor")
-        )
+        user = key_column(table.roles.get("user", "@no user"), optional=True)
+        visitor = key_column(table.roles.get("visitor", "@no visitor"), optional=True)
         return user, visitor, raw_column(table.roles.get("item") or table.require("user"))
 
     def _ids_in(self, file: Place) -> Iterator[tuple[pl.Series, pl.Series]]:

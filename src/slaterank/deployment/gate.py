@@ -11,12 +11,10 @@ from slaterank.deployment.layout import Deployment
 from slaterank.deployment.requests import sampled_requests
 from slaterank.evaluation.evaluate import Question, evaluate_log
 from slaterank.evaluation.gate import (
-    CALIBRATED,
-    FEWEST_POSITIVES,
     Finding,
-    check_findings,
     gain_sentence,
     relative_gains,
+    run_gate,
 )
 from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.sums import interval
@@ -43,13 +41,11 @@ def judge(deployment: Deployment, new: Ranker, live: Ranker, held_out: Place | N
     if held_out:
         pages_file = Fetched("the held-out pages", [Split(held_out)])
         evaluation = evaluate_log(new, pages_file, Question(baseline=live, for_gate=True), workers)
-        of_first_label, predicts_better = _first_label(
-            evaluation, is_new_network=not has_same_model(live.config, new.config)
-        )
-        findings = [of_first_label, *_calibration(evaluation)]
-        for check in new.config.checks:
-            if (check.label, check.metric, check.by) != (new.config.labels[0], "logloss", None):
-                findings += check_findings(evaluation, check)
+        is_new_network = not has_same_model(live.config, new.config)
+        of_first_label, predicts_better = _first_label(evaluation, is_new_network)
+        judged_above = (new.config.labels[0], "logloss", None)
+        checks = [check for check in new.config.checks if (check.label, check.metric, check.by) != judged_above]
+        findings = [of_first_label, *run_gate(evaluation, checks)]
         pages = pages or evaluation.sample[0]
     return findings + (_agreement(new, live, pages, predicts_better) if pages else [])
 
@@ -58,9 +54,8 @@ def _first_label(evaluation: Evaluation, is_new_network: bool) -> tuple[Finding,
     """It has the most positives, so its log loss shows a broken training even on a small day."""
     config = evaluation.config
     label = config.labels[0]
-    of_log_loss = sorted(
-        (check for check in config.checks if check.metric == "logloss"), key=lambda check: check.label != label
-    )
+    of_log_loss = [check for check in config.checks if check.metric == "logloss"]
+    of_log_loss.sort(key=lambda check: check.label != label)
     tolerance = (of_log_loss[0].tolerance if of_log_loss else 0) or _USUAL_TOLERANCE
     gain, low, high = interval(relative_gains(evaluation, Check(label=label, metric="logloss"), "all"))
     if gain is None or low is None or high is None:
@@ -71,26 +66,6 @@ def _first_label(evaluation: Evaluation, is_new_network: bool) -> tuple[Finding,
     must_prove = evaluation.positives[label, "all"] >= _POSITIVES_TO_PROVE
     shows_harm = (high < 0 or is_new_network) and gain < -tolerance  # a new network gets no benefit of the doubt
     return Finding("fails" if must_prove or shows_harm else "cannot tell", sentence), False
-
-
-def _calibration(evaluation: Evaluation) -> list[Finding]:
-    """On the day of a sale both versions are off, so it is harm only where the live one is nearer."""
-    label = evaluation.config.labels[-1]
-    key = (label, "calibration", "all")
-    if (
-        evaluation.positives[label, "all"] < FEWEST_POSITIVES
-        or not evaluation.baseline
-        or key not in evaluation.baseline
-    ):
-        return []
-    value, low, high = interval(evaluation.model[key])
-    before = evaluation.baseline[key][0]
-    if value is None or low is None or high is None:
-        return []
-    is_off = high < CALIBRATED[0] or low > CALIBRATED[1]
-    is_worse = abs(np.log(value)) > abs(np.log(before)) + np.log(CALIBRATED[1]) / 2
-    sentence = f"calibration of {label}: {value:.2f} (95%: {low:.2f} to {high:.2f}), against the live {before:.2f}."
-    return [Finding("fails" if is_off and is_worse else "passes", sentence)]
 
 
 def _agreement(new: Ranker, live: Ranker, pages: Pages, predicts_better: bool) -> list[Finding]:

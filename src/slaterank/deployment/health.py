@@ -157,9 +157,7 @@ def _hours_without_events(deployment: Deployment, config: Config, heartbeats: li
         time = time_column("time")
         splits = [split for folder in folders if folder.name == day for split in files_in(folder)]
         with suppress(DataError, ValueError):
-            times = [
-                frame[time.key].drop_nulls().to_numpy()
-                for frame in TypedReader(Fetched(day, splits), [time], config.data.csv)
-            ]
+            frames = TypedReader(Fetched(day, splits), [time], config.data.csv)
+            times = [frame[time.key].drop_nulls().to_numpy() for frame in frames]
             last = min(last, max(last - clock.DAY_SECONDS, max(map(max, times)) * clock.DAY_SECONDS))
     return (clock.now() - max([last, *(heartbeat.last_event or 0 for heartbeat in heartbeats)])) / 3_600

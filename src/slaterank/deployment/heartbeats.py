@@ -36,9 +36,7 @@ def live_heartbeats(deployment: Deployment) -> list[Heartbeat]:
 def stale_heartbeats(deployment: Deployment) -> list[Place]:
     """Of servers that were killed, and so did not remove their own."""
     found = {file: _read(file) for file in entries_of(deployment.heartbeats)}
-    return [
-        file for file, heartbeat in found.items() if not heartbeat or abs(clock.now() - heartbeat.time) > _STALE_SECONDS
-    ]
+    return [file for file, beat in found.items() if not beat or abs(clock.now() - beat.time) > _STALE_SECONDS]
 
 
 def _read(file: Place) -> Heartbeat | None:

@@ -77,9 +77,8 @@ class EventFiles:
             self._known = _Summaries.model_validate_json(self._cache.read_bytes())
         known = self._known.files if self._known.settings == settings else {}
         self._files = [self._file(label, *listed, known) for label in config.events for listed in self._list(label)]
-        summaries = _Summaries(
-            settings=settings, files={_key(file.label, file.split): file.summary for file in self._files}
-        )
+        by_key = {_key(file.label, file.split): file.summary for file in self._files}
+        summaries = _Summaries(settings=settings, files=by_key)
         if summaries != self._known:
             write_bytes(self._cache, summaries.model_dump_json().encode())
         self._late_digests, self._late_files = self._link_orders()
@@ -101,13 +100,9 @@ class EventFiles:
             origin = event.source or self._deployment.events / label
             sources[label] = Fetched(str(origin), [file.split for file in needed])
         broken = [(file.arrival, file.summary.problem) for file in self._files if file.summary.problem]
-        return DayEvents(
-            sources,
-            str(digests),
-            rows,
-            problems=[problem for arrival, problem in broken if arrival == day],
-            undated_problems=[problem for arrival, problem in broken if arrival is None],
-        )
+        problems = [problem for arrival, problem in broken if arrival == day]
+        undated_problems = [problem for arrival, problem in broken if arrival is None]
+        return DayEvents(sources, str(digests), rows, problems, undated_problems)
 
     def _list(self, label: str) -> Iterator[tuple[Split, int | None]]:
         """Each file, with the day on which it arrived, if its path tells."""
@@ -161,9 +156,8 @@ class EventFiles:
         digests: dict[int, int] = defaultdict(int)
         files_of_day: dict[int, set[_File]] = defaultdict(set)
         label = self._config.labels[-1]
-        files = [
-            file for file in self._files if file.label == label and max(file.summary.days, default=0) >= self._first
-        ]
+        recent = [file for file in self._files if max(file.summary.days, default=0) >= self._first]
+        files = [file for file in recent if file.label == label]
         if not any(file.summary.has_refunds or file.summary.has_ids for file in files):
             return digests, files_of_day
 
@@ -183,12 +177,11 @@ class EventFiles:
 
 def _links(rows: pl.DataFrame, file: int) -> pl.DataFrame:
     """Each row once for each of the `_LINKS` that it has."""
-    return pl.concat(
-        rows.drop_nulls(names).select(
-            "day", "digest", "status", link=pl.struct(names).hash(seed), is_id=names[0] in _IDS, file=file
-        )
-        for seed, names in enumerate(_LINKS)
-    )
+    frames = []
+    for seed, names in enumerate(_LINKS):
+        linked = rows.drop_nulls(names).select("day", "digest", "status", link=pl.struct(names).hash(seed))
+        frames.append(linked.with_columns(is_id=names[0] in _IDS, file=file))
+    return pl.concat(frames)
 
 
 def _key(label: str, split: Split) -> str:

@@ -64,9 +64,8 @@ def unusual_levels(day: Day, reference: Reference) -> dict[str, float]:
 def _by_arm(day: Day, reference: Reference, label: str) -> dict[str, Count]:
     counts = {}
     for arm, profile in day.arms.items():
-        rates = [
-            each.positives[label] / each.expected[label] for each in reference.of_arm(arm) if each.expected.get(label)
-        ]
+        profiles = [each for each in reference.of_arm(arm) if each.expected.get(label)]
+        rates = [each.positives[label] / each.expected[label] for each in profiles]
         if rates:
             counts[arm] = Count.of(profile.positives[label], profile.expected[label], rates)
     return counts
@@ -74,9 +73,8 @@ def _by_arm(day: Day, reference: Reference, label: str) -> dict[str, Count]:
 
 def _totals(day: Day, reference: Reference) -> dict[str, Count]:
     by_label = {label: _by_arm(day, reference, label) for label in day.positives}
-    return {
-        label: Count(*np.sum(list(by_arm.values()), axis=0).tolist()) for label, by_arm in by_label.items() if by_arm
-    }
+    counts = {label: list(by_arm.values()) for label, by_arm in by_label.items() if by_arm}
+    return {label: Count(*np.sum(of_arms, axis=0).tolist()) for label, of_arms in counts.items()}
 
 
 def _is_steady(count: Count) -> bool:

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from slaterank import clock
@@ -23,9 +22,22 @@ _STATE_COPY = ".state-copy.json"
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
 
-@dataclass(frozen=True)
 class Deployment:
-    place: Place
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.config_file = place / "config.yaml"
+        self.policy_file = place / "policy.yaml"
+        self.policies_file = place / "policies.json"
+        self.state_file = place / "state.json"
+        self.models = place / "models"
+        self.catalogues = place / "catalogues"
+        self.graph_templates = place / "graphs"
+        self.served = place / "served"
+        self.events = place / "events"
+        self.requests = place / "requests"
+        self.forgotten = place / "forgotten"
+        self.logs = place / "logs"
+        self.heartbeats = place / "servers"
 
     @classmethod
     def find(cls, where: str | Place) -> "Deployment | None":
@@ -39,58 +51,6 @@ class Deployment:
         if deployment := cls.find(where):
             return deployment
         raise ConfigError(f"{where} is not a deployment. `slaterank deploy MODEL {where}` makes one.")
-
-    @property
-    def config_file(self) -> Place:
-        return self.place / "config.yaml"
-
-    @property
-    def policy_file(self) -> Place:
-        return self.place / "policy.yaml"
-
-    @property
-    def state_file(self) -> Place:
-        return self.place / "state.json"
-
-    @property
-    def served(self) -> Place:
-        return self.place / "served"
-
-    @property
-    def events(self) -> Place:
-        return self.place / "events"
-
-    @property
-    def requests(self) -> Place:
-        return self.place / "requests"
-
-    @property
-    def forgotten(self) -> Place:
-        return self.place / "forgotten"
-
-    @property
-    def logs(self) -> Place:
-        return self.place / "logs"
-
-    @property
-    def models(self) -> Place:
-        return self.place / "models"
-
-    @property
-    def catalogues(self) -> Place:
-        return self.place / "catalogues"
-
-    @property
-    def graph_templates(self) -> Place:
-        return self.place / "graphs"
-
-    @property
-    def policies_file(self) -> Place:
-        return self.place / "policies.json"
-
-    @property
-    def heartbeats(self) -> Place:
-        return self.place / "servers"
 
     def log_file(self, day: str) -> Place:
         return self.logs / day / "log.parquet"

@@ -103,9 +103,8 @@ def _items_for_training(night: Night) -> pl.DataFrame | None:
         return None
     config = night.config
     table = items_for(night.base, night.items)
-    described = [
-        name for name in table.columns[1:] if name in config.features and config.features[name].kind != "vector"
-    ]
+    kinds = {name: feature.kind for name, feature in config.features.items()}
+    described = [name for name in table.columns[1:] if name in kinds and kinds[name] != "vector"]
     if not described or not any(feature.kind == "history" for feature in config.features.values()):
         return table
     item = id_column(config.columns.item)
@@ -124,11 +123,8 @@ def _items_for_training(night: Night) -> pl.DataFrame | None:
 
 def _report_absent_features(night: Night) -> None:
     for name in night.config.features:
-        lacking = [
-            day
-            for day in night.plan.parts
-            if all(profile.present.get(name) == 0 for profile in night.state.days[day].arms.values())
-        ]
+        arms_of = {day: night.state.days[day].arms.values() for day in night.plan.parts}
+        lacking = [day for day, arms in arms_of.items() if all(arm.present.get(name) == 0 for arm in arms)]
         if lacking:
             log.info(f"'{name}' counts as missing on {', '.join(lacking)}, whose logs lack it.")
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pydantic import BaseModel, ValidationError
 
 from slaterank import clock
-from slaterank.config import check_value, parse_config
+from slaterank.config import parse_config
+from slaterank.config.checks import check_value
 from slaterank.config.policy import MAIN, UPSTREAM, Arm, Policy, parse_policy, shares_of
 from slaterank.config.yaml_text import read_text
 from slaterank.deployment.configs import text_digest, version_config_text
@@ -72,9 +73,8 @@ def policy_in_force(deployment: Deployment, state: State) -> PolicyInForce:
     try:
         return PolicyInForce(checked_policy(deployment, state, text, origin))
     except ConfigError as error:
-        earlier = _with_sound_arms(
-            state, read_record(deployment).accepted or _without_faulty_arms(deployment, state, text)
-        )
+        fallback = read_record(deployment).accepted or _without_faulty_arms(deployment, state, text)
+        earlier = _with_sound_arms(state, fallback)
         policy = without_arms.model_copy(update={"arms": earlier.arms, "control": earlier.control})
         return PolicyInForce(policy, f"{error} Its rules hold, with the last accepted arms.")
 
@@ -150,10 +150,8 @@ def _without_faulty_arms(deployment: Deployment, state: State, text: str) -> Pol
 def _with_sound_arms(state: State, policy: Policy) -> Policy:
     """An arm whose version is gone gets the live one, so that no visitor changes arms."""
     kept = {None, UPSTREAM, *(name for name, version in state.versions.items() if version.is_kept)}
-    arms = {
-        name: arm if arm.model in kept else arm.model_copy(update={"model": None}) for name, arm in policy.arms.items()
-    }
-    return policy.model_copy(update={"arms": arms})
+    gone = {name: arm.model_copy(update={"model": None}) for name, arm in policy.arms.items() if arm.model not in kept}
+    return policy.model_copy(update={"arms": policy.arms | gone})
 
 
 def _definition(arm: Arm) -> str:

@@ -94,9 +94,8 @@ def describe_log(day: Day, name: str, file: Place, config: Config, live: Ranker,
         )
         rows_of_arm = dict(database.rows("SELECT arm, count(*) FROM logged GROUP BY arm"))
         for arm, counts in _counts_by(database, "arm", config, slot_rates).items():
-            present = {
-                column.name: round(reader.present[arm, column.name] / rows_of_arm[arm], 5) for column in reader.features
-            }
+            names = [column.name for column in reader.features]
+            present = {feature: round(reader.present[arm, feature] / rows_of_arm[arm], 5) for feature in names}
             day.arms[arm] = Profile(**dict(counts), present=present, spreads=reader.spreads(arm))
             _add_money(day.arms[arm], database, arm, config)
         day.slices[HOUR] = _counts_by(database, "hour", config, slot_rates)
@@ -112,9 +111,8 @@ def _feature_columns(config: Config, live: Ranker) -> list[Column]:
     fitted = {column.key: column for column in feature_columns(live.encoder.features)}
     listed = live.encoder.catalogue.keys if live.encoder.catalogue else {}
     columns = [fitted.get(column.key, column) for column in feature_columns(FeatureSet(config))]
-    return [
-        replace(column, optional=True) for column in columns if not (column.type == "vector" and column.key in listed)
-    ]
+    logged = [column for column in columns if not (column.type == "vector" and column.key in listed)]
+    return [replace(column, optional=True) for column in logged]
 
 
 class _RowReader:
@@ -165,9 +163,8 @@ class _RowReader:
         for column in self.features:
             values = typed[column.key]
             has_value = values.list.len() > 0 if values.dtype == pl.List else values.is_not_null()
-            self.present.update(
-                {(arm, column.name): rows for arm, rows in frame["arm"].filter(has_value).value_counts().rows()}
-            )
+            for arm, rows in frame["arm"].filter(has_value).value_counts().rows():
+                self.present[arm, column.name] += rows
         plain = {column.key: typed[column.key] for column in self.features if column.type in ("number", "id")}
         rows = pl.DataFrame({"@arm": frame["arm"], "@draw": frame["row"].hash(), **plain})
         self._sample = pl.concat([self._sample, rows], how="diagonal_relaxed").bottom_k(_SAMPLED_ROWS, by="@draw")

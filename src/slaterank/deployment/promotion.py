@@ -112,7 +112,6 @@ def _work_folder(deployment: Deployment, is_shared: bool) -> Iterator[Place]:
 
 
 def _values_alike(new: Ranker, live: Ranker) -> bool:
-    tables = [
-        {name: table.tolist() for name, table in ranker.corrections.revenue.tables.items()} for ranker in (new, live)
-    ]
+    revenues = [ranker.corrections.revenue for ranker in (new, live)]
+    tables = [{name: table.tolist() for name, table in revenue.tables.items()} for revenue in revenues]
     return new.config.rank == live.config.rank and tables[0] == tables[1]

@@ -5,6 +5,7 @@ from typing import Any
 from slaterank import clock
 from slaterank.config import Config
 from slaterank.deployment.day_outcomes import describe_day, recent_days
+from slaterank.deployment.experiments.lift import Lift
 from slaterank.deployment.experiments.read_out import all_experiments, metric_of, read_out
 from slaterank.deployment.experiments.rows import usual_metrics
 from slaterank.deployment.experiments.sums import counts_in_tests
@@ -75,15 +76,13 @@ def _charts(state: State, config: Config, days: list[dict[str, Any]], changes: l
         for key, title in _FACTORS.items()
     }
     headline = usual_metrics(config)[0]
-    lifts = {
-        f"{test.treatment[0]} against {test.control[0]}": [
-            test.through(name).comparison().lift(metric_of(headline, config)) if name in test.days else None
-            for name in names
-        ]
-        for test in reversed(all_experiments(state)[:_CHARTED_TESTS])
-        if test.days[-1] >= names[0]
-    }
+    metric = metric_of(headline, config)
+    tests = [test for test in all_experiments(state)[:_CHARTED_TESTS] if test.days[-1] >= names[0]]
+    lifts: dict[str, list[Lift | None]] = {}
+    for test in tests:
+        so_far = {day: test.through(day).comparison().lift(metric) for day in names if day in test.days}
+        lifts.setdefault(f"{test.treatment[0]} against {test.control[0]}", list(map(so_far.get, names)))
     images = {"factors": charts.over_days(names, panels, marks)}
-    return images | (
-        {"lifts": charts.lifts_over_days(names, dict(reversed(lifts.items())), headline, marks)} if lifts else {}
-    )
+    if lifts:
+        images["lifts"] = charts.lifts_over_days(names, lifts, headline, marks)
+    return images

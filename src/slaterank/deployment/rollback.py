@@ -63,11 +63,8 @@ def _version_before(state: State) -> str:
 def _undo(state: State, target: str) -> list[str]:
     """The days that it undoes are set aside. Otherwise the next night would bring the same model back."""
     kept = state.learned_days(target)
-    undone = [
-        name
-        for name, learned in sorted(state.learned_days(state.live).items())
-        if name not in kept or kept[name].differs_much(learned.positives)
-    ]
+    learned = sorted(state.learned_days(state.live).items())
+    undone = [name for name, day in learned if name not in kept or kept[name].differs_much(day.positives)]
     for day in (state.days[name] for name in undone):
         day.decision = "rolled back"
         day.attempted = None

@@ -49,13 +49,8 @@ def status(deployment: Deployment) -> dict[str, Any]:
         "comparisons": experiments,
         "timeline": [change._asdict() for change in timeline(state, read_record(deployment).notes)[-_RECENT_CHANGES:]],
         "versions": [
-            {
-                "version": name,
-                "made": clock.day_of(version.made),
-                "outcome": version.outcome,
-                "gate": version.findings,
-            }
-            for name, version in state.versions.items()
-            if version.is_kept
+            {"version": name, "made": clock.day_of(each.made), "outcome": each.outcome, "gate": each.findings}
+            for name, each in state.versions.items()
+            if each.is_kept
         ],
     }

@@ -93,9 +93,8 @@ def _unneeded(deployment: Deployment, state: State) -> Iterator[Place]:
     first_open = clock.day_number(min(state.open_days, default=clock.day_name(0))) * clock.DAY_SECONDS
     spans = pairwise([*state.catalogues.history, (math.inf, "")])
     snapshots = {name for (_, name), (until, _) in spans if until > first_open}
-    yield from (
-        file for file in entries_of(deployment.catalogues) if file.name.removesuffix(".parquet") not in snapshots
-    )
+    files = entries_of(deployment.catalogues)
+    yield from (file for file in files if file.name.removesuffix(".parquet") not in snapshots)
     yield from (deployment.requests / day for day in days_in(deployment.requests)[:-OPEN_DAYS])
     yield from sorted(entries_of(deployment.graph_templates), key=lambda file: size_and_time(file)[1])[:-_TEMPLATES]
     yield from stale_heartbeats(deployment)
@@ -103,11 +102,8 @@ def _unneeded(deployment: Deployment, state: State) -> Iterator[Place]:
 
 def _unneeded_versions(deployment: Deployment, state: State) -> list[Place]:
     kept = {state.live, *(name for name, version in state.versions.items() if version.is_kept)}
-    ours = [
-        folder
-        for folder in entries_of(deployment.models)
-        if folder.name in state.versions or _is_version_name(folder.name)
-    ]
+    folders = entries_of(deployment.models)
+    ours = [folder for folder in folders if folder.name in state.versions or _is_version_name(folder.name)]
     return [folder for folder in ours if folder.name not in kept]
 
 

@@ -20,14 +20,16 @@ def timeline(state: State, notes: list[PolicyNote]) -> list[Change]:
     for time, name in state.promotions:
         if name in earlier:
             changes.append(Change(time, "rollback", f"{name} went live again"))
+        elif state.versions[name].parent:
+            changes.append(Change(time, "nightly version", f"{name} went live"))
         else:
-            changes.append(
-                Change(time, "nightly version" if state.versions[name].parent else "deploy", f"{name} went live")
-            )
+            changes.append(Change(time, "deploy", f"{name} went live"))
         earlier.add(name)
-    changes += [
-        Change(time, "catalogue", f"{name} became the current one") for time, name in state.catalogues.history[1:]
-    ]
+    for name, version in state.versions.items():
+        if version.outcome == "challenger":
+            changes.append(Change(version.made, "deploy", f"{name} was added as a challenger"))
+    for time, name in state.catalogues.history[1:]:
+        changes.append(Change(time, "catalogue", f"{name} became the current one"))
     changes += [Change(time, "config", "config.yaml was edited") for time in state.config_edits]
     changes += [Change(note.time, "policy", _policy_change(before, note)) for before, note in pairwise(notes)]
     return sorted(changes, key=lambda change: change.time)

@@ -51,12 +51,10 @@ def plan_training(state: State, base: str, labels: list[str], replays: bool) -> 
     gate_day = max(unseen, default=None)
     if gate_day and parts.pop(gate_day) == "all":
         parts[gate_day] = "the rest"
-    days = {
-        name: LearnedDay(
-            pages=state.days[name].pages, positives=state.days[name].positives, is_whole=part != "the rest"
-        )
-        for name, part in parts.items()
-    }
+    days = {}
+    for name, part in parts.items():
+        day = state.days[name]
+        days[name] = LearnedDay(pages=day.pages, positives=day.positives, is_whole=part != "the rest")
     return TrainingPlan(base, dict(sorted(parts.items())), gate_day, days)
 
 

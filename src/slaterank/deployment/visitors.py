@@ -37,9 +37,8 @@ def excess_pages(log_file: Place, config: Config) -> pl.Series:
     positives = []
     for typed in TypedReader(log_file, [page, item, first, last, *unit_columns(config)], config.data.csv):
         rows = pl.DataFrame({"page": typed[page.key], "item": typed[item.key], "unit": unit_hashes(typed, config)})
-        rows = rows.with_columns(
-            is_click=typed[first.key] > 0, is_order=(typed[last.key] > 0) & (len(config.labels) > 1)
-        )
+        is_order = (typed[last.key] > 0) & (len(config.labels) > 1)
+        rows = rows.with_columns(is_click=typed[first.key] > 0, is_order=is_order)
         pages.append(rows.select("unit", "page").unique(maintain_order=True))
         positives.append(rows.filter(pl.col("is_click") | pl.col("is_order")))
 

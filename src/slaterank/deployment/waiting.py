@@ -45,9 +45,8 @@ def without_what_waits(config: Config, state: State, base: Config, items: pl.Dat
     if config.columns.surface in features:
         raw["columns"]["surface"] = None
     raw["groups"] = {group: members for group, members in groups.items() if members}
-    raw["model"]["tokens"] = {
-        group: count for group, count in raw["model"]["tokens"].items() if groups.get(group, True)
-    }
+    tokens = raw["model"]["tokens"]
+    raw["model"]["tokens"] = {group: count for group, count in tokens.items() if groups.get(group, True)}
     return Config(**(raw | _without_labels(raw, labels, base)))
 
 

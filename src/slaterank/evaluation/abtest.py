@@ -50,11 +50,10 @@ def abtest(source: Source, design: Design) -> ReadOut:
     """Rows may be per unit, per unit and day, or per shown item. A unit's values are summed, and an empty one is 0."""
     with open_database() as database:
         test = _Test(database, source, design)
+        by_slice = test.moments("treated") | (test.moments("treated", sliced=True) if design.by else {})
         rows = [
             {"metric": metric, "slice": name, **test.compare(metric, arms.get(False), arms.get(True))}
-            for name, arms in (
-                test.moments("treated") | (test.moments("treated", sliced=True) if design.by else {})
-            ).items()
+            for name, arms in by_slice.items()
             for metric in design.metrics
         ]
         return ReadOut(rows, [test.sample_ratio(), *test.slice_checks(), *test.rows_left_out(), *test.aa_checks()])
@@ -82,9 +81,7 @@ class _Test:
         self._arms = {"control": list(map(to_id, design.control)), "treatment": list(map(to_id, design.treatment))}
         self._check_design()
         names = column_names(source, lambda header: {fold(design.unit), fold(design.bucket)} <= header)
-        self._parts = {
-            metric: [metric] if find_name(metric, names) else metric.split("/", 1) for metric in design.metrics
-        }
+        self._parts = {text: [text] if find_name(text, names) else text.split("/", 1) for text in design.metrics}
         summed = dict.fromkeys(name for parts in self._parts.values() for name in parts)
         self._summed = {name: f"sum_{at}" for at, name in enumerate(summed)}
         self._before = {metric: f"before_{at}" for at, metric in enumerate(design.before)}
@@ -96,13 +93,10 @@ class _Test:
     def moments(self, variant: str, sliced: bool = False) -> dict[str, dict[Any, Any]]:
         """Per slice and variant, the means and covariances over units. A missing value from before is the mean."""
         columns = [*self._summed.values(), *self._before.values()]
-        per_unit = [f"coalesce(sum({c}), 0) AS {c}" for c in self._summed.values()] + [
-            f"avg({c}) AS {c}" for c in self._before.values()
-        ]
-        filled = [
-            f"coalesce({c}, avg({c}) OVER (PARTITION BY slice), 0) AS {c}" if c in self._before.values() else c
-            for c in columns
-        ]
+        per_unit = [f"coalesce(sum({c}), 0) AS {c}" for c in self._summed.values()]
+        per_unit += [f"avg({c}) AS {c}" for c in self._before.values()]
+        filled = list(self._summed.values())
+        filled += [f"coalesce({c}, avg({c}) OVER (PARTITION BY slice), 0) AS {c}" for c in self._before.values()]
         pairs = list(combinations_with_replacement(columns, 2))
         statistics = [f"avg({c})" for c in columns] + [f"covar_samp({a}, {b})" for a, b in pairs]
         rows = self._database.rows(
@@ -114,9 +108,8 @@ class _Test:
         )
         found: dict[str, dict[Any, Any]] = {}
         for key, variant_value, count, *values in rows:
-            covariances = {
-                tuple(sorted(pair)): value or 0.0 for pair, value in zip(pairs, values[len(columns) :], strict=True)
-            }
+            by_pair = zip(pairs, values[len(columns) :], strict=True)
+            covariances = {tuple(sorted(pair)): value or 0.0 for pair, value in by_pair}
             means = dict(zip(columns, values, strict=False))
             variances = {c: covariances[c, c] for c in columns}
             name = self._slice_names[key] if sliced else "all"
@@ -196,9 +189,8 @@ class _Test:
         found = {(key, is_treated): (share, variance) for key, is_treated, share, variance in rows}
         shifted = {}
         for key in dict.fromkeys(key for key, _ in found):
-            shares, variances = zip(
-                *(found.get((key, is_treated), (0, 0)) for is_treated in (False, True)), strict=True
-            )
+            of_arms = [found.get((key, is_treated), (0, 0)) for is_treated in (False, True)]
+            shares, variances = zip(*of_arms, strict=True)
             errors = abs(shares[1] - shares[0]) / math.sqrt(max(sum(variances), 1e-12))
             if math.erfc(errors / math.sqrt(2)) * count < SAMPLE_RATIO_P:
                 shifted[self._slice_names[key]] = shares
@@ -221,11 +213,8 @@ class _Test:
             if tried:
                 p, metric, (one, other) = min(tried)
                 p = min(1, p * len(tried))
-                found = (
-                    "its buckets agree"
-                    if p >= _AA_P
-                    else f"buckets {one} and {other} differ in {metric}, though treated alike"
-                )
+                difference = f"buckets {one} and {other} differ in {metric}, though treated alike"
+                found = "its buckets agree" if p >= _AA_P else difference
                 yield p >= _AA_P, f"A/A check in {arm}: {found}, p = {p:.2g}."
 
     def _check_design(self) -> None:
@@ -248,13 +237,11 @@ class _Test:
         columns |= {alias: number_column(name) for name, alias in self._summed.items()}
         columns |= {alias: number_column(design.before[metric]) for metric, alias in self._before.items()}
         bucket = pl.col("bucket")
-        treated = pl.when(bucket.is_in([*self._arms["control"], *self._arms["treatment"]])).then(
-            bucket.is_in(self._arms["treatment"])
-        )
+        is_in_the_test = bucket.is_in([*self._arms["control"], *self._arms["treatment"]])
+        treated = pl.when(is_in_the_test).then(bucket.is_in(self._arms["treatment"]))
         for typed in TypedReader(source, columns.values(), Csv()):
-            frame = pl.DataFrame({name: typed[column.key] for name, column in columns.items()}).with_columns(
-                treated=treated
-            )
+            frame = pl.DataFrame({name: typed[column.key] for name, column in columns.items()})
+            frame = frame.with_columns(treated=treated)
             self._anonymous_rows += frame["unit"].null_count()
             yield (frame.with_columns(self._slice_keys(frame["slice"])) if design.by else frame).drop_nulls("unit")
 
@@ -270,12 +257,8 @@ class _Test:
         return values.replace_strict(keys)
 
     def _check_buckets(self) -> None:
-        known = [
-            name
-            for (name,) in self._database.rows(
-                "SELECT DISTINCT bucket FROM rows WHERE bucket IS NOT NULL ORDER BY 1 LIMIT 100000"
-            )
-        ]
+        buckets = "SELECT DISTINCT bucket FROM rows WHERE bucket IS NOT NULL ORDER BY 1 LIMIT 100000"
+        known = [name for (name,) in self._database.rows(buckets)]
         for bucket in (*self._arms["control"], *self._arms["treatment"]):
             if bucket not in known:
                 raise DataError(

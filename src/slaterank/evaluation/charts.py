@@ -50,9 +50,8 @@ def position_bias(examination: Examination | None, of_model: dict[str, np.ndarra
         if surface in measured:
             slots, rates = measured[surface]
             axes.plot(slots + 1, rates[0], marker="o", color=f"C{at}", label=prefix + source)
-            axes.fill_between(
-                slots + 1, *np.quantile(rates, [0.025, 0.975], axis=0), color=f"C{at}", alpha=0.15, linewidth=0
-            )
+            low, high = np.quantile(rates, [0.025, 0.975], axis=0)
+            axes.fill_between(slots + 1, low, high, color=f"C{at}", alpha=0.15, linewidth=0)
     axes.set(xlabel="slot", ylabel="examined, against the first slot", ylim=(0, None))
     axes.legend(frameon=False)
     return image_of(figure)
@@ -70,13 +69,10 @@ def tradeoffs(points: list[Tradeoff]) -> str:
 def charge_effects(points: list[ChargeEffect]) -> str:
     figure = Figure((5.4, 3), layout="constrained")
     axes = figure.subplots()
-    axes.plot(
-        [100 * traded.orders for traded in points], [100 * traded.money for traded in points], marker="o", color=_BLUE
-    )
-    for point in points:
-        axes.annotate(
-            f"{point.competition:g}", (100 * point.orders, 100 * point.money), xytext=(5, 3), textcoords="offset points"
-        )
+    percents = [(100 * point.orders, 100 * point.money) for point in points]
+    axes.plot(*zip(*percents, strict=True), marker="o", color=_BLUE)
+    for point, place in zip(points, percents, strict=True):
+        axes.annotate(f"{point.competition:g}", place, xytext=(5, 3), textcoords="offset points")
     axes.set(xlabel="change in the last label, %", ylabel="change in GMV, %")
     return image_of(figure)
 

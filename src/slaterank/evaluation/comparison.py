@@ -37,12 +37,10 @@ def compare(variants: list[Variant]) -> list[dict[str, Any]]:
                 "metric": metric,
             }
             row |= dict(zip(("value", "low", "high"), interval(seed_mean + noise), strict=True))
-            other = (
-                np.mean([seed[key] for seed in by_name[variant.against].seeds], axis=0) if variant.against else np.nan
-            )
-            row |= dict(
-                zip(("diff", "diff_low", "diff_high"), interval(seed_mean - other + np.sqrt(2) * noise), strict=True)
-            )
+            rival = by_name.get(variant.against or "")
+            other = np.mean([seed[key] for seed in rival.seeds], axis=0) if rival else np.nan
+            difference = interval(seed_mean - other + np.sqrt(2) * noise)
+            row |= dict(zip(("diff", "diff_low", "diff_high"), difference, strict=True))
             rows.append(row | {"verdict": verdict(row), "parameters": variant.parameters, "ms": variant.milliseconds})
     return rows
 

@@ -13,8 +13,8 @@ from slaterank.evaluation.examination import estimate_examination
 from slaterank.evaluation.judging import JudgingJob, judge_pages
 from slaterank.evaluation.results import Evaluation
 from slaterank.evaluation.slices import Slices, slice_column
+from slaterank.evaluation.summing import EvaluationSums
 from slaterank.evaluation.sums import order_cap
-from slaterank.evaluation.tally import Tally
 from slaterank.evaluation.tradeoffs import reach
 from slaterank.io.cast import number_column, time_column
 from slaterank.io.columns import Column
@@ -51,9 +51,8 @@ def evaluate_log(
         raise ConfigError("Give --baseline or --baseline-score, and not both.")
     if question.shuffled:
         config = changed(config, columns={"shuffled": question.shuffled})
-    pages = Log(
-        source, config, _columns(ranker, config, question), shown_order(config, ranker.encoder.statistics.order_leaks)
-    )
+    order = shown_order(config, ranker.encoder.statistics.order_leaks)
+    pages = Log(source, config, _columns(ranker, config, question), order)
     for sentence in ranker.rule_watch().sentences(of_unseen_columns=False):
         log.warning(sentence)
     chunks = -(-pages.rows // CHUNK_ROWS)
@@ -94,25 +93,23 @@ def evaluate_pages(
         examination = estimate_examination(pages, config, _position_base(ranker, pages))
     result = Evaluation(config=config, origin=origin, examination=examination, by=question.by)
     result.revenue_cap = _revenue_cap(pages, config)
-    slicings = {
-        key: Slices(by, item_column(config).key, ranker.encoder.catalogue, pages)
-        for key, by in _slicings(config, question).items()
-    }
-    tally = Tally(ranker, result, slicings, question.baseline_score)
+    item_key = item_column(config).key
+    columns = _slicings(config, question)
+    slicings = {key: Slices(by, item_key, ranker.encoder.catalogue, pages) for key, by in columns.items()}
+    sums = EvaluationSums(ranker, result, slicings, question.baseline_score)
     baseline = PortableRanker(question.baseline) if question.baseline else None
-    job = JudgingJob(
-        config, PortableRanker(ranker), baseline, question.baseline_score, examination.scope if examination else None
-    )
+    scope = examination.scope if examination else None
+    job = JudgingJob(config, PortableRanker(ranker), baseline, question.baseline_score, scope)
     to_judge, to_count = tee(pages)
     judgements = track((workers or Workers()).map(judge_pages, job, to_judge), "evaluating", chunks, chunks > 0)
     for (judgement, other), chunk in zip(judgements, to_count, strict=True):
-        tally.add(chunk, judgement, other)
+        sums.add(chunk, judgement, other)
     if not result.counts["rows"]:
         raise DataError(f"{origin}: no row has a position in '{config.columns.position}', so none was shown.")
-    tally.finish()
+    sums.finish()
     if chunks:
-        tally.audit.report(origin)
-        report_issues(tally.issues, origin, result.counts["rows"])
+        sums.audit.report(origin)
+        report_issues(sums.issues, origin, result.counts["rows"])
         for finding in result.drift:
             log.warning(f"{origin}: {finding}")
     return result
@@ -144,9 +141,8 @@ def _columns(ranker: Ranker, config: Config, question: Question) -> list[Column]
         for column in ranking_columns(one):
             if column.type == "vector" and any(other == column and other.size != column.size for other in columns):
                 raise ConfigError(f"The two models' vectors '{column.name}' differ in length, so no log suits both.")
-            is_extra = column.type == "rule" or (
-                column.name == one.config.columns.boost and column.name not in one.config.features
-            )
+            is_only_a_boost = column.name == one.config.columns.boost and column.name not in one.config.features
+            is_extra = column.type == "rule" or is_only_a_boost
             columns.append(replace(column, optional=column.optional or is_extra))
     return columns
 

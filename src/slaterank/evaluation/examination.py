@@ -32,9 +32,8 @@ class LiftScope:
 
     def slots(self, pages: Pages, config: Config, places: np.ndarray | None = None) -> np.ndarray:
         """Of the rows as logged, or in those `places` on their pages."""
-        slots = (pages.slots if places is None else places) + pages.spread(
-            first_slots(pages, config, self.position_base)
-        )
+        slots_above = pages.spread(first_slots(pages, config, self.position_base))
+        slots = slots_above + (pages.slots if places is None else places)
         slots = slots.clip(0, self.run_length - 1)
         for name, is_on_it in surfaces_of(pages, config).items() if self.surfaces else ():
             if name in self.surfaces:

@@ -1,5 +1,6 @@
-"""The gate of `evaluate`: whether a model may go live, must not, or cannot be judged on this log."""
+"""The gate of `evaluate` and of `daily`: whether a model may go live, must not, or cannot be judged on this log."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from slaterank.evaluation.verdicts import LIFT_REMEDY
 Outcome = Literal["passes", "fails", "cannot tell", "skipped"]
 FAILS = 3  # the exit codes
 CANNOT_TELL = 4
-CALIBRATED = (0.8, 1.25)
+_CALIBRATED = (0.8, 1.25)
 FEWEST_POSITIVES = 100  # with fewer, a resampled interval is too narrow
 
 
@@ -22,17 +23,11 @@ class Finding(NamedTuple):
     sentence: str
 
 
-def run_gate(evaluation: Evaluation) -> list[Finding]:
-    """A finding per check and slice. Each must rule out a loss beyond its tolerance."""
-    findings = [finding for check in evaluation.config.checks for finding in check_findings(evaluation, check)]
-    label = evaluation.config.labels[-1]
-    _, low, high = interval(evaluation.model[label, "calibration", "all"])
-    if low is None or high is None:
-        return findings
-    is_off = high < CALIBRATED[0] or low > CALIBRATED[1]
-    relation = "outside" if is_off else "which reaches into"
-    sentence = f"The calibration of {label} is {low:.2f} to {high:.2f}, {relation} {CALIBRATED[0]} to {CALIBRATED[1]}."
-    return [*findings, Finding("fails" if is_off else "passes", sentence)]
+def run_gate(evaluation: Evaluation, checks: Sequence[Check] | None = None) -> list[Finding]:
+    """A finding per check and slice, and one of the calibration. By default the checks are the config's."""
+    checks = evaluation.config.checks if checks is None else checks
+    findings = [finding for check in checks for finding in _check_findings(evaluation, check)]
+    return findings + _calibration(evaluation)
 
 
 def verdict_of(findings: list[Finding]) -> Outcome:
@@ -44,7 +39,24 @@ def exit_code(findings: list[Finding]) -> int:
     return {"fails": FAILS, "cannot tell": CANNOT_TELL}.get(verdict_of(findings), 0)
 
 
-def check_findings(evaluation: Evaluation, check: Check) -> list[Finding]:
+def _calibration(evaluation: Evaluation) -> list[Finding]:
+    """On the day of a sale every model is off. So beside a baseline, it fails only where that is clearly nearer."""
+    label = evaluation.config.labels[-1]
+    key = (label, "calibration", "all")
+    value, low, high = interval(evaluation.model[key])
+    if value is None or low is None or high is None or evaluation.positives[label, "all"] < FEWEST_POSITIVES:
+        return []
+    fails = high < _CALIBRATED[0] or low > _CALIBRATED[1]
+    sentence = f"calibration of {label}: {value:.2f} (95%: {low:.2f} to {high:.2f}), where 1 is right."
+    if evaluation.baseline and key in evaluation.baseline:
+        of_baseline = evaluation.baseline[key][0]
+        fails &= bool(abs(np.log(value)) > abs(np.log(of_baseline)) + np.log(_CALIBRATED[1]) / 2)
+        sentence += f" The baseline's is {of_baseline:.2f}."
+    return [Finding("fails" if fails else "passes", sentence)]
+
+
+def _check_findings(evaluation: Evaluation, check: Check) -> list[Finding]:
+    """Each must rule out a loss beyond its tolerance."""
     title = f"{check.metric} of {check.label}"
     if check.metric == LIFT and evaluation.examination is None:
         remedy = "Too few of these rows are shuffled." if evaluation.config.columns.shuffled else LIFT_REMEDY

@@ -73,6 +73,5 @@ def _shuffled(inputs: Inputs, layout: Layout, group: str) -> Inputs:
 
 def _bins(probabilities: np.ndarray, positives: np.ndarray, weights: np.ndarray) -> np.ndarray:
     bins = [rows for rows in np.array_split(np.argsort(probabilities), _BINS) if weights[rows].sum() > 0]
-    return np.array(
-        [[np.average(values[rows], weights=weights[rows]) for values in (probabilities, positives)] for rows in bins]
-    )
+    predicted_and_observed = np.column_stack([probabilities, positives])
+    return np.array([np.average(predicted_and_observed[rows], axis=0, weights=weights[rows]) for rows in bins])

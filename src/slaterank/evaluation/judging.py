@@ -62,18 +62,18 @@ class _Judge:
         self._ranker = ranker
         self._pages = pages
         self._job = job
-        offers = FilePages(ranker, pages)
-        self._offers = offers.offers
-        self._encoded = offers.encoded
-        self._candidates = offers.candidates()
+        file_pages = FilePages(ranker, pages)
+        valued = file_pages.valued
+        self._encoded = file_pages.encoded
+        self._candidates = file_pages.candidates()
         self._by_id = order_by_id(pages, item_column(ranker.config).key)
         self._logits, self._pointwise = ranker.scorer.shown_and_pointwise_logits(self._encoded.inputs, pages.lengths)
         self._labels = [label for label in ranker.config.labels if label in job.config.labels]
 
         # For each measure, the weights that turn the targets' probabilities into its expected gain.
         targets = ranker.encoder.layout.targets
-        self._measures = {label: self._offers.weights(targets, {label: 1}) for label in self._labels}
-        self.money = self._offers.money if money is None else money
+        self._measures = {label: valued.weights(targets, {label: 1}) for label in self._labels}
+        self.money = valued.money if money is None else money
         for name, amounts in self.money.items():
             self._measures[name] = amounts[:, None] * (np.arange(len(targets)) == targets.last)
 

@@ -1,11 +1,11 @@
 """One self-contained HTML page. Users' names go through the template's escaping."""
 
 from collections.abc import Sequence
-from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
 
+from slaterank import clock
 from slaterank.evaluation import charts, verdicts
 from slaterank.evaluation.comparison import verdict
 from slaterank.evaluation.gate import Finding
@@ -48,6 +48,8 @@ def write_report(
     charge_effects = []
     if (competition := evaluation.competition.get(last)) and competition.is_measured and config.columns.price:
         charge_effects = rebuilt.charge_effects(competition.estimate[0], "gmv")
+    sliced = [row for row in rows if row["slice"] != "all" and row["label"] == last]
+    has_slots = config.columns.position or evaluation.examination
     html = template("evaluation/report.html").render(
         gate=gate,
         name=name,
@@ -60,11 +62,7 @@ def write_report(
         lift_notes=verdicts.lift_notes(evaluation),
         lifts=[row for row in rows if row["metric"] == LIFT],
         whole=[row for row in rows if row["slice"] == "all" and row["metric"] != LIFT],
-        slices=[
-            r
-            for r in rows
-            if r["slice"] != "all" and r["label"] == last and r["metric"] in ("auc", "calibration", NDCG)
-        ],
+        slices=[row for row in sliced if row["metric"] in ("auc", "calibration", NDCG)],
         ladders=ladders if ablation else {},
         first=config.labels[0],
         last=last,
@@ -75,9 +73,7 @@ def write_report(
         charge_chart=charts.charge_effects(charge_effects) if charge_effects else None,
         tradeoffs=tradeoffs,
         tradeoff_chart=charts.tradeoffs(tradeoffs) if tradeoffs else None,
-        position_chart=charts.position_bias(evaluation.examination, _model_curves(ranker))
-        if config.columns.position or evaluation.examination
-        else None,
+        position_chart=charts.position_bias(evaluation.examination, _model_curves(ranker)) if has_slots else None,
         curves=charts.learning_curves(ranker.record),
         calibration={label: charts.calibration(bins) for label, bins in insight.calibration.items()},
     )
@@ -100,9 +96,7 @@ def _dates(times: tuple[float, float]) -> str:
     if not np.isfinite(times[0]):
         return ""
     days = dict.fromkeys(int(np.floor(time)) for time in times)
-    return " to ".join(
-        str(date(1970, 1, 1) + timedelta(day)) if day > _FIRST_DATED_DAY else f"day {day}" for day in days
-    )
+    return " to ".join(clock.day_name(day) if day > _FIRST_DATED_DAY else f"day {day}" for day in days)
 
 
 def _ablation_verdicts(rows: Rows) -> list[verdicts.Verdict]:

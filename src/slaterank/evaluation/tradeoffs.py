@@ -50,28 +50,27 @@ class Rebuilder:
     def __init__(self, ranker: Ranker, sample: Pages) -> None:
         pages = _by_id(next(sample.chunks(_REBUILT_ROWS)), ranker.config)
         self._ranker = ranker
-        self._offers = FilePages(ranker, pages)
+        self._pages = FilePages(ranker, pages)
         self._page = page_of_rows(pages.lengths)
         self._page_count = len(pages)
 
     def rule_costs(self) -> list[RuleCost]:
         """Each rule that applies to some page, against the same pages without it."""
-        rules = dict.fromkeys(rule for terms in self._offers.terms for rule in terms.rules)
+        rules = dict.fromkeys(rule for terms in self._pages.terms for rule in terms.rules)
         if not rules:
             return []
-        candidates = self._offers.candidates()
+        candidates = self._pages.candidates()
         with_all = self._build(candidates)
         costs = []
         for rule in rules:
-            others = self._offers.candidates(without=rule)
+            others = self._pages.candidates(without=rule)
             without = with_all if _are_alike(candidates, others) else self._build(others)
             differs = self._slots(with_all) != self._slots(without)
             gave_way = with_all.row[with_all.breaks_rule & (with_all.rule == rule.rule.name)]
             binds = len(np.unique(self._page[differs])) / self._page_count
             gives_way = len(np.unique(self._page[gave_way])) / self._page_count
-            kept, free = (
-                self._earned(ranked, others.value_weights) for ranked in (with_all, without)
-            )  # a boost earns nothing
+            kept = self._earned(with_all, others.value_weights)  # a boost earns nothing
+            free = self._earned(without, others.value_weights)
             costs.append(RuleCost(rule.rule.name, binds, gives_way, 1 - kept / free if free else 0.0))
         return costs
 
@@ -87,16 +86,15 @@ class Rebuilder:
         self, measured: float, money: str, settings: Sequence[float] = _COMPETITIONS
     ) -> list[ChargeEffect]:
         """What each setting trades, if the last label's competition is as `measured`."""
-        offers = self._offers.offers
-        served_rule = offers.charge_rule
+        valued = self._pages.valued
+        served_rule = valued.charge_rule
         totals = {}
         for setting in dict.fromkeys((0, *settings)):
-            offers.charge_rule = ChargeRule(setting)
-            placed = self._build(self._offers.candidates())
-            totals[setting] = np.array(
-                [self._measure(placed, name) for name in (self._ranker.config.labels[-1], money)]
-            )
-        offers.charge_rule = served_rule
+            valued.charge_rule = ChargeRule(setting)
+            placed = self._build(self._pages.candidates())
+            orders = self._measure(placed, self._ranker.config.labels[-1])
+            totals[setting] = np.array([orders, self._measure(placed, money)])
+        valued.charge_rule = served_rule
 
         effects = []
         for setting in settings:
@@ -106,11 +104,11 @@ class Rebuilder:
         return effects
 
     def _earnings(self, value: dict[str, float]) -> Tradeoff:
-        placed = self._build(self._offers.candidates(value=value))
+        placed = self._build(self._pages.candidates(value=value))
         return Tradeoff(value, self._measure(placed, self._ranker.config.labels[0]), self._measure(placed, "gmv"))
 
     def _measure(self, placed: Placed, name: str) -> float:
-        return self._earned(placed, self._offers.offers.weights(self._ranker.encoder.layout.targets, {name: 1}))
+        return self._earned(placed, self._pages.valued.weights(self._ranker.encoder.layout.targets, {name: 1}))
 
     def _earned(self, placed: Placed, weights: np.ndarray) -> float:
         return float((placed.probabilities * weights[placed.row]).sum() / self._page_count)

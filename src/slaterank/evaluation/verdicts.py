@@ -43,13 +43,8 @@ def page_verdict(evaluation: Evaluation) -> Verdict:
     by_lift = has_lift(evaluation)
     key = (goal, LIFT if by_lift else NDCG, "all")
     other = evaluation.reference if evaluation.baseline is None else evaluation.baseline
-    rival = (
-        "the baseline"
-        if evaluation.baseline is not None
-        else "the live order"
-        if by_lift
-        else f"the log's {order_name(evaluation)}"
-    )
+    logged_order = "the live order" if by_lift else f"the log's {order_name(evaluation)}"
+    rival = logged_order if evaluation.baseline is None else "the baseline"
     gain, low, high = interval(evaluation.model[key] - other.get(key, float("nan")))
     if gain is None or low is None or high is None:
         return Verdict("", f"This log is too small to judge the model's pages by {goal}.")
@@ -65,11 +60,8 @@ def page_verdict(evaluation: Evaluation) -> Verdict:
         is_flat = evaluation.examination is not None and evaluation.examination.is_flat
         return Verdict(word, f"{sentence} {_FLAT_CAVEAT}" if is_flat else sentence)
     figures = f"{100 * gain:+.2f} points (95%: {100 * low:+.2f} to {100 * high:+.2f})"
-    return Verdict(
-        word,
-        f"What the model's pages would earn cannot be estimated from this log. By {NDCG} of {goal},"
-        f" they are {figures} against {rival}.",
-    )
+    caution = "What the model's pages would earn cannot be estimated from this log."
+    return Verdict(word, f"{caution} By {NDCG} of {goal}, they are {figures} against {rival}.")
 
 
 def notes(evaluation: Evaluation) -> list[str]:
@@ -101,9 +93,8 @@ def lift_notes(evaluation: Evaluation) -> list[str]:
             "The lift cannot be estimated: without clicks on shuffled rows,"
             f" position bias cannot be told from relevance. {LIFT_REMEDY}"
         ]
-    source = (
-        "model.position_bias" if examination.clicks is None else f"{examination.clicks:,.0f} clicks on shuffled rows"
-    )
+    clicks = examination.clicks
+    source = "model.position_bias" if clicks is None else f"{clicks:,.0f} clicks on shuffled rows"
     found = [
         f"The lift is measured on {counts['lift_rows']:,} rows, with position bias from {source}."
         " The live order is the logged one, whichever ranker or arm made it."

@@ -71,9 +71,8 @@ class Catalogue:
     def coded(self, view: View) -> np.ndarray:
         if view.name not in self._arrays:
             column = self._read(view.parser.column.key)
-            self._arrays[view.name] = view.code(
-                view.parser.from_array(pa.concat_arrays([column, pa.nulls(1, column.type)]))
-            )
+            with_missing_row = pa.concat_arrays([column, pa.nulls(1, column.type)])
+            self._arrays[view.name] = view.code(view.parser.from_array(with_missing_row))
         return self._arrays[view.name]
 
     def column(self, key: str) -> pa.Array:

@@ -216,10 +216,8 @@ def _large_numbers_as_days(numbers: pl.Series) -> pl.Series:
     is_compact = digits.str.contains(_COMPACT_DATE) & compact.is_not_null()
     reads_two_ways = digits.str.contains(_SHORT_YEAR_DATE) & ~is_compact
     if reads_two_ways.drop_nulls().all():  # as Unix time these would all lie in 1970 and 1971
-        refuse(
-            reads_two_ways,
-            'is ambiguous: it may have a year of two digits. Set data.csv.date_format, such as "%y%m%d%H"',
-        )
+        remedy = 'Set data.csv.date_format, such as "%y%m%d%H"'
+        refuse(reads_two_ways, f"is ambiguous: it may have a year of two digits. {remedy}")
     size = pl.lit(numbers)
     days: Any = pl.when(is_compact).then(compact)
     for floor, per_second in _UNIX_UNITS:

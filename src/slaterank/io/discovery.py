@@ -58,16 +58,13 @@ def find_files(source: str | Place, any_text: bool = False) -> list[LiveFile]:
 
 def names_within(files: Sequence[LiveFile]) -> list[str]:
     """A name of its own for each: with its partitions and, only where those do not suffice, its path in the source."""
-    short = [
-        "/".join([*(f"{name}={value}" for name, value in file.partitions.items()), file.place.name]) for file in files
-    ]
+    partitions = [[f"{name}={value}" for name, value in file.partitions.items()] for file in files]
+    short = ["/".join([*of_file, file.place.name]) for of_file, file in zip(partitions, files, strict=True)]
     uses = Counter(short)
     folders = zip(*(file.place.absolute().parts[:-1] for file in files), strict=False)
     shared_parts = sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, folders))
-    return [
-        name if uses[name] == 1 else "/".join(file.place.absolute().parts[shared_parts:])
-        for name, file in zip(short, files, strict=True)
-    ]
+    paths = ["/".join(file.place.absolute().parts[shared_parts:]) for file in files]
+    return [name if uses[name] == 1 else path for name, path in zip(short, paths, strict=True)]
 
 
 def format_of(file: Place) -> Format | None:

@@ -14,26 +14,8 @@ from slaterank.clock import DAY_SECONDS
 from slaterank.errors import BadValue
 
 _LARGEST = sys.float_info.max
-MISSING_WORDS = frozenset(
-    [
-        "",
-        "na",
-        "n/a",
-        "#n/a",
-        "nan",
-        "null",
-        "none",
-        "nat",
-        "<na>",
-        "\\n",
-        "-",
-        "(not set)",
-        "(none)",
-        "(null)",
-        "nil",
-        "undefined",
-    ]
-)
+_MISSING_SYMBOLS = frozenset(["", "-", "\\n", "<na>", "#n/a", "n/a", "(not set)", "(none)", "(null)"])
+MISSING_WORDS = _MISSING_SYMBOLS | {"na", "nan", "null", "none", "nat", "nil", "undefined"}
 _LONGEST_NUMBER = 400
 _CURRENCIES = "$€£¥₹₫฿₱₩ \u00a0"
 _CODES = (

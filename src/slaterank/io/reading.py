@@ -146,7 +146,6 @@ def _read_file(split: Split, wanted: Wanted, is_header: IsHeader) -> Iterator[Ra
             return read_json_lines(split.source, wanted)
     raise DataError(
         f"{split.source}: unknown format. Use Parquet, or text whose name ends in .csv, .tsv or .jsonl, and perhaps"
-        " in .gz after that. Rename the file if it is such text. Its header needs plain names: item_id,"
-        " and not item_id:token."
-        " `slaterank convert` reads other layouts."
+        " in .gz after that. Rename the file if it is such text. Its header needs plain names: item_id, and not"
+        " item_id:token. `slaterank convert` reads other layouts."
     )

@@ -28,11 +28,10 @@ def rewrite(file: Place, frames: Iterator[pl.DataFrame]) -> None:
         separator = _separator_of(file, compression)
         with pa.output_stream(partial, compression=compression) as sink:
             for at, frame in enumerate(frames):
-                text = (
-                    frame.write_ndjson()
-                    if kind == "json"
-                    else frame.write_csv(include_header=not at, separator=separator)
-                )
+                if kind == "json":
+                    text = frame.write_ndjson()
+                else:
+                    text = frame.write_csv(include_header=not at, separator=separator)
                 sink.write(text.encode())
 
 

@@ -50,11 +50,8 @@ def delta_files(table: Place) -> list[LiveFile]:
     if renamed or ("deletionVectors" in (delta.protocol().reader_features or []) and _has_deleted_rows(delta)):
         raise DataError(f"{table} uses Delta's deletion vectors or column mapping. Export it to plain Parquet.")
 
-    columns = {
-        name.removeprefix(_PARTITION): actions[name].cast(pa.string()).to_pylist()
-        for name in actions.column_names
-        if name.startswith(_PARTITION)
-    }
+    partitions = [name for name in actions.column_names if name.startswith(_PARTITION)]
+    columns = {name.removeprefix(_PARTITION): actions[name].cast(pa.string()).to_pylist() for name in partitions}
     files = []
     for at, path in enumerate(map(unquote, actions["path"].to_pylist())):
         place = locate(path) if URL.match(path) else table / path
@@ -75,11 +72,8 @@ def streamed_names(log: Place) -> set[str]:
 def uncommitted_names(folder: Place) -> set[str]:
     """Databricks writes `_started_ID` before a job's files, and `_committed_ID` after them, with what they replace."""
     entries = {entry.name: entry for entry in folder.iterdir()}
-    commits = {
-        name.removeprefix("_committed_"): _parse(entry.read_bytes(), entry)
-        for name, entry in entries.items()
-        if name.startswith("_committed_")
-    }
+    markers = [entry for name, entry in entries.items() if name.startswith("_committed_")]
+    commits = {marker.name.removeprefix("_committed_"): _parse(marker.read_bytes(), marker) for marker in markers}
     left_out = {name for commit in commits.values() for name in commit.get("removed", ())}
     added = {name for commit in commits.values() for name in commit.get("added", ())}
     for name in entries.keys() - added:

@@ -40,9 +40,8 @@ class TypedReader:
         check_source(describe(self.source), self.columns, list(self.names))
 
     def read(self, split: Split) -> Iterator[pl.DataFrame]:
-        notation = Notation(
-            self._csv.decimal, self._csv.date_format, partial(self._evidence_for, split), self._currencies
-        )
+        evidence = partial(self._evidence_for, split)
+        notation = Notation(self._csv.decimal, self._csv.date_format, evidence, self._currencies)
         self._shows_a_point = False
         for batch in self._raw(split):
             self._shows_a_point = self._shows_a_point or any(map(_has_plain_decimal, self._numeric(batch)))

@@ -54,9 +54,8 @@ class Audit:
         expected = counts["no position"] * shown_rate
         if expected >= _FEWEST_PAGES and found < expected / 10:
             raise DataError(
-                f"{origin}: {counts['no position']:,} rows lack a position in '{self.config.columns.position}',"
-                " and only"
-                f" {found:,} of them have a {label}. So they seem to have been retrieved and not shown. Set"
+                f"{origin}: {counts['no position']:,} rows lack a position in '{self.config.columns.position}', and"
+                f" only {found:,} of them have a {label}. So they seem to have been retrieved and not shown. Set"
                 " data.skip_unshown: true, or give them their positions."
             )
 
@@ -128,9 +127,8 @@ class Audit:
         _, is_later, is_clear = page_start_positions(pages, self.config)
         self.counts["repeated positions"] += int(np.logical_or.reduceat(repeats, pages.starts).sum())
         self.counts["no position"] += int(np.isnan(positions).sum())
-        self.counts["positive without a position"] += int(
-            Targets(self.config).positives(pages)[np.isnan(positions), 0].sum()
-        )
+        is_positive = Targets(self.config).positives(pages)[:, 0]
+        self.counts["positive without a position"] += int(is_positive[np.isnan(positions)].sum())
         self.counts["later pages"] += int(is_later.sum())
         self.counts["unclear later pages"] += int((is_later & ~is_clear).sum())
 

@@ -21,9 +21,8 @@ def read_catalogue(source: Source, config: Config, columns: Sequence[Column]) ->
         raise DataError(f"{describe(source)} has no rows. Give a table with a header and at least one row.")
     frame = pl.concat(FieldReader(table, columns), how="vertical_relaxed")
     frame = frame.rename({frame.columns[0]: item_column(config).key})
-    return pl.DataFrame(
-        [column for column in frame if not column.name.startswith("raw:") or _is_comparable(column.dtype)]
-    )
+    kept = [column for column in frame if not column.name.startswith("raw:") or _is_comparable(column.dtype)]
+    return pl.DataFrame(kept)
 
 
 def _is_comparable(dtype: pl.DataType) -> bool:

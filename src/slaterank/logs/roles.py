@@ -69,9 +69,8 @@ def time_columns(config: Config) -> list[Column]:
 def outcome_columns(config: Config) -> list[Column]:
     """What training and evaluation read besides the features. Earlier days may lack all but the labels."""
     roles = config.columns
-    columns = [
-        label_column(name, min(config.gains.get(name, [0])) > 0) for name in (*config.labels, roles.weight) if name
-    ]
+    outcomes = filter(None, (*config.labels, roles.weight))
+    columns = [label_column(name, is_graded=min(config.gains.get(name, [0])) > 0) for name in outcomes]
     ids = [roles.user, roles.visitor]
     numbers = [roles.shuffled, roles.upstream_rank, roles.revenue]
     if roles.shuffled:

@@ -70,8 +70,8 @@ class PageRequest:
         ranker = self._ranker
         if not self._listed.ids:
             return Answer(ignored=self._plan.ignored(self._request, self._book, set()))
-        offers = ranker.offers(self._block())
-        candidates = self._candidates(offers, self._terms)
+        valued = ranker.valued_pages(self._block())
+        candidates = self._candidates(valued, self._terms)
         placed = build_pages(ranker.scorer, candidates, ranker.search(self._last_slot, beam, shortlist))
         placed, shuffled = self._explored(candidates, placed, exploration)
         if shuffled.any():
@@ -79,7 +79,7 @@ class PageRequest:
 
         placed = placed.take(np.s_[self._earlier :])
         scores = {"value": placed.value, **ranker.label_columns(placed.probabilities)}
-        answer = self._answer(offers, self._terms, placed, scores, shuffled[self._earlier :])
+        answer = self._answer(valued, self._terms, placed, scores, shuffled[self._earlier :])
         if self._request.explain:
             parts = explain(ranker, candidates, placed)
             for at, entry in enumerate(answer.items):
@@ -94,26 +94,25 @@ class PageRequest:
         ranker = self._ranker
         if not self._listed.ids:
             return Answer(ignored=self._plan.ignored(self._request, self._book, set()))
-        offers = ranker.unscored_offers(self._block())
+        valued = ranker.unscored_pages(self._block())
         of_policy = set(ranker.rule_book.policy_rules)
         terms = self._terms._replace(rules=[rule for rule in self._terms.rules if rule in of_policy])
-        candidates = self._candidates(offers, terms)
+        candidates = self._candidates(valued, terms)
         placed = build_in_order(ranker.encoder.layout, candidates, self._listed.places, self._last_slot)
-        under_all_rules = self._candidates(offers, self._terms) if exploration else candidates
+        under_all_rules = self._candidates(valued, self._terms) if exploration else candidates
         placed, shuffled = self._explored(under_all_rules, placed, exploration)
 
         placed = placed.take(np.s_[self._earlier :])
-        scores = dict.fromkeys(
-            ("value", *(f"p_{label}" for label in ranker.config.labels)), np.full(len(placed.row), None)
-        )
-        return self._answer(offers, terms, placed, scores, shuffled[self._earlier :])
+        score_names = ("value", *(f"p_{label}" for label in ranker.config.labels))
+        scores = dict.fromkeys(score_names, np.full(len(placed.row), None))
+        return self._answer(valued, terms, placed, scores, shuffled[self._earlier :])
 
     def _block(self) -> Block:
         context = self._request.context or {}
         return self._plan.block(context, self._listed, self._book, self._terms.rules, self._past_items or {})
 
-    def _candidates(self, offers: ValuedPages, terms: Terms) -> Candidates:
-        candidates = offers.candidates(self._ranker.encoder.layout.targets, [terms])
+    def _candidates(self, valued: ValuedPages, terms: Terms) -> Candidates:
+        candidates = valued.candidates(self._ranker.encoder.layout.targets, [terms])
         constraints = candidates.constraints
         constraints.earlier_slots = self._earlier
         for row, slot in self._pinned_slots.items():
@@ -130,7 +129,7 @@ class PageRequest:
         return placed.take(order)._replace(slot=placed.slot), shuffled
 
     def _answer(
-        self, offers: ValuedPages, terms: Terms, placed: Placed, scores: dict[str, np.ndarray], shuffled: np.ndarray
+        self, valued: ValuedPages, terms: Terms, placed: Placed, scores: dict[str, np.ndarray], shuffled: np.ndarray
     ) -> Answer:
         config = self._ranker.config
         columns = {"rank": placed.slot + 1, **scores, "shuffled": shuffled}
@@ -142,7 +141,7 @@ class PageRequest:
         ids = (item[config.columns.item] for item in sources)
         entries = zip(ids, *(values.tolist() for values in columns.values()), strict=True)
 
-        encoded = offers.encoded
+        encoded = valued.encoded
         encoder = self._ranker.encoder
         names = (config.columns.item, *columns)
         return Answer(
@@ -150,22 +149,12 @@ class PageRequest:
             sources=sources,
             places=self._listed.places[placed.row].tolist(),
             money={config.money[name]: amounts[placed.row].tolist() for name, amounts in encoded.money.items()},
-            ignored=self._plan.ignored(self._request, self._book, offers.block.fields),
-            missing_rule_columns=list(dict.fromkeys(offers.empty_columns(terms.rules) + self._absent_from_context)),
+            ignored=self._plan.ignored(self._request, self._book, valued.block.fields),
+            missing_rule_columns=list(dict.fromkeys(valued.empty_columns(terms.rules) + self._absent_from_context)),
             candidate_count=len(candidates),
             unpriced=encoded.money_issues["unpriced", config.columns.price or ""],
             count_issues=lambda: encoded.issues + encoder.count_outliers(encoded),
         )
-
-
-def answer_request(
-    ranker: Ranker,
-    request: RankRequest,
-    beam: int = 1,
-    shortlist: int = 0,
-    exploration: Exploration | None = None,
-) -> Answer:
-    return PageRequest(ranker, request).answer(beam, shortlist, exploration)
 
 
 def _scored_again(ranker: Ranker, candidates: Candidates, placed: Placed) -> Placed:

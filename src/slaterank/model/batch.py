@@ -93,31 +93,27 @@ class FilePages:
         book = ranker.rule_book
         when_parsers = [book.column(name) for name in book.when_columns]
         parsers = [*ranker.encoder.parsers, *book.columns_of(book.rules), *when_parsers]
-        self.offers = ranker.offers(block_of_frame(pages.frame, pages.lengths, parsers))
-        self.encoded = self.offers.encoded
+        self.valued = ranker.valued_pages(block_of_frame(pages.frame, pages.lengths, parsers))
+        self.encoded = self.valued.encoded
         self._targets = ranker.encoder.layout.targets
         self._all_rules = book.rules
 
         first_rows = np.lexsort((pages.frame[ROW].to_numpy(), page_of_rows(pages.lengths)))[pages.starts].tolist()
-        columns = [parser.cells(self.offers.block, None, self.encoded.catalogue_rows) for parser in when_parsers]
+        columns = [parser.cells(self.valued.block, None, self.encoded.catalogue_rows) for parser in when_parsers]
         contexts = [tuple(tuple(cells[row] or ()) for cells in columns) for row in first_rows]
         numbers = {context: at for at, context in enumerate(dict.fromkeys(contexts))}
-        self.terms = [
-            book.terms(dict(zip(book.when_columns, map(list, when_values), strict=True))) for when_values in numbers
-        ]
+        self.terms = [book.terms(dict(zip(book.when_columns, map(list, context), strict=True))) for context in numbers]
         self._terms_of_row = pages.spread(np.array([numbers[context] for context in contexts]))
         self._count_idle_rules(ranker, columns)
 
     def candidates(self, without: BoundRule | None = None, value: dict[str, float] | None = None) -> Candidates:
-        terms = [
-            Terms([rule for rule in terms.rules if rule is not without], value or terms.value) for terms in self.terms
-        ]
-        return self.offers.candidates(self._targets, terms, self._terms_of_row, self._all_rules)
+        terms = [Terms([rule for rule in of.rules if rule is not without], value or of.value) for of in self.terms]
+        return self.valued.candidates(self._targets, terms, self._terms_of_row, self._all_rules)
 
     def _count_idle_rules(self, ranker: Ranker, when_cells: list[list[Cell]]) -> None:
         book = ranker.rule_book
-        rows = self.offers.block.rows
-        empty = self.offers.empty_columns(book.rules)
+        rows = self.valued.block.rows
+        empty = self.valued.empty_columns(book.rules)
         empty += [name for name, cells in zip(book.when_columns, when_cells, strict=True) if not any(cells)]
         self.encoded.issues.update({("no rule values", name): rows for name in empty})
 
@@ -161,8 +157,8 @@ def _rank_pages(job: _RankJob, pages: Pages) -> Result:
     item_key = item_column(job.model.ranker.config).key
     frame = pages.frame[order_by_id(pages, item_key)].with_columns(pages.frame[FIRST])
     distinct = Pages(frame.filter(frame[FIRST] | frame[item_key].ne_missing(frame[item_key].shift(1))))
-    offers = FilePages(ranker, distinct)
-    candidates = offers.candidates()
+    file_pages = FilePages(ranker, distinct)
+    candidates = file_pages.candidates()
     placed = build_pages(ranker.scorer, candidates, job.search)
 
     columns: dict[str, Any] = {"rank": placed.slot + 1, "value": placed.value}
@@ -178,7 +174,7 @@ def _rank_pages(job: _RankJob, pages: Pages) -> Result:
         "gave up": (placed.breaks_rule & placed.gave_up).sum(),
         "excluded": candidates.constraints.excluded.sum(),
     }
-    issues = offers.encoded.issues
+    issues = file_pages.encoded.issues
     issues.update({(what, ""): int(count) for what, count in counts.items()})
     page_order = distinct.spread(pages.per_page(ROW))[placed.row]
     return _result(ranker, distinct.frame[placed.row], page_order, columns), issues

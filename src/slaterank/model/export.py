@@ -46,10 +46,8 @@ def export(ranker: Ranker, int8: bool = False, templates: Place | None = None) -
         check_quantisable(exported.export)
         log.info("Quantising to int8.")
         with quiet_libraries():
-            graphs = {
-                name: graph if name == _KEPT_FLOAT else _quantise(graph)
-                for name, graph in exported.export.graphs.items()
-            }
+            floats = exported.export.graphs
+            graphs = {name: graph if name == _KEPT_FLOAT else _quantise(graph) for name, graph in floats.items()}
         record = ranker.record.model_copy(update={"int8": True})
         exported = replace(exported, export=replace(exported.export, graphs=graphs), record=record)
         check_export(ranker, exported)
@@ -76,11 +74,8 @@ def _quantise(graph: Buffer) -> bytes:
     from onnxruntime.quantization import QuantType, quantize_dynamic  # after `onnx_backend` has turned telemetry off
 
     proto = onnx.load_from_string(bytes(graph))
-    large = {
-        tensor.name
-        for tensor in proto.graph.initializer
-        if len(tensor.dims) == 2 and np.prod(tensor.dims) >= SMALLEST_INT8
-    }
+    matrices = [tensor for tensor in proto.graph.initializer if len(tensor.dims) == 2]
+    large = {matrix.name for matrix in matrices if np.prod(matrix.dims) >= SMALLEST_INT8}
     products = [node for node in proto.graph.node if node.op_type in ("MatMul", "Gemm")]
     spared = [node.name for node in products if node.input[1] not in large]
     del proto.graph.value_info[:]  # the quantiser transposes weights, and would trip over their recorded shapes

@@ -32,15 +32,12 @@ def check_export(original: Ranker, exported: Ranker) -> None:
     for name, scorer in scorers.items():
         errors, kept = _compare(original.scorer, scorer, candidates)
         is_int8 = exported.record.int8
-        if (
-            not (errors.mean() <= _MEAN_INT8_ERROR if is_int8 else errors.max() <= _FLOAT_ERROR)
-            or not kept >= _KEPT_VALUE
-        ):
+        is_close = errors.mean() <= _MEAN_INT8_ERROR if is_int8 else errors.max() <= _FLOAT_ERROR
+        if not (is_close and kept >= _KEPT_VALUE):
             fix = "Export without --int8." if is_int8 else "Check the library versions against constraints.txt."
             raise ModelError(
                 f"The export's logits differ from PyTorch's by {errors.mean():.2g} on average and up to"
-                f" {errors.max():.2g},"
-                f" and its pages keep {kept:.1%} of the value. {fix}"
+                f" {errors.max():.2g}, and its pages keep {kept:.1%} of the value. {fix}"
             )
         log.info(
             f"{name}: logits within {errors.mean():.1g} of the model's on average; pages keep {kept:.2%} of the value."
@@ -66,9 +63,7 @@ def _compare(reference: Scorer, scorer: Scorer, candidates: Candidates, shortlis
     best = build_pages(reference, candidates, Search(_PAGE_SIZE))
     placed = build_pages(scorer, candidates, Search(_PAGE_SIZE, shortlist=shortlist))
     true_logits = reference.shown_logits(inputs.take(placed.row), sizes)
-    errors = [
-        placed.logits - true_logits,
-        scorer.shown_logits(inputs, _LENGTHS) - reference.shown_logits(inputs, _LENGTHS),
-    ]
+    shown_errors = scorer.shown_logits(inputs, _LENGTHS) - reference.shown_logits(inputs, _LENGTHS)
+    errors = [placed.logits - true_logits, shown_errors]
     value = (reference.probabilities(true_logits, placed.slot) * candidates.value_weights[placed.row]).sum()
     return np.abs(np.concatenate(errors)), float(value / best.value.sum())

@@ -37,9 +37,7 @@ ReadFile = Callable[[Place, str], Buffer]  # from the file and its expected chec
 class Manifest(BaseModel):
     format: int
     files: dict[str, str] = {}  # name: SHA-256. The config has none, since its `rank` section may be edited
-    rank: dict[str, Any] | None = (
-        None  # that section's keys and `gate` as training gave them, so that edits can be told
-    )
+    rank: dict[str, Any] | None = None  # its keys and `gate` as training gave them, so that edits can be told
     prefix: str | None = None  # in object storage, where the files are
     earlier_prefix: str | None = None  # kept until the next write, for readers that are half way
 

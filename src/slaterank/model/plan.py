@@ -25,12 +25,8 @@ class RequestPlan:
 
         self._known_names = {parser.column.name for parser in encoder.parsers}
         self._known_names |= {*book.when_columns, *(bound.rule.column for bound in book.rules)}
-        self._known_names |= {
-            roles.upstream_rank or roles.item,
-            roles.user or "user_id",
-            roles.page,
-            roles.time or "time",
-        }
+        self._known_names |= {roles.page, roles.user or "user_id", roles.time or "time"}
+        self._known_names.add(roles.upstream_rank or roles.item)
         rank = encoder.features.declared.get(roles.upstream_rank or "")
         self._first_rank = 0 if isinstance(rank, Number) and len(rank.knots) > 0 and rank.knots[0] == 0 else 1
 
@@ -54,9 +50,8 @@ class RequestPlan:
             names = list(past)
             rows = [fields | {self._roles.item: name} for name, fields in past.items()]
             padding: Fields = {}
-            block.past_items = self._past_items_reader.block(
-                {}, [*rows, padding], lambda row: f"the stored item {names[row]}"
-            )
+            padded = [*rows, padding]
+            block.past_items = self._past_items_reader.block({}, padded, lambda row: f"the stored item {names[row]}")
         return block
 
     def ignored(self, request: RankRequest, book: RuleBook, item_fields: set[str]) -> list[str]:

@@ -93,15 +93,14 @@ class Ranker:
         watch.see_model(self.encoder)
         return watch
 
-    def offers(self, block: Block) -> ValuedPages:
+    def valued_pages(self, block: Block) -> ValuedPages:
         encoded = self.encoder.encode(block)
         valuation = self.corrections.valuation(encoded, self.encoder.layout)
         factors = RowFactors(self.encoder.layout.surfaces(encoded.inputs), valuation.demand)
-        return ValuedPages(
-            self.rule_book, block, encoded, self.encoder.catalogue, valuation.money, factors, self.charge_rule
-        )
+        catalogue = self.encoder.catalogue
+        return ValuedPages(self.rule_book, block, encoded, catalogue, valuation.money, factors, self.charge_rule)
 
-    def unscored_offers(self, block: Block) -> ValuedPages:
+    def unscored_pages(self, block: Block) -> ValuedPages:
         """For pages in another ranker's order, which need the rules' columns and the prices, and no inputs."""
         encoded = self.encoder.encode_money(block)
         return ValuedPages(self.rule_book, block, encoded, self.encoder.catalogue, {}, RowFactors(), ChargeRule())

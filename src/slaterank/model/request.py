@@ -8,7 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, 
 from pydantic_core import from_json
 
 from slaterank import limits
-from slaterank.config import Config, check_value
+from slaterank.config import Config
+from slaterank.config.checks import check_value
 from slaterank.config.rules import Rule
 from slaterank.config.section import UNION_TAGS
 from slaterank.errors import ConfigError, DataError, shown
@@ -25,6 +26,9 @@ def _whole(value: Any) -> Any:
 
 Slot = Annotated[int, Field(ge=1, le=limits.REQUEST_PAGE_SIZE, strict=True), BeforeValidator(_whole)]
 Weight = Annotated[StrictFloat, Field(ge=-_LARGEST_WEIGHT, le=_LARGEST_WEIGHT)]
+Rules = Annotated[list[Rule], Field(max_length=limits.REQUEST_RULES)]
+Pins = Annotated[dict[str, Slot], Field(max_length=limits.REQUEST_ITEMS)]
+EarlierItems = Annotated[list[Any], Field(max_length=limits.REQUEST_ITEMS)]
 
 
 class RankRequest(BaseModel):
@@ -32,17 +36,17 @@ class RankRequest(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    items: Annotated[list[InstanceOf[dict[str, Any]]], Field(max_length=limits.REQUEST_ITEMS)]
-    context: InstanceOf[dict[str, Any]] | None = None
-    page_size: Slot | None = None
-    page_id: Any = None
-    rules: Annotated[list[Rule], Field(max_length=limits.REQUEST_RULES)] | None = None
-    value: dict[str, Weight] | None = None
-    pins: Annotated[dict[str, Slot], Field(max_length=limits.REQUEST_ITEMS)] | None = None
-    explain: StrictBool | None = None
-    shown: Annotated[list[Any], Field(max_length=limits.REQUEST_ITEMS)] | None = None
-    arm: Any = None  # a caller may use this name for its own ends, so any other value is ignored
-    explore: StrictBool | None = None
+    items: list[InstanceOf[dict[str, Any]]] = Field(max_length=limits.REQUEST_ITEMS, description="The candidates.")
+    context: InstanceOf[dict[str, Any]] | None = Field(default=None, description="Values shared by all items.")
+    page_size: Slot | None = Field(default=None, description="Slots to fill.")
+    page_id: Any = Field(default=None, description="Names this page view in the log. One is made up if it is absent.")
+    rules: Rules | None = Field(default=None, description="Added to the model's.")
+    value: dict[str, Weight] | None = Field(default=None, description="Weights in place of the model's rank.value.")
+    pins: Pins | None = Field(default=None, description="The slot of each pinned id.")
+    explain: StrictBool | None = Field(default=None, description="Adds `why` to each item.")
+    shown: EarlierItems | None = Field(default=None, description="The items of earlier pages, in order.")
+    arm: Any = Field(default=None, description="One of the server's arms, in place of its choice. Others are ignored.")
+    explore: StrictBool | None = Field(default=None, description="With false, this page is never shuffled.")
 
 
 def parse_object(body: bytes, key: str) -> Fields:
@@ -106,9 +110,8 @@ class RequestItems:
         """The slot, from 0, of each candidate that an earlier page or a pin places."""
         earlier = dict.fromkeys(self.shown)
         wanted: list[tuple[str, str | None, int]] = [("shown", text, slot) for slot, text in enumerate(earlier, 1)]
-        wanted += [
-            ("pins", to_id(key), slot) for key, slot in (request.pins or {}).items() if to_id(key) not in earlier
-        ]
+        pins = request.pins or {}
+        wanted += [("pins", to_id(key), slot) for key, slot in pins.items() if to_id(key) not in earlier]
         row_of = {text: row for row, text in enumerate(self.ids)} if wanted else {}
         slots: dict[int, int] = {}
         holders: dict[int, str] = {}

@@ -58,15 +58,13 @@ class RuleWatch:
         texts = set(texts)
         if texts and texts <= _FLAGS:
             texts = set(_FLAGS)
-        if not watched.unmatched.isdisjoint(
-            texts
-        ):  # no set is changed in place, since another thread may be reading it
+        # No set is changed in place, since another thread may be reading it.
+        if not watched.unmatched.isdisjoint(texts):
             watched.unmatched = watched.unmatched - texts
         if len(watched.seen) < _OFFERED_FROM and not texts <= watched.seen:
             if watched.has_range:
-                watched.unreadable = watched.unreadable | {
-                    text for text in texts - watched.seen if as_number(text) is None
-                }
+                unreadable = {text for text in texts - watched.seen if as_number(text) is None}
+                watched.unreadable = watched.unreadable | unreadable
             watched.seen = watched.seen | set(islice(texts, _OFFERED_FROM))
 
     def see_values(self, name: str, values: Iterable[Any]) -> None:

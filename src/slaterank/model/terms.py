@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slaterank.config import Config, check_comparable, check_rules, check_value
+from slaterank.config import Config
+from slaterank.config.checks import check_comparable, check_rules, check_value
 from slaterank.config.policy import Policy
 from slaterank.config.rules import Rule
 from slaterank.corrections.protocol import ChargeRule

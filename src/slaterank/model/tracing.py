@@ -79,9 +79,8 @@ def trace(network: Network, sample: Inputs) -> dict[str, Buffer]:
         step_ports[name] = torch.zeros(_PAGES, _PLACED, width)
     calls["step"] = (_step, step_ports, ["logits", *(f"new_{name}" for name in KVCache._fields)])
 
-    log.info(
-        "Tracing the graphs." + " With so many inputs, that can take a minute." * (len(layout.fields) > _MANY_FIELDS)
-    )
+    is_large = len(layout.fields) > _MANY_FIELDS
+    log.info("Tracing the graphs. With so many inputs, that can take a minute." if is_large else "Tracing the graphs.")
     graphs: dict[str, Buffer] = {}
     for at, (name, (function, ports, outputs)) in enumerate(calls.items(), 1):
         log.debug(f"Tracing graph {at} of {len(calls)}, `{name}`.")

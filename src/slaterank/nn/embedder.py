@@ -190,9 +190,8 @@ class Embedder(nn.Module):
             case "history":
                 item = gathered.embeddings[self.layout.item].flatten(1)
                 real = gathered.inputs.ids[field.name] != MISSING
-                return self.own[self.module_of_field[field.name]](
-                    item, gathered.embeddings[field.name], real, gathered.inputs
-                )
+                attention = self.own[self.module_of_field[field.name]]
+                return attention(item, gathered.embeddings[field.name], real, gathered.inputs)
         raise ValueError(f"The form '{field.form}' has no embedding.")
 
     def _vectors(self, dense: Tensor, columns: slice) -> Tensor:

@@ -39,9 +39,8 @@ def _linear(unshared_tokens: int, inputs: int, outputs: int) -> nn.Module:
 
 
 def _feed_forward(unshared_tokens: int, width: int) -> nn.Module:
-    return nn.Sequential(
-        _linear(unshared_tokens, width, 2 * width), nn.SiLU(), _linear(unshared_tokens, 2 * width, width)
-    )
+    hidden = 2 * width
+    return nn.Sequential(_linear(unshared_tokens, width, hidden), nn.SiLU(), _linear(unshared_tokens, hidden, width))
 
 
 class LinearMixer(nn.Module):

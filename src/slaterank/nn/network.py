@@ -192,9 +192,8 @@ class Network(nn.Module):
         x = states.vector
         width = self.decoder.width
         if self.relations:
-            x = x + self.relations(
-                states.pair_features, cache.pair_features, step_distances(cache.keys.shape[1], x.device)
-            )
+            distances = step_distances(cache.keys.shape[1], x.device)
+            x = x + self.relations(states.pair_features, cache.pair_features, distances)
         keys = cache.keys.split(width, -1)
         values = cache.values.split(width, -1)
         x, projections = self.decoder.decode(x, keys, values, self._first_projections(states))

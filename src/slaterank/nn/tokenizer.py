@@ -26,9 +26,8 @@ class GroupEnergyNorm(nn.Module):
         self.scale = nn.Parameter(torch.ones(len(self.dims)))
         self.register_buffer("rms", torch.zeros(len(self.dims)))  # 0 until the group is seen to be other than zero
         self.register_buffer("widths", torch.tensor(self.dims), persistent=False)
-        self.register_buffer(
-            "group_of_column", torch.arange(len(dims)).repeat_interleave(self.widths), persistent=False
-        )
+        group_of_column = torch.arange(len(dims)).repeat_interleave(self.widths)
+        self.register_buffer("group_of_column", group_of_column, persistent=False)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """[..., sum(dims)] -> the same. `mask` [...] is true for real rows, and false for padding."""

@@ -78,9 +78,8 @@ def refuse_several_currencies(config: Config, source: Source, names: list[str]) 
     price = config.columns.price
     name = currency_column(names)
     if source is not None and price and name and find_name(price, names):
-        currencies, prices = _sample(
-            config, source, [id_column(name, optional=True), number_column(price, optional=True)]
-        )
+        columns = [id_column(name, optional=True), number_column(price, optional=True)]
+        currencies, prices = _sample(config, source, columns)
         if finding := currency_warning(name, currencies, price, prices):
             raise DataError(f"{describe(source)}: {finding} If they are converted already, rename '{name}'.")
 

@@ -68,9 +68,8 @@ class CooccurrenceFit:
     def sources(self) -> Sources:
         periods = np.array_split(self.days, min(FOLDS, len(self.days))) if self.by_period else []
         earlier_from = min(self.days) if self.earlier_last_day is None else self.earlier_last_day
-        return Sources(
-            period_starts=[int(period[0]) for period in periods], earlier_from=earlier_from if self._continues else None
-        )
+        starts = [int(period[0]) for period in periods]
+        return Sources(period_starts=starts, earlier_from=earlier_from if self._continues else None)
 
     def run(self, key: str, item_counts: CountTable, workers: Workers) -> CountTables:
         """Write the sources, and return the tables that the model keeps."""

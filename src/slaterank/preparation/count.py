@@ -95,9 +95,8 @@ class ShardCounts:
             arrays[f"summary/{name}"] = np.frombuffer(frame.write_ipc_stream(None).getvalue(), np.uint8)
         for name, shuffles in self.surface_shuffles.items():
             arrays[f"surface/{name}"] = np.stack([shuffles.clicks, shuffles.pages])
-        return arrays_to_bytes(
-            arrays | {"slots": self.slots, "clicks": self.shuffles.clicks, "pages": self.shuffles.pages}
-        )
+        arrays |= {"slots": self.slots, "clicks": self.shuffles.clicks, "pages": self.shuffles.pages}
+        return arrays_to_bytes(arrays)
 
     @classmethod
     def read(cls, workspace: Workspace, key: str, with_summaries: bool = True) -> "ShardCounts":
@@ -169,9 +168,7 @@ class _Counter:
 
     def add(self, pages: Pages) -> None:
         config = self._job.config
-        parsers = [
-            feature for feature in self._features.all.values() if feature.nature == "id" or feature in self._unlisted
-        ]
+        parsers = [each for each in self._features.all.values() if each.nature == "id" or each in self._unlisted]
         rows = CodedRows(block_of_frame(pages.frame, pages.lengths, parsers), self._features.item, self._job.catalogue)
         outcomes = weighted_outcomes(pages, config)
         self.audit.add(pages)
@@ -203,10 +200,8 @@ class _Counter:
         is_shuffled = shuffled_rows(pages, config)
         self.counts.shuffles += ShuffleCounts.count(slots, lengths, is_shuffled, clicks)
         for name, is_on_it in surfaces_of(pages, config).items() if is_shuffled.any() else ():
-            sum_tables(
-                self.counts.surface_shuffles,
-                {name: ShuffleCounts.count(slots, lengths, is_shuffled & is_on_it, clicks)},
-            )
+            on_surface = ShuffleCounts.count(slots, lengths, is_shuffled & is_on_it, clicks)
+            sum_tables(self.counts.surface_shuffles, {name: on_surface})
 
     def _observe_features(self, pages: Pages, rows: CodedRows) -> None:
         priorities = combine(combine(pages.frame[HASH].to_numpy() | 1, pages.slots), pages.slots * 0)
@@ -239,7 +234,6 @@ class _Counter:
             at_row, at_column = hashes.nonzero()
             for group in distinct_groups:
                 chosen = groups[at_row] == group
-                table = CountTable.summed(
-                    hashes[at_row[chosen], at_column[chosen]], outcomes.take(at_row[chosen], axis=0)
-                )
+                group_rows = at_row[chosen]
+                table = CountTable.summed(hashes[group_rows, at_column[chosen]], outcomes.take(group_rows, axis=0))
                 sum_tables(self.counts.rates, {(key.name, group // 2, bool(group % 2)): table})

@@ -26,19 +26,15 @@ def choose_derived_inputs(
     """Fill in the lists of features. What the `old` model decided about one stands, since one day says too little."""
 
     def chosen(decision: list[str], candidates: Iterable[FeatureKind], fits: Callable[[Any], bool]) -> list[str]:
-        return [
-            candidate.name
-            for candidate in candidates
-            if (candidate.name in decision if candidate.name in old.decided_features else fits(candidate))
-        ]
+        decided = old.decided_features
+        return [each.name for each in candidates if (each.name in decision if each.name in decided else fits(each))]
 
     varying = varying | set(old.varying_features)
     everything = features.all.values()
     statistics.varying_features = sorted(chosen(old.varying_features, everything, lambda each: each.name in varying))
     statistics.rate_features = [feature.name for feature in everything if feature.nature == "id"]
-    statistics.catalogue_features = [
-        name for name, feature in features.declared.items() if feature.column.key in catalogue_keys
-    ]
+    listed = [name for name, feature in features.declared.items() if feature.column.key in catalogue_keys]
+    statistics.catalogue_features = listed
     item_features = {*statistics.catalogue_features, *statistics.varying_features} - {features.item.name}
 
     def of_items(*natures: str) -> list[FeatureKind]:

@@ -90,9 +90,8 @@ def encode_shard(job: EncodeJob, task: EncodeTask) -> EncodedShard:
     counts = None
     if task.counts_key:
         pages = pages.select(selection.is_trained_on(page_index(pages)))
-        counts = tables_of_arrays(
-            arrays_of(workspace.file("rates", job.merged.key, f"{task.counts_key}.safetensors").read_bytes())
-        )
+        rates_file = workspace.file("rates", job.merged.key, f"{task.counts_key}.safetensors")
+        counts = tables_of_arrays(arrays_of(rates_file.read_bytes()))
     elif task.is_held_out:
         pages = pages.select(selection.is_held_out(page_index(pages)))
     else:
@@ -121,9 +120,8 @@ def _examples(
         slots = chunk.slots + chunk.spread(first_slots(chunk, config, encoder.statistics.position_base))
         positives = encoder.layout.targets.positives(chunk)
         weights = row_weights(chunk, config).astype(np.float32)
-        derived = encoded.inputs.dense[:, encoder.layout.first_derived : encoder.layout.sizes["dense"]].astype(
-            np.float64
-        )
+        derived_columns = slice(encoder.layout.first_derived, encoder.layout.sizes["dense"])
+        derived = encoded.inputs.dense[:, derived_columns].astype(np.float64)
         moments += [derived.sum(axis=0), np.einsum("ij,ij->j", derived, derived)]
         issues = encoded.issues if issues is None else issues + encoded.issues
         for array in (encoded.inputs.numbers, encoded.inputs.ids, positives, weights):

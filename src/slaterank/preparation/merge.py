@@ -79,9 +79,8 @@ class Merge:
         for name, data in files.items():
             write_bytes(workspace.file("encoder", key, name), bytes(data))
         sources = cooccurrence.sources if cooccurrence else None
-        return workspace.finish(
-            "encoder", key, Merged(key=key, files=list(files), decay=self._decay, cooccurrence=sources)
-        )
+        merged = Merged(key=key, files=list(files), decay=self._decay, cooccurrence=sources)
+        return workspace.finish("encoder", key, merged)
 
     @property
     def audit(self) -> Audit:
@@ -230,9 +229,8 @@ class Merge:
             if self.start and name in self.start.counts:
                 counts[name] = (self.start.counts[name] * self._decay + counts[name]).capped(_DOCUMENT_TERMS)
         if encoder.catalogue:
-            counts |= catalogue_frequencies(
-                TextMatches(encoder.features, statistics), encoder.catalogue.coded, statistics.catalogue_features
-            )
+            matches = TextMatches(encoder.features, statistics)
+            counts |= catalogue_frequencies(matches, encoder.catalogue.coded, statistics.catalogue_features)
         return counts
 
     def _cooccurrence(self, statistics: Statistics) -> CooccurrenceFit | None:
@@ -240,9 +238,8 @@ class Merge:
         if not statistics.cooccurrence_features:
             return None
         kept = self.start.counts if self.start else {}
-        mostly_guests = 2 * sum(shard.guest_entries for shard in self.counted) > sum(
-            shard.sequence_entries for shard in self.counted
-        )
+        guest_entries = sum(shard.guest_entries for shard in self.counted)
+        mostly_guests = 2 * guest_entries > sum(shard.sequence_entries for shard in self.counted)
         return CooccurrenceFit(
             workspace=self.job.workspace,
             counted=self.counted,
@@ -278,8 +275,6 @@ class Merge:
             ledgers = for_training | continued
         for shard, tables in zip(self.counted, leak_free_counts(self._shards, for_training), strict=True):
             tables = dict.fromkeys(ledgers, empty) | tables
-            write_bytes(
-                self.job.workspace.file("rates", key, f"{shard.key}.safetensors"),
-                arrays_to_bytes(tables_to_arrays(tables)),
-            )
+            file = self.job.workspace.file("rates", key, f"{shard.key}.safetensors")
+            write_bytes(file, arrays_to_bytes(tables_to_arrays(tables)))
         return {name: ledger.final() for name, ledger in ledgers.items()}

@@ -71,11 +71,8 @@ def input_files(source: Source) -> list[InputFile]:
 
 def parse_tasks(job: ParseJob, role: str) -> list[ParseTask]:
     config = job.config
-    reading_options = (
-        [(c.key, c.optional, c.filled, c.size) for c in job.columns],
-        config.data.csv,
-        config.columns.page,
-    )
+    columns = [(column.key, column.optional, column.filled, column.size) for column in job.columns]
+    reading_options = (columns, config.data.csv, config.columns.page)
     if not is_stored(job.source):
         return [ParseTask(key_of(role, reading_options), Split(job.source))]
     files = find_files(job.source)

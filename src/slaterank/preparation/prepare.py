@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from slaterank.preparation.merge import Merge, Merged
 from slaterank.preparation.prepared import Manifest, Prepared, has_same_network, read_manifest, settings_of
 from slaterank.preparation.regroup import Regrouped
 from slaterank.preparation.selection import select_pages
-from slaterank.preparation.sources import SourceReader, Sources
+from slaterank.preparation.sources import Preparation, SourceReader, Sources
 from slaterank.preparation.workspace import MANIFEST, STAGES, Workspace, key_of
 from slaterank.workers import Workers
 
@@ -36,50 +37,36 @@ def prepare(
     config: Config, sources: Sources, out: Place, workers: Workers, start: Ranker | None = None, folding: int = FOLDING
 ) -> Prepared | None:
     """`config` is resolved. None if `start` has seen every page, and has this very network."""
-    if out.exists() and not (
-        out.is_dir() and all(e.name in (MANIFEST, *STAGES, "lost+found") or e.name[0] == "." for e in out.iterdir())
-    ):
+    if out.exists() and not _holds_only_stages(out):
         raise ConfigError(f"{out} exists and is not a prepared folder, so it is left alone. Choose another --out.")
     check_writable(out, is_folder=True)
     if workers.are_elsewhere:  # and so have working folders of their own
         out = out.absolute()
-        sources = Sources(
-            *(locate(source).absolute() if is_stored(source) else source for source in vars(sources).values())
-        )
+        given = vars(sources).values()
+        sources = Sources(*(locate(source).absolute() if is_stored(source) else source for source in given))
     with locked_folder(out):
-        run = _Preparation(config, sources, Workspace(out), workers, start, folding)
+        run = _Stages(config, sources, Workspace(out), workers, start, folding)
         manifest = run.manifest()
         write_bytes(out / MANIFEST, manifest.model_dump_json().encode())
         run.workspace.remove_unused()
     return Prepared(run.workspace, manifest, config, start) if manifest.encoder else None
 
 
-class _Preparation:
-    def __init__(
-        self,
-        config: Config,
-        sources: Sources,
-        workspace: Workspace,
-        workers: Workers,
-        start: Ranker | None,
-        folding: int,
-    ) -> None:
-        self._folding = folding
-        self.config = config
-        self.sources = sources
-        self.workspace = workspace
-        self.workers = workers
-        self.start = start
-        self._origin = describe(sources.train)
-        self._start_version = start.version if start else None
-        self._reader = SourceReader(config, sources, workspace, workers, start, folding)
+def _holds_only_stages(folder: Place) -> bool:
+    ours = (MANIFEST, *STAGES, "lost+found")
+    return folder.is_dir() and all(entry.name in ours or entry.name.startswith(".") for entry in folder.iterdir())
+
+
+@dataclass
+class _Stages(Preparation):
+    def __post_init__(self) -> None:
+        self._reader = SourceReader(self)
 
     def manifest(self) -> Manifest:
         config = self.config
         start = self.start
-        manifest = Manifest(
-            settings=settings_of(config), inputs=self._reader.inputs, start=self._start_version, origin=self._origin
-        )
+        inputs = self._reader.inputs
+        manifest = Manifest(settings=settings_of(config), inputs=inputs, start=self.start_version, origin=self.origin)
         shards = self._reader.pages("train")
         valid_shards = self._reader.pages("valid") if self.sources.valid is not None else []
         shared = checks.shared_pages(self.workspace, shards, valid_shards, describe(self.sources.valid))
@@ -87,7 +74,7 @@ class _Preparation:
         seen = start.training.seen if start and start.training else SeenPages()
         may_skip = start is not None and has_same_network(start.config, config)
         holds_out = not valid_shards and config.train.order != "time"
-        selection = select_pages(self.workspace, shards, seen, may_skip, holds_out, self._origin)
+        selection = select_pages(self.workspace, shards, seen, may_skip, holds_out, self.origin)
         if selection is None:
             return manifest.model_copy(update={"skips_seen": True})
         job = CountJob(
@@ -98,7 +85,7 @@ class _Preparation:
             self._rates_by_day(shards),
             self._position_base(shards),
             start.encoder.statistics.query_features if start else (),
-            self._folding,
+            self.folding,
         )
         counted = self._count(job, shards)
         manifest.encoder = self._merge(job, counted)
@@ -107,21 +94,16 @@ class _Preparation:
         manifest.cut = selection.cut
         listed = self._reader.catalogue.keys if self._reader.catalogue else {}
         features = FeatureSet(config).declared
-        manifest.from_catalogue = [
-            n for n, f in features.items() if f.column.key in listed.keys() - self._reader.with_values
-        ]
-        manifest.train, manifest.valid = self._encode(
-            EncodeJob(job, manifest.encoder, manifest.from_catalogue),
-            shards,
-            counted,
-            {shard.key: shared[shard.key] for shard in valid_shards},
-        )
+        only_listed = listed.keys() - self._reader.with_values
+        manifest.from_catalogue = [name for name, feature in features.items() if feature.column.key in only_listed]
+        encoding = EncodeJob(job, manifest.encoder, manifest.from_catalogue)
+        left_out = {shard.key: shared[shard.key] for shard in valid_shards}
+        manifest.train, manifest.valid = self._encode(encoding, shards, counted, left_out)
         return manifest
 
     def _rates_by_day(self, shards: list[Regrouped]) -> bool:
-        continued = self.config.train.order == "time" or (
-            self.start and self.start.encoder.statistics.last_day is not None
-        )
+        has_dated_start = self.start and self.start.encoder.statistics.last_day is not None
+        continued = self.config.train.order == "time" or has_dated_start
         days = {day for shard in shards for day in shard.days}
         return bool(self.config.columns.time and (continued or len(days) >= _FEWEST_DAYS))
 
@@ -133,25 +115,19 @@ class _Preparation:
         return position_base(np.sum([shard.top_positions for shard in shards], axis=0)) if has_later_pages else None
 
     def _count(self, job: CountJob, shards: list[Regrouped]) -> list[Counted]:
-        common = (
-            settings_of(self.config),
-            job.catalogue_key,
-            job.by_day,
-            job.position_base,
-            self._start_version,
-            job.selection.skips_seen,
-        )
+        of_the_log = (settings_of(self.config), job.catalogue_key, job.by_day, job.position_base)
+        common = (*of_the_log, self.start_version, job.selection.skips_seen)
         tasks = [ShardTask(key_of(shard.key, job.selection.cut_for(shard), common), shard.key) for shard in shards]
         return self.workspace.run("counts", count_shard, Counted, job, tasks, self.workers)
 
     def _merge(self, job: CountJob, counted: list[Counted]) -> Merged:
-        merge = Merge(job, counted, self.start.encoder if self.start else None, self._origin)
+        merge = Merge(job, counted, self.start.encoder if self.start else None, self.origin)
         audit = merge.audit
-        audit.refuse_unshown_rows(self._origin)
-        audit.report(self._origin)
+        audit.refuse_unshown_rows(self.origin)
+        audit.report(self.origin)
         if unclear := audit.counts["later pages" if job.position_base is None else "unclear later pages"]:
             log.warning(
-                f"{self._origin}: {unclear:,} pages start below position 1, but the log is not clear about their true"
+                f"{self.origin}: {unclear:,} pages start below position 1, but the log is not clear about their true"
                 " slots, so each is trained on as a first page. Number slots from 1 across a whole result list."
             )
         if job.selection.replays:

@@ -118,11 +118,8 @@ def _misfit(manifest: Manifest, config: Config, start: Ranker | None) -> str | N
             )
     if manifest.start != (start and start.version):
         return "it was prepared " + (f"--from the model {manifest.start}" if manifest.start else "without --from")
-    if (
-        start
-        and (manifest.skips_seen or manifest.replays)
-        and manifest.replays == has_same_network(start.config, config)
-    ):
+    has_seen_pages = manifest.skips_seen or manifest.replays
+    if start and has_seen_pages and manifest.replays == has_same_network(start.config, config):
         return "the config's `model` section has changed, which decides whether seen pages are trained on again"
     for role in ("train", "valid", "items"):
         if cause := _changed_files(role, getattr(config.data, role), manifest.inputs.get(role, [])):
@@ -197,18 +194,16 @@ class Prepared:
         return {(field.group, field.name): moments[:, field.columns] for field in layout.fields if field.is_derived}
 
     def issues(self) -> DataIssues:
-        return sum(
-            (Counter({(what, name): rows for what, name, rows in shard.issues}) for shard in self.manifest.train),
-            Counter(),
-        )
+        by_shard = [Counter({(what, name): rows for what, name, rows in shard.issues}) for shard in self.manifest.train]
+        return sum(by_shard, Counter())
 
     def validation_pages(self) -> Iterator[Pages]:
         for shard in (shard for shard in self.manifest.valid if shard.segments):
             pages = read_pages(self.workspace, shard.pages_key)
             pages = pages.select(~np.isin(pages.per_page(FINGERPRINT), shard.left_out))
-            yield from (
-                pages.select(self._selection.is_held_out(page_index(pages))) if self.manifest.cut else pages
-            ).chunks()
+            if self.manifest.cut:
+                pages = pages.select(self._selection.is_held_out(page_index(pages)))
+            yield from pages.chunks()
 
     def latest_shards(self, share: Callable[[Sequence[Any]], Sequence[Any]]) -> Iterator[tuple[Pages, Examples]]:
         """Training pages as they were logged, beside their encoded rows. A process takes its `share` of the shards."""

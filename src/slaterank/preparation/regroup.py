@@ -80,13 +80,8 @@ def plan_shards(job: RegroupJob, parts: list[Parsed], columns: list[Column], wor
     for task in tasks:
         task.usual_days = (first, last) if task.days[0] < first or task.days[-1] > last else None
         moved = sorted(task.moved.items())
-        settings = (
-            job.config.columns,
-            job.config.labels,
-            job.config.gains,
-            job.config.model.funnel,
-            job.config.data.skip_unshown,
-        )
+        config = job.config
+        settings = (config.columns, config.labels, config.gains, config.model.funnel, config.data.skip_unshown)
         task.key = key_of(task.days, task.hashes, task.batches, moved, task.usual_days, settings)
     return tasks
 
@@ -109,9 +104,8 @@ def regroup(job: RegroupJob, task: RegroupTask) -> Regrouped:
         page_times = earliest.clip(first, np.nextafter(last + 1, last))
         pages = Pages(pages.frame.with_columns(pl.col(DAY).clip(first, last)))
     index = pl.DataFrame({HASH: pages.per_page(HASH), FINGERPRINT: page_fingerprints(pages, config), TIME: page_times})
-    frame = pages.frame.drop(ROW).with_columns(
-        pl.Series(name, pages.spread(index[name].to_numpy())) for name in (FINGERPRINT, TIME)
-    )
+    of_pages = [pl.Series(name, pages.spread(index[name].to_numpy())) for name in (FINGERPRINT, TIME)]
+    frame = pages.frame.drop(ROW).with_columns(of_pages)
     _write(job.workspace, task.key, "arrow", frame.with_row_index(ROW))
     targets = Targets(config)
     positives = np.add.reduceat(targets.positives(pages)[:, [0, targets.last]], pages.starts, dtype=np.int16)
@@ -153,10 +147,8 @@ def _read(workspace: Workspace, key: str, ending: str) -> pl.DataFrame:
 def _write(workspace: Workspace, key: str, ending: str, frame: pl.DataFrame) -> None:
     batch = batch_of(frame)
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-    with (
-        replacing(workspace.file("pages", key, ending)) as path,
-        pa.ipc.new_file(str(path), batch.schema, options=options) as writer,
-    ):
+    file = workspace.file("pages", key, ending)
+    with replacing(file) as path, pa.ipc.new_file(str(path), batch.schema, options=options) as writer:
         writer.write_batch(batch)
 
 

@@ -82,10 +82,9 @@ def _refuse_changed_labels(learned: np.ndarray, now: np.ndarray, origin: str) ->
     for which, before, after in zip(("first", "last"), learned, now, strict=True):
         if abs(after - before) > max(_CHANGED_SHARE * before, _CHANGED_COUNT):
             raise DataError(
-                f"{origin}: pages that the earlier model learned with {before:,} positives of the {which} label"
-                " now have"
-                f" {after:,}. Go on --from a model that has not seen them, as `daily` does by itself; or, to keep what"
-                " was learned, leave those days out of the log."
+                f"{origin}: pages that the earlier model learned with {before:,} positives of the {which} label now"
+                f" have {after:,}. Go on --from a model that has not seen them, as `daily` does by itself; or, to keep"
+                " what was learned, leave those days out of the log."
             )
 
 

@@ -92,9 +92,8 @@ class RecordFormat:
 def write_shard(file: Place, records: np.ndarray, lengths: np.ndarray, days: np.ndarray) -> list[Segment]:
     bounds = np.append(page_starts(lengths), len(records))
     _clear_padding(records)
-    rows = pa.FixedSizeBinaryArray.from_buffers(
-        pa.binary(records.itemsize), len(records), [None, pa.py_buffer(records.view(np.uint8))]
-    )
+    buffer = pa.py_buffer(records.view(np.uint8))
+    rows = pa.FixedSizeBinaryArray.from_buffers(pa.binary(records.itemsize), len(records), [None, buffer])
     batch = pa.record_batch({"record": rows})
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     chunk_rows = min(_CHUNK_ROWS, -(-len(records) // _FEWEST_CHUNKS))
@@ -108,16 +107,9 @@ def write_shard(file: Place, records: np.ndarray, lengths: np.ndarray, days: np.
                 writer.write_batch(batch.slice(start, stop - start))
             first_chunk = sum(segment.chunks for segment in segments)
             weight = segment_records["weight"].sum(dtype=np.float64)
-            segments.append(
-                Segment(
-                    day=day,
-                    first_chunk=first_chunk,
-                    chunks=chunks,
-                    pages=count,
-                    rows=len(segment_records),
-                    weight=weight,
-                )
-            )
+            size = len(segment_records)
+            segment = Segment(day=day, first_chunk=first_chunk, chunks=chunks, pages=count, rows=size, weight=weight)
+            segments.append(segment)
     return segments
 
 
@@ -154,9 +146,8 @@ class ShardReader:
         for field, table in self._listed:
             getattr(inputs, field.array)[:, field.start : field.start + table.shape[1]] = table[items]
         lengths = np.diff(np.flatnonzero(records["starts_page"]), append=len(records))
-        return Examples(
-            inputs, lengths, records["slot"].astype(np.int64), records["positives"].copy(), records["weight"].copy()
-        )
+        slots = records["slot"].astype(np.int64)
+        return Examples(inputs, lengths, slots, records["positives"].copy(), records["weight"].copy())
 
     def examples(self, chunks: Iterable[Chunk]) -> Examples:
         return self.unpack(concatenate_records([self.read(chunk) for chunk in chunks]))

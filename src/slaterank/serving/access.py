@@ -11,16 +11,8 @@ from fastapi import HTTPException, Request
 
 KEY_VARIABLE = "SLATERANK_API_KEY"
 _OWN_ADDRESSES = ("127.0.0.1", "::1", "::ffff:127.0.0.1")  # a sidecar proxy connects from another, such as 127.0.0.6
-_FORWARDING = (
-    "forwarded",
-    "x-forwarded-",
-    "x-real-ip",
-    "via",
-    "x-envoy-",
-    "x-client-ip",
-    "true-client-ip",
-    "cf-connecting",
-)
+_FORWARDING = ("forwarded", "x-forwarded-", "via", "x-envoy-")
+_CLIENT_ADDRESSES = ("x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting")
 
 
 def api_key() -> bytes:
@@ -55,7 +47,8 @@ def _is_local(request: Request) -> bool:
     headers = request.headers
     client = request.client.host if request.client else ""
     is_in_process = "." not in client and ":" not in client
-    if not (is_in_process or client in _OWN_ADDRESSES) or any(name.startswith(_FORWARDING) for name in headers):
+    is_forwarded = any(name.startswith(_FORWARDING + _CLIENT_ADDRESSES) for name in headers)
+    if is_forwarded or not (is_in_process or client in _OWN_ADDRESSES):
         return False
     if "origin" in headers or headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
         return False

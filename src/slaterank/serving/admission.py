@@ -94,23 +94,20 @@ class Admission:
         finally:
             self._writes -= 1
 
-    @property
-    def _waiting(self) -> int:
-        return len(self._jobs)
-
     def close(self) -> None:
         for thread in (self._thread, self._writer):
             thread.shutdown(wait=False, cancel_futures=True)
 
     def _admit(self, start: float) -> None:
-        if self._waiting >= limits.QUEUE:
+        waiting = len(self._jobs)
+        if waiting >= limits.QUEUE:
             raise unavailable(f"The queue of {limits.QUEUE} requests is full.")
         now = time.perf_counter()
-        is_probe = not self._waiting and now - self._last_finish > _PROBE_SECONDS
+        is_probe = not waiting and now - self._last_finish > _PROBE_SECONDS
         if self._deadline is not None and self._durations and not is_probe:
             # An idle worker goes by its quickest recent request, so that a few large ones do not shut out the rest.
             recent = tuple(self._durations)
-            wait = (self._waiting + 1) * statistics.median(recent) * _MARGIN if self._waiting else min(recent)
+            wait = (waiting + 1) * statistics.median(recent) * _MARGIN if waiting else min(recent)
             if now - start + wait > self._deadline:
                 raise self._late()
 

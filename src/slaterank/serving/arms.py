@@ -62,11 +62,8 @@ class Arms:
         return {fold(name): name for name in sorted(self.logged_fields)}
 
     def version_of(self, arm: str) -> str:
-        return (
-            UPSTREAM
-            if arm in self.definitions and self.definitions[arm].model == UPSTREAM
-            else self.rankers[arm].version
-        )
+        keeps_the_order = arm in self.definitions and self.definitions[arm].model == UPSTREAM
+        return UPSTREAM if keeps_the_order else self.rankers[arm].version
 
     def arm_of(self, unit: str) -> str:
         """By a hash of the unit and the salt alone, so it is the same in every worker and after every restart.
@@ -171,9 +168,8 @@ class ArmsKeeper:
         with self._changing:
             policy = self._policy.value if self._policy else None
             definitions = settings.arms or (policy.arms if policy else {})
-            models = {MAIN: self._main} | {
-                name: self._of_arms.get(arm.model or "", self._main) for name, arm in definitions.items()
-            }
+            models = {MAIN: self._main}
+            models |= {name: self._of_arms.get(arm.model or "", self._main) for name, arm in definitions.items()}
             config = self._config.value if self._config else self._main.ranker.config
             built_from: list[object] = [policy, config, *(id(model.ranker) for model in models.values())]
             if built_from == self._built_from:

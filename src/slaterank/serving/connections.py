@@ -21,9 +21,8 @@ _STATE_KEY = "connection"
 
 def connection_cap() -> int:
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    room = (
-        limits.CONNECTIONS if descriptors == resource.RLIM_INFINITY else descriptors - 3 * BACKLOG - _OTHER_DESCRIPTORS
-    )
+    is_unlimited = descriptors == resource.RLIM_INFINITY
+    room = limits.CONNECTIONS if is_unlimited else descriptors - 3 * BACKLOG - _OTHER_DESCRIPTORS
     return max(limits.QUEUE + 1, min(limits.CONNECTIONS, room))
 
 

@@ -47,12 +47,9 @@ class HeartbeatWriter:
         counts = self._last_hour(now)
         policy = ranker.rule_book.version
         last = self._written
-        if (
-            last
-            and abs(now - last.time) < HEARTBEAT_SECONDS
-            and (last.version, last.policy, last.refusals, last.store_is_down)
-            == (ranker.version, policy, refusals, store_is_down)
-        ):
+        news = (ranker.version, policy, refusals, store_is_down)
+        is_unchanged = last and (last.version, last.policy, last.refusals, last.store_is_down) == news
+        if last and is_unchanged and abs(now - last.time) < HEARTBEAT_SECONDS:
             return
         heartbeat = Heartbeat(
             time=now,

@@ -16,16 +16,16 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pyarrow as pa
-from pydantic_core import from_json, to_json
 
 from slaterank import clock, limits
 from slaterank.errors import StoreUnavailable
 from slaterank.io.atomic import write_bytes
 from slaterank.io.discovery import SMALL_PART, part_name
 from slaterank.io.merging import merge_files
+from slaterank.io.segments import JOURNALS, UNSHIPPED, Record, line_of, records_in
 from slaterank.io.storage import Place
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,6 @@ _SEGMENT_BYTES = 4 << 20
 _MERGED_PARTS = 100  # five minutes of a busy worker
 _WAITING_BYTES = 64 << 20  # in memory, as when the disk hangs
 
-Record = Any  # whatever JSON can hold
 ToParts = Callable[[list[Record]], dict[str, tuple[bytes, int]]]  # per subfolder: a Parquet file, and its rows
 
 
@@ -124,7 +123,7 @@ class Journal:
                     self._count("dropped", rows)
 
     def _append(self, records: list[Record], day: int, is_durable: bool = False) -> None:
-        line = b"\n" + to_json(records) + b"\n"
+        line = line_of(records)
         with self._appending:
             if self._backlog > limits.JOURNAL_BYTES:
                 raise OSError(f"It is over its limit of {limits.JOURNAL_BYTES:,} bytes")
@@ -165,22 +164,17 @@ class Journal:
         with suppress(BlockingIOError, FileNotFoundError), path.open("r+b") as segment:  # NFS locks only for writers
             fcntl.flock(segment, fcntl.LOCK_EX | fcntl.LOCK_NB)
             path.stat()  # another worker may have finished it before the lock was ours
-            records: list[Record] = []
-            for line in segment:
-                with suppress(ValueError):
-                    records += from_json(line)
+            records = list(records_in(segment))
             try:
                 parts = self._to_parts(records) if records else {}
             except Exception as error:  # whatever it is, it would come again, and hold up all later segments
-                log.warning(f"{path} cannot be made a table, and is kept as {path.stem}.bad: {error}")
-                path.rename(path.with_suffix(".bad"))
+                log.warning(f"{path} cannot be made a table, and is kept as {path.stem}{UNSHIPPED}: {error}")
+                path.rename(path.with_suffix(UNSHIPPED))
                 self._count("dropped", len(records))
                 return
             day, _, name = path.stem.partition("_")
-            files = [
-                (self._destination / subfolder if subfolder else self._destination) / day / f"{name}.parquet"
-                for subfolder in parts
-            ]
+            folders = [self._destination / subfolder if subfolder else self._destination for subfolder in parts]
+            files = [folder / day / f"{name}.parquet" for folder in folders]
             for file, (data, _) in zip(files, parts.values(), strict=True):
                 write_bytes(file, data)
             path.unlink()
@@ -204,6 +198,6 @@ def _merge_finished_run(last: Place, journals: Path) -> None:
 
 def _journal_folder(destination: Place, local: Path | None) -> Path:
     if local is None and isinstance(destination, Path):
-        return destination / ".journals"
+        return destination / JOURNALS
     name = hashlib.sha256(str(destination).encode()).hexdigest()[:16]
     return (local or Path(tempfile.gettempdir())) / f"slaterank-journals-{name}"

@@ -88,9 +88,8 @@ def to_parquet(pages: list[ServedPage], arms: Arms) -> bytes:
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
         for start in range(0, sum(lengths), step):
-            writer.write_table(
-                pa.table([column.rows(start, start + step) for column in columns.values()], schema=schema)
-            )
+            group = [column.rows(start, start + step) for column in columns.values()]
+            writer.write_table(pa.table(group, schema=schema))
     return sink.getvalue().to_pybytes()
 
 
@@ -115,19 +114,16 @@ class _Rows:
         self._rankers_money = rankers[0].config.money.values()
         self._notation = rankers[0].notation
         self._labels = dict.fromkeys(label for ranker in rankers for label in ranker.config.labels)
-        self._types = {name: _TYPES[spec.kind] for name, spec in self._config.features.items()} | {
-            parser.column.name: parser.column.type for ranker in rankers for parser in ranker.encoder.parsers
-        }
+        self._types = {name: _TYPES[spec.kind] for name, spec in self._config.features.items()}
+        self._types |= {each.column.name: each.column.type for ranker in rankers for each in ranker.encoder.parsers}
         self._sources = [source for page in pages for source in page.sources]
         self._items = [item for page in pages for item in page.entries]
         self._page_of_row = page_of_rows(np.array([len(page.entries) for page in pages]))
         self._of_items = field_names(self._sources)
 
     def columns(self) -> dict[str, _Column]:
-        types = {
-            self._config.columns.upstream_rank or "upstream_rank": "number",
-            "upstream_rank": "number",
-        } | self._types
+        ranks = (self._config.columns.upstream_rank or "upstream_rank", "upstream_rank")
+        types = dict.fromkeys(ranks, "number") | self._types
         number_names = [name for name, kind in types.items() if kind == "number" and name in self._of_items]
         read = read_fields(self._sources, {name: at for at, name in enumerate(number_names)})
         are_whole = read.are_plain & ~np.isnan(read.numbers).any(axis=1)  # or else the context may fill a gap
@@ -191,9 +187,8 @@ class _Rows:
             columns[roles.visitor] = self._field(roles.visitor, "id")
         for name in self._rankers_money:  # the catalogue's amount of that moment, where the request had none
             listed = [amount or None for page in pages for amount in page.money.get(name, [0] * len(page.entries))]
-            columns[name] = _Column(
-                used[name].rows(0, count).cast(pa.float64()).fill_null(pa.array(listed, pa.float64()))
-            )
+            sent = used[name].rows(0, count).cast(pa.float64())
+            columns[name] = _Column(sent.fill_null(pa.array(listed, pa.float64())))
         return columns
 
     def _monitored(self) -> dict[str, _Column]:

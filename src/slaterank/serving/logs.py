@@ -12,11 +12,12 @@ from slaterank.features.block import Fields, field_names
 from slaterank.io.arrays import table_to_bytes
 from slaterank.io.atomic import check_writable
 from slaterank.io.formats.raw import series_of_objects
+from slaterank.io.segments import Record
 from slaterank.io.storage import Place, locate
 from slaterank.model.answer import Answer
 from slaterank.model.request import RequestItems
 from slaterank.serving.arms import Arms
-from slaterank.serving.journal import Journal, Record, ToParts
+from slaterank.serving.journal import Journal, ToParts
 from slaterank.serving.log_rows import ServedPage, safe_names, to_parquet
 from slaterank.serving.settings import Settings
 
@@ -50,9 +51,8 @@ class Logs:
         if answer.items and "pages" in self.journals:
             self.journals["pages"].add(lambda: page.with_only(fields), len(answer.items), size, day)
         if answer.items and "requests" in self.journals and not listed.shown and self._is_sampled():
-            self.journals["requests"].add(
-                lambda: page.with_unplaced(listed).with_only(fields), len(listed.ids), size, day
-            )
+            requests = self.journals["requests"]
+            requests.add(lambda: page.with_unplaced(listed).with_only(fields), len(listed.ids), size, day)
 
     def add_events(self, rows: list[Fields]) -> None:
         if rows and "events" in self.journals:

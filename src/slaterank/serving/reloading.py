@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from slaterank.errors import DataError, SlaterankError
 from slaterank.io.discovery import COMPRESSIONS, format_of, list_files
 from slaterank.io.storage import Place, locate, revision_of, size_and_time
-from slaterank.model.answer import answer_request
+from slaterank.model.answer import PageRequest
 from slaterank.model.folder import locate_file, read_manifest, signature
 from slaterank.model.ranker import Ranker
 from slaterank.model.request import RankRequest
@@ -69,7 +69,7 @@ class Followed(ABC):
             self._retry_at = time.monotonic() + self._retry_seconds
             return "failed"
         self._retry_at = math.inf
-        log.info(f"Taken up: {self._describe().removeprefix('by ')}.")
+        log.info(f"Taken up: {self._describe()}.")
         return "ok"
 
     def _start(self) -> None:
@@ -106,7 +106,7 @@ class FollowedFile(Followed, Generic[T]):
         return refusal
 
     def _describe(self) -> str:
-        return f"by {self._file}"
+        return f"the settings of {self._file}"
 
 
 class FollowedModel(Followed):
@@ -159,12 +159,8 @@ class FollowedModel(Followed):
     def _refuse_half_written(self, state: FileState) -> None:
         """Parquet shows by itself when it is cut short, and plain text does not."""
         file, size, _, inode = state
-        if (
-            not self._item_files
-            or state in self._item_files
-            or format_of(file) == "parquet"
-            or file.suffix in COMPRESSIONS
-        ):
+        shows_it_itself = format_of(file) == "parquet" or file.suffix in COMPRESSIONS
+        if shows_it_itself or not self._item_files or state in self._item_files:
             return
         has_shrunk = any((file, inode) == (old[0], old[3]) and size < _SHRUNK * old[1] for old in self._item_files)
         with file.open("rb") as opened:
@@ -187,10 +183,9 @@ class FollowedModel(Followed):
 def build_trial_page(ranker: Ranker, settings: Settings) -> None:
     """Before any user's, which both warms and proves it."""
     items = [{ranker.config.columns.item: name} for name in "abc"]
-    answer_request(ranker, RankRequest(items=items), settings.beam, settings.shortlist or 0)
+    PageRequest(ranker, RankRequest(items=items)).answer(settings.beam, settings.shortlist or 0)
 
 
 def _file_states(source: Place) -> list[FileState]:
-    return [
-        (file, *size_and_time(file), file.stat().st_ino if isinstance(file, Path) else 0) for file in list_files(source)
-    ]
+    files = list_files(source)
+    return [(file, *size_and_time(file), file.stat().st_ino if isinstance(file, Path) else 0) for file in files]

@@ -26,6 +26,7 @@ from slaterank.serving.app import create_app
 from slaterank.serving.connections import BACKLOG, Connection, telling_connections
 from slaterank.serving.service import Service
 from slaterank.serving.settings import Settings
+from slaterank.workers import when_parent_ends
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +42,8 @@ def serve(settings: Settings, host: str, port: int, workers: int) -> None:
     if not is_loopback(host) and not api_key():
         raise ConfigError(f"--host {host} opens the server to others, so it needs a key. Set {KEY_VARIABLE}.")
     try:
-        listener = socket.socket(
-            socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
     except OSError as error:
@@ -141,13 +141,7 @@ def _work(settings: Settings, listener: socket.socket) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("slaterank").setLevel(logging.INFO)
 
-    def stop_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=stop_with_parent, daemon=True).start()
+    when_parent_ends(lambda: os.kill(os.getpid(), signal.SIGTERM))
     try:
         Path(os.environ["PROMETHEUS_MULTIPROC_DIR"]).mkdir(mode=0o700, parents=True, exist_ok=True)
         app = create_app(settings)

@@ -2,12 +2,13 @@
 
 import html
 import json
+from copy import deepcopy
 from typing import Any
 
 from slaterank import limits
-from slaterank.config.rules import Rule
 from slaterank.features.kinds.category import ID_SCHEMA
 from slaterank.model.ranker import Ranker
+from slaterank.model.request import RankRequest
 from slaterank.serving.service import Service
 
 Json = dict[str, Any]
@@ -23,7 +24,7 @@ _KEYED_ROUTES = {"/model": "The model being served", "/metrics": "Prometheus met
 _TEXT = {"type": "string"}
 _NUMBER = {"type": "number"}
 _BOOLEAN = {"type": "boolean"}
-_RULE = Rule.model_json_schema(ref_template="#/components/schemas/{model}")
+_REQUEST = RankRequest.model_json_schema(ref_template="#/components/schemas/{model}")
 
 
 def describe(service: Service) -> Json:
@@ -31,23 +32,18 @@ def describe(service: Service) -> Json:
     ranker = arms.main
     encoder = ranker.encoder
     config = ranker.config
-    backend = ranker.scorer.backend.name
     book = ranker.rule_book
     listed = encoder.catalogue.keys if encoder.catalogue else {}
+    features = {}
+    for name, spec in config.features.items():
+        is_listed = encoder.features.declared[name].column.key in listed
+        features[name] = {"kind": spec.kind, "group": encoder.features.group_of[name], "in_catalogue": is_listed}
     return {
         "model": ranker.version,
-        "backend": backend,
+        "backend": ranker.scorer.backend.name,
         "item": config.columns.item,
         "labels": config.labels,
-        "features": {
-            name: {
-                "kind": spec.kind,
-                "group": group,
-                "in_catalogue": encoder.features.declared[name].column.key in listed,
-            }
-            for group, members in config.groups.items()
-            for name, spec in members.items()
-        },
+        "features": features,
         "rank": config.rank.model_dump(),
         "competition": ranker.charge_rule.competition,
         "exclusivity": ranker.charge_rule.exclusivity,
@@ -79,16 +75,15 @@ def openapi(service: Service, keyed: bool) -> Json:
     responses = {"200": {"description": "Fine."}, "401": refusals["401"], "403": refusals["403"]}
     paths: Json = {"/rank": {"post": rank}, **_write_routes(service, refusals)}
     for path, text in (_OPEN_ROUTES | _KEYED_ROUTES).items():
-        paths[path] = {
-            "get": {"summary": text, "responses": responses, **({"security": []} if path in _OPEN_ROUTES else {})}
-        }
+        security: Json = {"security": []} if path in _OPEN_ROUTES else {}
+        paths[path] = {"get": {"summary": text, "responses": responses, **security}}
     return {
         "openapi": "3.1.0",
         "info": {"title": "slaterank", "version": ranker.version},
         "paths": paths,
         "components": {
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}} if keyed else {},
-            "schemas": _RULE["$defs"],
+            "schemas": _REQUEST["$defs"],
         },
         "security": [{"key": []}] if keyed else [],
     }
@@ -120,68 +115,35 @@ def _write_routes(service: Service, refusals: Json) -> Json:
     routes = {}
     if service.stored or "events" in service.logs.journals:
         ids = dict.fromkeys((user, roles.item, roles.page), ID_SCHEMA)
-        fields = {
-            "label": {"enum": service.main.config.labels},
-            **ids,
-            roles.time or "time": {"type": ["number", "string"]},
-        }
+        time = {roles.time or "time": {"type": ["number", "string"]}}
+        fields = {"label": {"enum": service.main.config.labels}, **ids, **time}
         routes["/events"] = post("events", "Add clicks, orders and other events", ["label", roles.item], fields)
     if service.stored:
         routes["/items"] = post("items", "Change some fields of items", [roles.item], {roles.item: ID_SCHEMA})
         routes["/users"] = post("users", "Change some fields of users", [user], {user: ID_SCHEMA})
         parameter = {"name": "id", "in": "path", "required": True, "schema": _TEXT}
-        routes["/users/{id}"] = {
-            "delete": {"summary": "Forget a user", "parameters": [parameter], "responses": responses}
-        }
+        forgetting = {"summary": "Forget a user", "parameters": [parameter], "responses": responses}
+        routes["/users/{id}"] = {"delete": forgetting}
     return routes
 
 
 def request_fields(ranker: Ranker) -> Json:
+    """Those of `RankRequest`, with this model's features in its items and its context."""
     encoder = ranker.encoder
     item = ranker.config.columns.item
     fields = {view.parser.column.name: {"type": ["number", "null"]} for view in encoder.value_views.values()}
-    fields |= {
-        feature.column.name: feature.json_schema()
-        for feature in encoder.features.declared.values()
-        if feature.name != item
-    }
+    fields |= {each.column.name: each.json_schema() for each in encoder.features.declared.values() if each.name != item}
     candidate = {"type": "object", "required": [item], "properties": {item: ID_SCHEMA, **fields}}
-    slot = {"type": "integer", "minimum": 1, "maximum": limits.REQUEST_PAGE_SIZE}
-
-    def optional(kind: str, description: str, **more: Any) -> Json:
-        return {**more, "type": [kind, "null"], "description": description}
-
-    return {
-        "context": optional("object", "Values shared by all items.", properties=fields),
-        "items": {"type": "array", "maxItems": limits.REQUEST_ITEMS, "items": candidate},
-        "page_size": optional(
-            "integer", "Slots to fill.", **{key: value for key, value in slot.items() if key != "type"}
-        ),
-        "page_id": optional("string", "Names this page view in the log. One is made up if it is absent."),
-        "rules": optional(
-            "array",
-            "Added to the model's.",
-            items={key: value for key, value in _RULE.items() if key != "$defs"},
-            maxItems=limits.REQUEST_RULES,
-        ),
-        "value": optional("object", "Weights in place of the model's rank.value.", additionalProperties=_NUMBER),
-        "pins": optional("object", "The slot of each pinned id.", additionalProperties=slot),
-        "explain": optional("boolean", "Adds `why` to each item."),
-        "shown": optional(
-            "array",
-            "The items of earlier pages, in order.",
-            items={"anyOf": [ID_SCHEMA, candidate]},
-            maxItems=limits.REQUEST_ITEMS,
-        ),
-        "arm": optional("string", "One of the server's arms, in place of its own choice."),
-        "explore": optional("boolean", "With false, this page is never shuffled."),
-    }
+    properties = deepcopy(_REQUEST["properties"])
+    properties["items"]["items"] = candidate
+    properties["context"]["properties"] = fields
+    properties["shown"]["items"] = {"anyOf": [ID_SCHEMA, candidate]}
+    return properties
 
 
 def answer_fields(ranker: Ranker) -> Json:
-    scores = {
-        name: {"type": ["number", "null"]} for name in ("value", *(f"p_{label}" for label in ranker.config.labels))
-    }
+    score_names = ("value", *(f"p_{label}" for label in ranker.config.labels))
+    scores = {name: {"type": ["number", "null"]} for name in score_names}
     placed = {ranker.config.columns.item: {}, "rank": {"type": "integer"}, **scores, "shuffled": _BOOLEAN}
     placed |= {
         "breaks_rule": _BOOLEAN,

@@ -42,9 +42,7 @@ class StoredValues:
     def __init__(self, store: Store, view_file: Path) -> None:
         self.store = store
         self._view = ItemView(store, view_file)
-        self._users: TTLCache[str, bytes] = TTLCache(
-            _USER_BYTES, _USER_SECONDS, getsizeof=lambda fields_json: len(fields_json) + 200
-        )
+        self._users: TTLCache[str, bytes] = TTLCache(_USER_BYTES, _USER_SECONDS, getsizeof=lambda text: len(text) + 200)
         self._forgotten: list[str] = []  # that the requests' thread has yet to drop from `_users`
         self._is_checked = False
         self._searched: tuple[RuleWatch | None, int] = None, 0
@@ -76,14 +74,11 @@ class StoredValues:
         for of_the_request in (config.columns.time or "time", config.columns.page, config.columns.visitor):
             context.pop(of_the_request, None)
         if stored:
-            context |= {
-                name: stored.histories.get(label, [])[-column_lengths[name] :] for name, label in histories.items()
-            }
+            for name, label in histories.items():
+                context[name] = stored.histories.get(label, [])[-column_lengths[name] :]
         past = _history_ids(ranker, sent, context)
         fields, is_whole = self._view.read([*ids, *past], stored.mark if stored else None)
-        past_items = {
-            name: item_fields for name, item_fields in zip(past, fields[len(ids) :], strict=True) if item_fields
-        }
+        past_items = {name: values for name, values in zip(past, fields[len(ids) :], strict=True) if values}
         return Found(fields[: len(ids)], context, past_items, is_whole)
 
     def readable(self, found: Found, parsers: Sequence[ColumnParser], notation: Notation) -> Found:

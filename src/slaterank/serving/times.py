@@ -17,9 +17,8 @@ def milliseconds(given: list[Any], notation: Notation) -> list[int | None]:
         return [None] * len(given)
     column = time_column("time")
     try:
-        days = column.cast(
-            pl.Series([str(moment) if moment else None for moment in given], dtype=pl.String), column, notation
-        )
+        texts = pl.Series([str(moment) if moment else None for moment in given], dtype=pl.String)
+        days = column.cast(texts, column, notation)
     except BadRow:
         if len(given) == 1:
             return [None]

@@ -88,11 +88,8 @@ def parse_events(body: bytes, arms: Arms) -> tuple[int, list[Event], list[Fields
             typed["time"] = min(time, now)  # a phone's clock may be fast, and no event is later than its arrival
             if typed["status"] == SALE and typed["user"] and typed["item"]:
                 events.append(Event(label, typed["user"], typed["item"], typed["time"]))
-            row = {
-                name: value
-                for name, value in posted_rows[at].items()
-                if name in arms.log_fields or _is_money(name, value)
-            }
+            sent = posted_rows[at]
+            row = {name: value for name, value in sent.items() if name in arms.log_fields or _is_money(name, value)}
             row = {name: value for name, value in row.items() if fold(name) != fold(amount)}
             row |= {name: typed[key] for key, name in (names | {"amount": amount}).items() if typed[key] is not None}
             logged.append(row | {"label": label, POSTED: digests[at]})

@@ -62,9 +62,8 @@ def visit(
     offers = tables.traffic(world, rng, day, pages, f"d{day}", logged=False)
     shopper = "visitor_id" if "visitor_id" in offers else "user_id"
     is_treated = (pl.col(shopper) // 3 % 2 == 0) & (model is not None)
-    offers = offers.with_columns(
-        arm=pl.when(is_treated).then(pl.lit("main")).otherwise(pl.lit(other[0] if other else "old"))
-    )
+    control = other[0] if other else "old"
+    offers = offers.with_columns(arm=pl.when(is_treated).then(pl.lit("main")).otherwise(pl.lit(control)))
     ranked = offers.filter(arm="old").select("page_id", "item_id", rank="upstream_rank")
     for arm, of_arm in [("main", model), *([other] if other else [])]:
         if of_arm and len(treated := offers.filter(arm=arm)):
@@ -73,9 +72,8 @@ def visit(
     truth = Truth(world, offers)
     ranked = truth.on_page(ranked).sort("page_id", "rank")
     shuffled_pages = offers["page_id"].unique(maintain_order=True).filter(rng.random(pages) < explore)
-    ranked = ranked.with_columns(
-        shuffled=pl.col("page_id").is_in(shuffled_pages.implode()), noise=rng.random(len(ranked))
-    )
+    is_shuffled = pl.col("page_id").is_in(shuffled_pages.implode())
+    ranked = ranked.with_columns(shuffled=is_shuffled, noise=rng.random(len(ranked)))
     shuffled_rank = pl.col("noise").rank("ordinal").over("page_id")
     ranked = ranked.with_columns(rank=pl.when("shuffled").then(shuffled_rank).otherwise("rank")).drop("noise")
     rows = truth.outcomes(ranked, rng).rename({"rank": "position"})

@@ -44,9 +44,8 @@ def simulate(
     held_out = int(np.clip(pages // 10, 50, 5_000))
     write("valid.parquet", 0, days, held_out)
     write("test.parquet", 0, days + 1, held_out)
-    write(
-        "candidates.parquet", 1, days + 1, min(held_out, 2_000, _CANDIDATE_ROWS // world.size.candidates), logged=False
-    )
+    requests = min(held_out, 2_000, _CANDIDATE_ROWS // world.size.candidates)
+    write("candidates.parquet", 1, days + 1, requests, logged=False)
     write_table([tables.catalogue(world)], out / "items.parquet")
     roles = {"page": "page_id", "item": "item_id", "position": "position", "user": "user_id"}
     roles |= {"time": "time", "price": "price"}

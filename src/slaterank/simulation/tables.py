@@ -174,9 +174,8 @@ def traffic(
     if shuffled:
         columns["shuffled"] = is_shuffled[of_page]
     outcomes = {name: outcome[is_row] for name, outcome in shoppers.outcomes(page, rng).items() if name != "paid"}
-    return pl.DataFrame({**columns, "position": slots[is_row], **outcomes}).cast(
-        {name: pl.Int8 for name, outcome in outcomes.items() if outcome.dtype == bool}
-    )
+    flags: Any = {name: pl.Int8 for name, outcome in outcomes.items() if outcome.dtype == bool}
+    return pl.DataFrame({**columns, "position": slots[is_row], **outcomes}).cast(flags)
 
 
 def catalogue(world: World) -> pl.DataFrame:

@@ -45,9 +45,8 @@ class Tastes:
         self.item_tower = rng.normal(size=(ITEMS, _TOWER_WIDTH)).astype(np.float32)
         self.user_community = rng.integers(_COMMUNITIES, size=USERS)
         self.item_community = rng.integers(_COMMUNITIES, size=ITEMS)
-        self.accessories = np.column_stack(
-            [_of_the_same(world.department, world.department, rng) for _ in range(_ACCESSORIES)]
-        )
+        drawn_accessories = [_of_the_same(world.department, world.department, rng) for _ in range(_ACCESSORIES)]
+        self.accessories = np.column_stack(drawn_accessories)
         self.history = self._histories(world.history.shape[1], rng)
         self.history_length = world.history_length
 

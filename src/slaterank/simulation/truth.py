@@ -31,9 +31,8 @@ class Truth:
         day = (offers["time"] - tables.FIRST_DAY).dt.total_days().to_numpy()[rows[:, 0]]
         shopper = "visitor_id" if "visitor_id" in offers else "user_id"
         user, price, relevance = (offers[name].to_numpy()[rows] for name in (shopper, "price", "relevance"))
-        wanted = (
-            tastes.wanted_categories(world, offers["query"].gather(rows[:, 0])) if world.preset == "tastes" else None
-        )
+        has_tastes = world.preset == "tastes"
+        wanted = tastes.wanted_categories(world, offers["query"].gather(rows[:, 0])) if has_tastes else None
         visits = Visits(user[:, 0], day, self._items, price, relevance, is_offered, wanted)
         self.shoppers = tables.shoppers_of(world, visits)
         self.page_sizes = np.minimum(world.page_sizes(user[:, 0], day), is_offered.sum(axis=1))
@@ -50,9 +49,8 @@ class Truth:
     def outcomes(self, ranked: pl.DataFrame, rng: np.random.Generator, rank: str = "rank") -> pl.DataFrame:
         """`ranked`, with what the shoppers happen to click and order."""
         ordered, page, is_shown = self._offers(ranked, rank)
-        return ordered.with_columns(
-            **{name: outcome[is_shown] for name, outcome in self.shoppers.outcomes(page, rng).items()}
-        )
+        drawn = self.shoppers.outcomes(page, rng)
+        return ordered.with_columns(**{name: outcome[is_shown] for name, outcome in drawn.items()})
 
     def _offers(self, ranked: pl.DataFrame, rank: str) -> tuple[pl.DataFrame, np.ndarray, np.ndarray]:
         """The rows in order; which of its page's offers stands in each slot [pages, slots]; and which slots exist."""

@@ -100,9 +100,8 @@ class World:
         self.list_price = np.exp(self.category_price[self.category] + rng.normal(0, 0.55, ITEMS))
         self.free_shipping = rng.random(ITEMS) < 0.35
         self.style = _unit(rng.normal(size=(ITEMS, STYLE)))
-        self.launch = np.where(
-            rng.random(ITEMS) < 0.6, -rng.integers(1, 700, ITEMS), rng.integers(LAUNCH_DAYS, size=ITEMS)
-        )
+        is_on_offer = rng.random(ITEMS) < 0.6
+        self.launch = np.where(is_on_offer, -rng.integers(1, 700, ITEMS), rng.integers(LAUNCH_DAYS, size=ITEMS))
 
         self.country = rng.choice(len(COUNTRIES), USERS, p=[0.3, 0.14, 0.16, 0.08, 0.17, 0.15])
         self.age = rng.integers(18, 66, USERS)

@@ -57,17 +57,15 @@ def _push_fields(store: Store, kind: Kind, table: Table) -> int:
     reader = FieldReader(table, known)
     if not reader.columns:
         raise DataError(f"{table.origin} has no column besides the id, so there is nothing to push.")
-    other_spellings = dict.fromkeys(
-        {fold(column.name) for column in reader.columns} - {column.name for column in reader.columns}
-    )
+    spellings = {column.name for column in reader.columns}
+    other_spellings = dict.fromkeys(set(map(fold, spellings)) - spellings)
     table.report()
     are_changes = reader.are_changes
     total = estimated_rows([file.source for file in whole_files(table.source)]) if is_stored(table.source) else 0
     count = 0
     for batch in track(_batches(reader), f"pushing {kind}", total // _BATCH_ROWS + 1, total > 0):
-        fields = pl.DataFrame(
-            {column.name: _as_json(batch[column.key], table, column) for column in reader.columns}
-        ).to_dicts()
+        as_json = {column.name: _as_json(batch[column.key], table, column) for column in reader.columns}
+        fields = pl.DataFrame(as_json).to_dicts()
         if are_changes:
             fields = [{name: value for name, value in row.items() if value is not None} for row in fields]
         elif other_spellings:  # a value that was posted under one of those is older, and would hide this one

@@ -169,9 +169,8 @@ class RedisStore:
 
     def changes(self, after: int) -> tuple[Mark, list[ChangedItem]]:
         mark, changed = self._run(_CHANGES, after, *_MARK)
-        return _mark(*mark), [
-            ChangedItem(item.decode(), int(float(number)), fields) for item, number, fields in changed
-        ]
+        items = [ChangedItem(item.decode(), int(float(number)), fields) for item, number, fields in changed]
+        return _mark(*mark), items
 
     def last_surviving(self, number: int) -> int | None:
         pipeline = self._reader.pipeline(transaction=False)

@@ -133,9 +133,8 @@ class SqliteStore:
     def expire(self) -> None:
         with self._transaction(writes=True) as database:
             query = "SELECT id FROM users WHERE written_day < ? LIMIT ?"
-            _delete_users(
-                database, database.execute(query, [clock.today() - limits.IDLE_DAYS, _EXPIRED_AT_ONCE]).fetchall()
-            )
+            idle_users = database.execute(query, [clock.today() - limits.IDLE_DAYS, _EXPIRED_AT_ONCE]).fetchall()
+            _delete_users(database, idle_users)
 
     def _set_up(self, database: sqlite3.Connection) -> None:
         (owner,) = database.execute("PRAGMA application_id").fetchone()

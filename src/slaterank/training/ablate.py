@@ -61,9 +61,8 @@ class Runs:
         encoder = self.prepared.encoder
         dropped = encoder.config.features.keys() - config.features.keys()
         rated = [name for name in encoder.statistics.rate_features if name not in dropped]
-        return self.prepared.with_encoder(
-            encoder.changed(config, encoder.statistics.model_copy(update={"rate_features": rated}))
-        )
+        statistics = encoder.statistics.model_copy(update={"rate_features": rated})
+        return self.prepared.with_encoder(encoder.changed(config, statistics))
 
     def path(self, config: Config) -> Place:
         name = f"{run_name(self.data(config))}{config.train}{config.rank}"
@@ -129,9 +128,8 @@ def without_each_group(config: Config, layout: Layout) -> Plan:
     above = ["@above"] if layout.has_relations else []
     for group in [*layout.groups, *above]:
         tokens = {name: count for name, count in config.model.tokens.items() if name != group}
-        less = changed(
-            config, model={"tokens": tokens, "derived": [d for d in config.model.derived if f"@{d}" != group]}
-        )
+        derived = [family for family in config.model.derived if f"@{family}" != group]
+        less = changed(config, model={"tokens": tokens, "derived": derived})
         less.groups.pop(group, None)
         if less.groups:
             plan[f"without {group}"] = (less, "all groups")

@@ -59,9 +59,8 @@ class Batches:
         windows = []
         for at, members in enumerate(np.array_split(order, count)):
             window_chunks = [chunks[index] for index in members]
-            steps = min(
-                sum(chunk.rows for chunk in window_chunks) / self.size, sum(chunk.pages for chunk in window_chunks)
-            )
+            full_batches = sum(chunk.rows for chunk in window_chunks) / self.size
+            steps = min(full_batches, sum(chunk.pages for chunk in window_chunks))
             windows.append(Window(window_chunks, max(1, int(steps + 1e-6)), [*seed, at]))
         return windows
 
@@ -78,9 +77,8 @@ class Batches:
 
     def _window_steps(self, window: Window, skipped: int) -> Iterator[Step]:
         process_share = self._processes.share(range(len(window.chunks)))
-        has_chunks = bool(
-            process_share
-        )  # a process with none still steps, on a page of no weight, or the others would wait
+        # A process with no chunk still steps, on a page of no weight, or the others would wait.
+        has_chunks = bool(process_share)
         parts = {at: self._data.reader.read(window.chunks[at]) for at in (process_share if has_chunks else [0])}
         step_of_page = np.concatenate([self._deal(window, at, part) for at, part in parts.items()])
         records = concatenate_records(list(parts.values()))

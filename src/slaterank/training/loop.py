@@ -140,17 +140,15 @@ class Trainer:
         progress.record.rounds.append({"epoch": progress.round + 1, "step": progress.step, **quality.figures()})
         self.tracker.send("validation", quality.figures(), progress.step)
         is_better = not progress.best or quality.beats(progress.best, self._best_ndcgs.numpy())
-        is_progress = not progress.best or quality.beats(
-            progress.best * (1 - _LEAST_PROGRESS), self._best_ndcgs.numpy()
-        )
+        to_beat = (progress.best or 0) * (1 - _LEAST_PROGRESS)
+        is_progress = not progress.best or quality.beats(to_beat, self._best_ndcgs.numpy())
         progress.worse = 0 if is_progress else progress.worse + 1
         if is_better:
             progress.best = quality.logloss
             progress.record.validation = quality.figures()
             self._best_ndcgs = torch.from_numpy(quality.ndcgs)
-            self._best_weights = {
-                name: tensor.to("cpu", copy=True) for name, tensor in self.optimiser.averaged().items()
-            }
+            averaged = self.optimiser.averaged()
+            self._best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in averaged.items()}
         remark = ", the best so far" if is_better else ""
         log.info(f"Epoch {progress.round + 1}, validation: {_describe(quality)}{remark}")
 

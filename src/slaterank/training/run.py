@@ -86,10 +86,8 @@ def run(config: Config, sources: Sources | None, options: Options) -> Ranker:
             log.warning(
                 "There is nothing new to train on, so the model stays as it is, with the config's `rank` and `gate`."
             )
-            ranker = with_config(
-                start,
-                start.config.model_copy(update={"rank": config.rank, "gate": config.gate, "events": config.events}),
-            )
+            sections = {"rank": config.rank, "gate": config.gate, "events": config.events}
+            ranker = with_config(start, start.config.model_copy(update=sections))
         elif out and options.resume and not checkpoint and (finished := _finished(out, name, config)):
             log.info("This run had already finished.")
             ranker = finished
@@ -139,9 +137,8 @@ def fit(
         ranker = finish(trainer, start, running_sums)
     if rounds := ranker.record.rounds:
         best = next((measured for measured in rounds if measured["logloss"] == trainer.progress.best), rounds[-1])
-        trainer.tracker.send(
-            "final", {k: v for k, v in best.items() if k not in ("day", "step")}, trainer.progress.step
-        )
+        figures = {name: figure for name, figure in best.items() if name not in ("day", "step")}
+        trainer.tracker.send("final", figures, trainer.progress.step)
     return ranker
 
 

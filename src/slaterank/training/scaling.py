@@ -32,16 +32,11 @@ def standardise_derived_inputs(network: Network, data: Prepared, start: Ranker |
         mean = moments[1] / moments[0]
         spread = np.sqrt((moments[2] / moments[0] - mean**2).clip(0))
         centre[field.columns] = torch.from_numpy(mean)
-        gain[field.columns] = torch.from_numpy(
-            np.where(spread > _SMALLEST_SPREAD, 1 / spread.clip(_SMALLEST_SPREAD), 0)
-        )
+        inverse_spread = np.where(spread > _SMALLEST_SPREAD, 1 / spread.clip(_SMALLEST_SPREAD), 0)
+        gain[field.columns] = torch.from_numpy(inverse_spread)
         running[name] = moments
-    if (
-        network.layout.optional_rates
-        and start
-        and start.encoder.statistics.decided_features
-        and does_without_rates(start)
-    ):
+    has_decided = start and start.encoder.statistics.decided_features
+    if network.layout.optional_rates and has_decided and does_without_rates(start):
         gain[network.layout.optional_rates] = 0
     return running
 

@@ -87,9 +87,8 @@ def measure(
     for examples in in_batches(reader, processes.share(chunks)):
         is_residual = scorer.layout.config.model.residual
         logits, pointwise = scorer.shown_and_pointwise_logits(examples.inputs, examples.lengths, is_residual)
-        probabilities = scorer.probabilities(
-            logits, examples.slots, RowFactors(scorer.layout.surfaces(examples.inputs))
-        )
+        factors = RowFactors(scorer.layout.surfaces(examples.inputs))
+        probabilities = scorer.probabilities(logits, examples.slots, factors)
         quality.add_shown(probabilities[:, last], examples.positives[:, last], examples.weights)
         if reranks:
             ndcgs = _ndcgs(scorer, examples, pointwise)
@@ -111,9 +110,8 @@ def _ndcgs(scorer: Scorer, examples: Examples, pointwise: np.ndarray) -> np.ndar
     lengths = examples.lengths
     noise = np.random.default_rng(0).random(len(gains))  # so that ties do not fall in the logged order
     if scorer.layout.config.model.residual:
-        return ndcg_per_page(
-            slots_by_score(scorer.probabilities(pointwise, 0) @ gains_of_targets, lengths, noise), gains, lengths
-        )
+        slots = slots_by_score(scorer.probabilities(pointwise, 0) @ gains_of_targets, lengths, noise)
+        return ndcg_per_page(slots, gains, lengths)
     weights = np.broadcast_to(gains_of_targets, examples.positives.shape)
     candidates = Candidates(examples.inputs, lengths, weights, Constraints.none(len(gains)))
     order = np.lexsort((noise, page_of_rows(lengths)))

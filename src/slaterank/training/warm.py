@@ -159,13 +159,8 @@ def _tokenizer(network: Network) -> Iterator[Piece]:
         yield Piece(f"the token of '{part}'", model.tokenizer, f"{layer}.bias")
         for (group, name, form), index in _spans(widths):
             what = f"the group '{group}'" if form == "derived" else f"the input '{name}'"
-            yield Piece(
-                what,
-                (model.tokenizer, part, name, form, group * (form == "derived")),
-                f"{layer}.weight",
-                (..., index),
-                True,
-            )
+            key = (model.tokenizer, part, name, form, group * (form == "derived"))
+            yield Piece(what, key, f"{layer}.weight", (..., index), True)
     if model.mixer == "linear":
         sizes = dict(zip(network.parts, (n * model.width for n in network.tokenizer.project.tokens), strict=True))
         for part, index in _spans(sizes):
@@ -199,13 +194,11 @@ def _head(network: Network) -> Iterator[Piece]:
     for at, (label, _) in enumerate(targets.names):
         what = f"the head of '{label}'"
         index = slice(at, at + 1)
-        chain = tuple(
-            name for name, is_ancestor in zip(targets.names, targets.ancestors[:, at], strict=True) if is_ancestor
-        )
+        ancestry = zip(targets.names, targets.ancestors[:, at], strict=True)
+        chain = tuple(name for name, is_ancestor in ancestry if is_ancestor)
         for parameter in ("weight", "bias"):
-            yield Piece(
-                what, (parameter, chain, "pointwise"), f"{'pointwise.out' if residual else 'head'}.{parameter}", index
-            )
+            head = "pointwise.out" if residual else "head"
+            yield Piece(what, (parameter, chain, "pointwise"), f"{head}.{parameter}", index)
             if residual:
                 yield Piece(what, (parameter, chain, "correction"), f"head.{parameter}", index)
         yield Piece(what, ("trend", chain), "position.trend", index)

@@ -15,7 +15,7 @@ import slaterank as sr
 from slaterank.config.rules import Rule
 from slaterank.decoding.rules.constraints import Constraints, StackRules
 from slaterank.decoding.rules.look_ahead import LookAhead
-from slaterank.model.answer import Exploration, answer_request
+from slaterank.model.answer import Exploration, PageRequest
 from slaterank.model.request import RankRequest
 from slaterank.serving.app import create_app
 from slaterank.serving.settings import Settings
@@ -118,7 +118,7 @@ def test_every_rule_holds_wherever_some_page_meets_them_all(cli, exported, int8,
 
 def answer(model, items, exploration=None, search=None, **more):
     request = RankRequest.model_validate(json.loads(json.dumps({"context": CONTEXT, "items": items, **more})))
-    return answer_request(model.internal, request, exploration=exploration, **search or {}).items
+    return PageRequest(model.internal, request).answer(exploration=exploration, **search or {}).items
 
 
 @pytest.mark.slow

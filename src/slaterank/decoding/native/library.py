@@ -49,9 +49,8 @@ class Memory:
         declared = _fields_of(kind)
         if fields.keys() != declared.keys():
             raise TypeError(f"{kind} has the fields {', '.join(declared)}, and was given {', '.join(fields)}.")
-        structure = ffi.new(
-            f"{kind} *", {name: self._converted(declared[name], value) for name, value in fields.items()}
-        )
+        converted = {name: self._converted(declared[name], value) for name, value in fields.items()}
+        structure = ffi.new(f"{kind} *", converted)
         self._kept.append(structure)
         return structure
 

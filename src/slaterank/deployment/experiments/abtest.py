@@ -54,9 +54,8 @@ def abtest(deployment: Deployment, design: Design) -> ReadOut:
     for name, of_slice in segments.items():
         of_test = [(day, segment) for day, segment in of_slice if (day, segment.start) in starts]
         comparison = replace(test, segments=of_test).comparison()
-        rows += [
-            {"metric": text, "slice": name, **comparison.lift(metric)._asdict()} for text, metric in metrics.items()
-        ]
+        for text, metric in metrics.items():
+            rows.append({"metric": text, "slice": name, **comparison.lift(metric)._asdict()})
     title = (
         f"{', '.join(treatment)} against {', '.join(control)}, per visitor, on {len(test.days)} days from"
         f" {test.days[0]} to {test.days[-1]}. The intervals may be read every day."
@@ -73,9 +72,8 @@ def _metrics(design: Design, config: Config) -> dict[str, Metric]:
     for name in names:
         numerator, *denominator = (of_columns.get(part, part) for part in name.split("/", 1))
         covariate = _once_per_visitor(design.before[name]) if name in design.before else None
-        metrics[name] = metric_of(numerator, config)._replace(
-            denominator=next(iter(denominator), None), covariate=covariate
-        )
+        plain = metric_of(numerator, config)
+        metrics[name] = plain._replace(denominator=next(iter(denominator), None), covariate=covariate)
     for name in design.before.keys() - metrics.keys():
         raise ConfigError(f"--before {name}=...: that is not a --metric. {nearest(name, metrics)}")
     return metrics
@@ -116,9 +114,8 @@ def _summed_anew(
         views = {}
         for value in np.unique(rows.slices).tolist() if rows.slices is not None else ():
             name = f"{reading.by}={value}" if value == _ALL else value
-            by_slice[name] += [
-                (day, each) for each in summer.summed(day, rows.take(rows.slices == value), segments, name)
-            ]
+            of_slice = rows.take(rows.slices == value)
+            by_slice[name] += [(day, each) for each in summer.summed(day, of_slice, segments, name)]
             views[_views_of(name)] = rows.values[PAGE_VIEWS] * (rows.slices == value)
             if len(by_slice) > limits.SLICES + 1:
                 raise DataError(
@@ -152,11 +149,8 @@ def _checks(test: Experiment, design: Design, slices: list[str]) -> Iterator[tup
     if found := mismatches(test, design.shares):
         yield False, mismatch_sentence(found)
     else:
-        yield (
-            True,
-            f"Sample ratio: {control:,.0f} visitors in control and {treatment:,.0f} in treatment, as each day's"
-            " shares would give.",
-        )
+        counts = f"{control:,.0f} visitors in control and {treatment:,.0f} in treatment"
+        yield True, f"Sample ratio: {counts}, as each day's shares would give."
     if design.by:
         shares = {name: comparison.lift(Metric(_views_of(name), PAGE_VIEWS)) for name in slices}
         shifted = {

@@ -22,22 +22,17 @@ def cut_day(name: str, rows: Rows, notes: list[PolicyNote], previous: Segment | 
     starts = [day_start, *sorted(note.time for note in changes[1:] if 0 < note.time - day_start < clock.DAY_SECONDS)]
     segments: list[Segment] = []
     for start, of_segment in zip(starts, split_rows(rows, starts), strict=True):
-        visitors = {
-            arm: len(np.unique(of_segment.visitors[of_segment.arms == arm]))
-            for arm in np.unique(of_segment.arms).tolist()
-        }
+        present_arms = np.unique(of_segment.arms).tolist()
+        visitors = {arm: len(np.unique(of_segment.visitors[of_segment.arms == arm])) for arm in present_arms}
         if not visitors:
             continue
         note = _note_that_served(changes, name, start, visitors)
         control = next(each for each in reversed(notes) if each.time <= start or each is notes[0]).control
         if note:
-            arms = {
-                arm: ArmSums(
-                    visitors=visitors.get(arm, 0), definition=note.definitions.get(arm, ""), share=note.shares.get(arm)
-                )
-                for arm in {**note.shares, **visitors}
-                if arm in visitors or note.shares[arm]
-            }
+            arms = {}
+            for arm in (arm for arm in {**note.shares, **visitors} if arm in visitors or note.shares[arm]):
+                definition = note.definitions.get(arm, "")
+                arms[arm] = ArmSums(visitors=visitors.get(arm, 0), definition=definition, share=note.shares.get(arm))
             control = control if control in arms and note.time <= start else note.control
             period = note.time
         else:

@@ -91,15 +91,11 @@ def all_experiments(state: State) -> list[Experiment]:
             for against in (other for other in (MAIN, control) if other != arm and arm != control):
                 pairs[frozenset((arm, against))] = (arm, against)
     found = [each for arm, against in pairs.values() for each in experiments_of(segments, [arm], [against])]
-    return sorted(
-        found,
-        key=lambda each: (
-            -clock.day_number(each.days[-1]),
-            MAIN not in each.treatment,
-            MAIN in each.control,
-            each.treatment,
-        ),
-    )
+
+    def precedence(each: Experiment) -> tuple[int, bool, bool, Sequence[str]]:
+        return -clock.day_number(each.days[-1]), MAIN not in each.treatment, MAIN in each.control, each.treatment
+
+    return sorted(found, key=precedence)
 
 
 def metric_of(name: str, config: Config) -> Metric:
@@ -108,9 +104,7 @@ def metric_of(name: str, config: Config) -> Metric:
 
 def read_out(state: State, config: Config) -> list[Json]:
     last_day = max((day for day, _ in counted_segments(state)), default="")
-    return [
-        _result(experiment, config, is_running=experiment.days[-1] == last_day) for experiment in all_experiments(state)
-    ]
+    return [_result(each, config, is_running=each.days[-1] == last_day) for each in all_experiments(state)]
 
 
 def mismatches(experiment: Experiment, shares: tuple[float, float] | None = None) -> list[tuple[str, str]]:

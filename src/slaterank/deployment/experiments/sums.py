@@ -78,11 +78,8 @@ class Summer:
         rows, crawlers = without_crawlers(rows)
         for name, days in self._recent_orders.items():
             days.append(np.abs(rows.values[name][rows.values[name] != 0]))
-        return (
-            rows,
-            crawlers,
-            cap_orders(rows, {name: np.concatenate(days) for name, days in self._recent_orders.items()}),
-        )
+        recent_orders = {name: np.concatenate(days) for name, days in self._recent_orders.items()}
+        return rows, crawlers, cap_orders(rows, recent_orders)
 
     def summed(self, name: str, rows: Rows, segments: list[Segment], slice_name: str = "") -> list[Segment]:
         day = clock.day_number(name)

@@ -29,10 +29,8 @@ class Cooccurrence:
         histories = [each for each in features.that_are("history") if each.name in statistics.cooccurrence_features]
         self._histories = list(map(View.of, histories))
         self.views: list[View] = []
-        self.fields = [
-            DerivedField(statistics.cross_group, f"{history.name}: co-occurrence", len(_INPUTS))
-            for history in histories
-        ]
+        input_names = [f"{history.name}: co-occurrence" for history in histories]
+        self.fields = [DerivedField(statistics.cross_group, name, len(_INPUTS)) for name in input_names]
 
     def compute(self, context: Context) -> list[np.ndarray]:
         rows = context.rows

@@ -25,9 +25,8 @@ class CountTable:
         order = keys.argsort(kind="stable")
         keys = keys[order]
         starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-        return cls(
-            keys[starts], np.add.reduceat(counts.take(order, axis=0), starts, dtype=np.float64).astype(np.float32)
-        )
+        sums = np.add.reduceat(counts.take(order, axis=0), starts, dtype=np.float64)
+        return cls(keys[starts], sums.astype(np.float32))
 
     def __add__(self, other: "CountTable") -> "CountTable":
         return CountTable.summed(np.append(self.keys, other.keys), np.vstack([self.counts, other.counts]))

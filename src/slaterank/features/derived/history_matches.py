@@ -25,9 +25,8 @@ class HistoryMatches:
     def __init__(self, features: FeatureSet, statistics: Statistics) -> None:
         self._item = features.item
         self._histories = features.that_are("history")
-        self._matched = [
-            feature for feature in features.that_are(*_INPUTS) if feature.name in statistics.catalogue_features
-        ]
+        comparable = features.that_are(*_INPUTS)
+        self._matched = [feature for feature in comparable if feature.name in statistics.catalogue_features]
         self._views = {feature.name: View.of(feature) for feature in features.declared.values()}
         self._numbers = np.flatnonzero([feature in self._matched for feature in features.that_are("number")])
         runs = groupby(self._matched, lambda feature: feature.nature)

@@ -41,9 +41,8 @@ def rate_keys(features: FeatureSet, rated: list[str], queries: list[str]) -> lis
     for query in (features.declared[name] for name in queries if name in features.declared):
         if features.item.name in rated:
             keys.append(RateKey(f"{query.name} × item", query.name, partial(_query_pairs, query), _PAIR_CAPACITY, True))
-            keys.append(
-                RateKey(f"{query.name} words × item", query.name, partial(_word_pairs, query), _PAIR_CAPACITY, True)
-            )
+            word_pairs = partial(_word_pairs, query)
+            keys.append(RateKey(f"{query.name} words × item", query.name, word_pairs, _PAIR_CAPACITY, True))
     return keys
 
 

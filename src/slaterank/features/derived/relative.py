@@ -38,11 +38,8 @@ class Feedback:
 
     def __init__(self, features: FeatureSet, statistics: Statistics) -> None:
         has_query = any(name in features.declared for name in statistics.query_features)
-        names = [
-            name
-            for name in statistics.searched_features
-            if name in statistics.likeness_features and name in features.declared and has_query
-        ]
+        searched = statistics.searched_features if has_query else []
+        names = [name for name in searched if name in statistics.likeness_features and name in features.declared]
         self._likened = [View.of(features.declared[name]) for name in names]
         self.fields = [DerivedField("@relative", f"{name} ~ best matches", 1) for name in names]
         self.views: list[View] = []

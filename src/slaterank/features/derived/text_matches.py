@@ -107,9 +107,8 @@ class TextMatches:
     def _query(self, feature: FeatureKind, context: Context) -> "_Query":
         terms, of_row = distinct_runs(context.rows[self._terms[feature.name]][:, :_QUERY_TERMS])
         tables = [context.counts[frequency_table_name(searched.name)] for searched in self._searched]
-        idf = np.min(
-            [_idf(table, terms) for table in tables if len(table.keys)] or [terms != 0], axis=0
-        )  # a word that is common in any field says little
+        by_field = [_idf(table, terms) for table in tables if len(table.keys)]
+        idf = np.min(by_field or [terms != 0], axis=0)  # a word that is common in any field says little
         ngrams, ngrams_of_row = distinct_runs(context.rows[self._ngrams[feature.name]])
         length = np.maximum(np.count_nonzero(terms, axis=1), 1)
         used = np.unique(np.append(0, ngrams))

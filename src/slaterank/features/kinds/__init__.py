@@ -38,9 +38,7 @@ class FeatureSet:
 
     def subset(self, config: Config) -> "FeatureSet":
         kept = copy(self)
-        kept.declared = {
-            name: feature for name, feature in self.declared.items() if feature.column.name in config.features
-        }
+        kept.declared = {name: each for name, each in self.declared.items() if each.column.name in config.features}
         kept.all = {self.item.name: self.item} | kept.declared
         return kept
 

@@ -80,9 +80,8 @@ class _Source:
         if modules and (kinds[:2] != ["Transformer", "Pooling"] or not {*kinds[2:]} <= {"Dense", "Normalize"}):
             raise self._refusal(f"has the modules {', '.join(kinds)}")
         pooling = self._json(f"{modules[1]['path'] if modules else '1_Pooling'}/config.json", {})
-        modes = pooling.get("pooling_mode") or [
-            mode for key, mode in _OLDER_POOLING_KEYS.items() if pooling.get(f"pooling_mode_{key}")
-        ]
+        older_modes: Any = [mode for key, mode in _OLDER_POOLING_KEYS.items() if pooling.get(f"pooling_mode_{key}")]
+        modes = pooling.get("pooling_mode") or older_modes
         query_prompt, document_prompt = self._prompts(settings)
         if not pooling.get("include_prompt", True):
             raise self._refusal("leaves its prompt out of the pooling")
@@ -104,7 +103,7 @@ class _Source:
         positions = settings["max_position_embeddings"] - (0 if settings["model_type"] == "bert" else 2)
         try:
             recipe = Recipe(
-                pooling=[modes] if isinstance(modes, str) else modes or ["mean"],  # type: ignore[list-item]
+                pooling=[modes] if isinstance(modes, str) else modes or ["mean"],
                 steps=steps,
                 activation=settings.get("hidden_act", "gelu"),
                 max_tokens=min(length or _MOST_TOKENS, positions, _MOST_TOKENS),

@@ -29,10 +29,8 @@ def read_delimited(file: Place, wanted: Wanted, is_header: IsHeader) -> Iterator
             raise DataError(f"{file} has two columns named '{twice[0]}'. Rename one, or add a header.")
         start = 0
         for rows in table.batches():
-            columns = {
-                name: pl.Series([row[at] for row in rows.values()], dtype=pl.String).str.strip_chars()
-                for name, at in chosen.items()
-            }
+            cells = {name: [row[at] for row in rows.values()] for name, at in chosen.items()}
+            columns = {name: pl.Series(texts, dtype=pl.String).str.strip_chars() for name, texts in cells.items()}
             yield RawBatch(str(file), table.names, columns, len(rows), start, list(rows))
             start += len(rows)
 

@@ -37,11 +37,8 @@ def row_group_sizes(file: Place) -> list[int]:
 
 def text_columns(file: Place) -> list[str]:
     with file.open("rb") as opened:
-        return [
-            field.name
-            for field in pq.read_schema(opened)
-            if field.type in (pa.string(), pa.large_string(), pa.string_view())
-        ]
+        schema = pq.read_schema(opened)
+    return [field.name for field in schema if field.type in (pa.string(), pa.large_string(), pa.string_view())]
 
 
 def _batch_rows(metadata: pq.FileMetaData, chosen: list[str]) -> int:

@@ -42,11 +42,8 @@ class Loaded:
         counts["rows"] = database.value("SELECT count(*) FROM shown")
         counts["pages"] = database.value("SELECT count(*) FROM pages")
         for at, name in enumerate(event_types):
-            database.run(
-                f"CREATE TABLE events_{at} AS SELECT {self._keys('event')} FROM t_event WHERE"
-                f" {self.column('event', 'type')} = $name",
-                name=name,
-            )
+            of_type = f"SELECT {self._keys('event')} FROM t_event WHERE {self.column('event', 'type')} = $name"
+            database.run(f"CREATE TABLE events_{at} AS {of_type}", name=name)
             attribution.attribute(database, at, attribution.Links())
             outcomes = attribution.count_outcomes(database, at)
             outcomes["orphan"] += outcomes.pop("elsewhere")  # the source is the whole log
@@ -71,9 +68,8 @@ class Loaded:
                 joins.append(f"LEFT JOIN t_{what} ON {self.column(what, KEY)} * 2 + {int(what == 'listed')} = s.row")
             for name in names:
                 sql_column = self.column(what, name)
-                sources.setdefault(name, []).append(
-                    sql_column.replace("t_", "v_") if what in ("user", "item") else sql_column
-                )
+                is_dated = what in ("user", "item")
+                sources.setdefault(name, []).append(sql_column.replace("t_", "v_") if is_dated else sql_column)
         columns = {name: f"coalesce({', '.join(expressions)})" for name, expressions in sources.items()}
         for at, name in enumerate(event_types):
             columns[name] = f"(s.row IN (SELECT row FROM joined_{at} WHERE in_time))::TINYINT"
@@ -98,9 +94,8 @@ class Loaded:
             first = f"min({self._days(what)})"
             is_set_later = f"{first} FILTER ({column} IS NOT NULL) > greatest({first}, {first_page})"
             differs = f"count(DISTINCT {column}) > 1 OR ({is_set_later} AND NOT {is_export})"
-            return bool(
-                self._database.value(f"SELECT count(*) FROM (SELECT 1 FROM t_{what} GROUP BY {key} HAVING {differs})")
-            )
+            changing = f"SELECT 1 FROM t_{what} GROUP BY {key} HAVING {differs}"
+            return bool(self._database.value(f"SELECT count(*) FROM ({changing})"))
 
         return [name for name in self._fields(what) if changes(self.column(what, name))]
 

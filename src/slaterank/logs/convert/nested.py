@@ -32,10 +32,8 @@ _ROLE_COLUMNS = {"page": "page_id", "item": "item_id", "position": "position", "
 def read(file: Place) -> Iterator[Record]:
     layout = None
     for batch in read_raw(Split(file), lambda name: True, lambda header: any(map(_ITEM_LISTS.fullmatch, header))):
-        rows = [
-            dict(zip(batch.columns, cells, strict=True))
-            for cells in zip(*(s.to_list() for s in batch.columns.values()), strict=True)
-        ]
+        columns = [series.to_list() for series in batch.columns.values()]
+        rows = [dict(zip(batch.columns, cells, strict=True)) for cells in zip(*columns, strict=True)]
         try:
             layout = layout or _Layout.of(rows[:_JUDGED_ROWS], batch)
         except BadValue as error:
@@ -57,9 +55,8 @@ class _Layout:
     @classmethod
     def of(cls, rows: list[dict[str, Any]], batch: RawBatch) -> "_Layout":
         names = list(batch.columns)
-        of_objects = [
-            n for n in names if any(isinstance(entry, dict) for row in rows for entry in _entries(row[n], quiet=True))
-        ]
+        entries_of = {name: [entry for row in rows for entry in _entries(row[name], quiet=True)] for name in names}
+        of_objects = [name for name in names if any(isinstance(entry, dict) for entry in entries_of[name])]
         by_name = [name for name in names if _ITEM_LISTS.fullmatch(words(name))]
         if not (candidates := [*(name for name in by_name if name in of_objects), *by_name, *of_objects]):
             raise DataError(
@@ -67,9 +64,7 @@ class _Layout:
             )
         item_lists = [_entries(row[candidates[0]]) for row in rows]
         layout = cls(candidates[0], [], [], False)
-        layout.has_label_suffix = all(
-            isinstance(e, str) and _WITH_LABEL.fullmatch(e) and e[-1] in "01" for entries in item_lists for e in entries
-        )
+        layout.has_label_suffix = all(_has_label_suffix(entry) for entries in item_lists for entry in entries)
         for name in (name for name in names if name != layout.items):
             lists = [_entries(row[name], quiet=True) for row in rows]
             pairs = [(entries, items) for entries, items in zip(lists, item_lists, strict=True) if entries]
@@ -78,14 +73,10 @@ class _Layout:
             is_label = names_a_label(_label_name(name))
             if is_parallel and (is_label or not NAMES_A_HISTORY.search(words(name))) and not _is_sentence(name, rows):
                 layout.parallel.append(name)
-            elif is_label and all(
-                {_item_id(e) for e in entries} <= set(map(_item_id, items)) for entries, items in pairs
-            ):
+            elif is_label and all(set(map(_item_id, ids)) <= set(map(_item_id, items)) for ids, items in pairs):
                 layout.id_lists.append(name)
-        layout.has_label_suffix &= (
-            not any(names_a_label(_singular(name)) for name in (*layout.parallel, *layout.id_lists))
-            and not layout.id_lists
-        )
+        if layout.id_lists or any(names_a_label(_singular(name)) for name in layout.parallel):
+            layout.has_label_suffix = False
         return layout
 
     def records(self, row: dict[str, Any], where: str, default_page: RowNumber) -> Iterator[Record]:
@@ -101,30 +92,22 @@ class _Layout:
                 )
         chosen = {_label_name(name): set(map(_item_id, _entries(row.get(name)))) for name in self.id_lists}
         nested = (self.items, *self.parallel, *self.id_lists)
-        page = _with_role_names(
-            {name: value for name, value in row.items() if name not in nested}, ("page", "user", "time")
-        )
+        of_page = {name: value for name, value in row.items() if name not in nested}
+        page = _with_role_names(of_page, ("page", "user", "time"))
         page |= {"time": moment(page["time"], where)} if "time" in page else {}
         for at, entry in enumerate(entries):
-            item_fields = self._item(entry) | {
-                _singular(name): _typed(name, values[at]) for name, values in lists.items()
-            }
+            item_fields = self._item(entry)
+            item_fields |= {_singular(name): _typed(name, values[at]) for name, values in lists.items()}
             item_fields = _with_role_names(item_fields, ("position",))
             labels = {name: int(to_id(item_fields.get("item_id")) in ids) for name, ids in chosen.items()}
-            yield Record(
-                "shown",
-                {"page_id": default_page, "item_id": None, "position": at + 1} | page | item_fields | labels,
-                where,
-            )
+            defaults = {"page_id": default_page, "item_id": None, "position": at + 1}
+            yield Record("shown", defaults | page | item_fields | labels, where)
 
     def _item(self, entry: Any) -> dict[str, Any]:
         if isinstance(entry, dict):
             fields = _with_role_names(entry, ("item",))
-            return (
-                fields
-                if "item_id" in fields
-                else {"item_id" if name == "id" else name: value for name, value in fields.items()}
-            )
+            id_name = "item_id" if "item_id" in fields else "id"
+            return {"item_id" if name == id_name else name: value for name, value in fields.items()}
         parts = _WITH_LABEL.fullmatch(entry) if self.has_label_suffix and isinstance(entry, str) else None
         return {"item_id": parts[1], "click": int(parts[2])} if parts else {"item_id": entry}
 
@@ -140,11 +123,14 @@ def _entries(cell: Any, quiet: bool = False) -> list[Any]:
     return next(split_joined(cell), entries) if is_one_text else entries
 
 
+def _has_label_suffix(entry: Any) -> bool:
+    return isinstance(entry, str) and bool(_WITH_LABEL.fullmatch(entry)) and entry[-1] in "01"
+
+
 def _is_sentence(name: str, rows: list[dict[str, Any]]) -> bool:
     """A query or a time can have as many words as a short page has items."""
-    return bool(named("time", [name]) or re.search("query|keyword|search", words(name))) and isinstance(
-        rows[0][name], str
-    )
+    is_named = named("time", [name]) or re.search("query|keyword|search", words(name))
+    return bool(is_named) and isinstance(rows[0][name], str)
 
 
 def _item_id(entry: Any) -> str | None:

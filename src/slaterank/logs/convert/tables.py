@@ -54,9 +54,8 @@ def moment(value: Any, where: str) -> float | None:
     if number != number:
         return None
     is_date = not isinstance(value, int | float) and not str(value).strip().replace(".", "", 1).isdigit()
-    seconds = (
-        number * DAY_SECONDS if is_date else next((number / unit for size, unit in _UNIX_UNITS if number >= size), -1)
-    )
+    as_unix_time = next((number / unit for size, unit in _UNIX_UNITS if number >= size), -1)
+    seconds = number * DAY_SECONDS if is_date else as_unix_time
     if not 0 <= seconds < _LAST_SECOND:
         raise DataError(f"{where}: {shown(value)} is not a time from 1970 to 2240. Give Unix time or an ISO date.")
     return seconds
@@ -173,17 +172,14 @@ class Collector:
 
 def _series(values: list[Any]) -> pl.Series:
     """Lists of texts or of numbers stay lists. A text among lists of texts is a list of one."""
-    if any(isinstance(value, list) for value in values) and all(
-        isinstance(value, list | str | None) for value in values
-    ):
+    has_lists = any(isinstance(value, list) for value in values)
+    if has_lists and all(isinstance(value, list | str | None) for value in values):
         lists = [[value] if isinstance(value, str) else value for value in values]
         entries = series_of_objects(list(chain.from_iterable(filter(None, lists))))
         if not any(isinstance(entry, list | dict) for cell in filter(None, lists) for entry in cell):
             flat = iter(entries.to_list())
-            return pl.Series(
-                [cell and [next(flat) for _ in cell] for cell in lists],
-                dtype=pl.List(pl.String if entries.dtype == pl.Null else entries.dtype),
-            )
+            inner = pl.String if entries.dtype == pl.Null else entries.dtype
+            return pl.Series([cell and [next(flat) for _ in cell] for cell in lists], dtype=pl.List(inner))
     return series_of_objects(values)
 
 

@@ -30,22 +30,16 @@ def _query(document: dict[str, Any], where: str) -> Iterator[Record]:
     if document.get("query_id") is None:  # such as the `index` lines of a bulk file
         return
     shared = _shared_fields(document, where)
-    attributes = {
-        name: value for name, value in _object(document, "query_attributes").items() if name not in _OWN_NAMES
-    }
+    attributes = _object(document, "query_attributes")
+    attributes = {name: value for name, value in attributes.items() if name not in _OWN_NAMES}
     attributes = {name: value for name, value in attributes.items() if not isinstance(value, dict)}
-    yield Record(
-        "page",
-        {**attributes, "page_id": document["query_id"], **shared, "query": _text(document.get("user_query"))},
-        where,
-    )
+    page = document["query_id"]
+    yield Record("page", {**attributes, "page_id": page, **shared, "query": _text(document.get("user_query"))}, where)
     hits: Any = next((document[key] for key in _HIT_KEYS if document.get(key)), [])
     if not isinstance(hits, list):
         raise DataError(f"{where}: the query's hits must be a list of ids, not {shown(hits)}.")
     for position, item in enumerate(hits, _offset(document) + 1):
-        yield Record(
-            "listed", {"page_id": document["query_id"], "item_id": item, "position": position, **shared}, where
-        )
+        yield Record("listed", {"page_id": page, "item_id": item, "position": position, **shared}, where)
 
 
 def _event(document: dict[str, Any], where: str) -> Iterator[Record]:
@@ -60,9 +54,8 @@ def _event(document: dict[str, Any], where: str) -> Iterator[Record]:
     elif keys["page_id"] is not None:
         ordinal = _object(attributes, "position").get("ordinal")
         position = ordinal.get("index") if isinstance(ordinal, dict) else ordinal
-        yield Record(
-            "shown", keys | {"position": position} | shared | {"query": _text(document.get("user_query"))}, where
-        )
+        query = _text(document.get("user_query"))
+        yield Record("shown", {**keys, "position": position, **shared, "query": query}, where)
 
 
 def _shared_fields(document: dict[str, Any], where: str) -> dict[str, Any]:

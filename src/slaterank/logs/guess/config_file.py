@@ -35,14 +35,7 @@ def write_draft(draft: Draft, out: Path) -> None:
 
 
 def to_yaml(draft: Draft, folder: Path) -> str:
-    sections = [
-        _data(draft, folder),
-        _columns(draft),
-        _labels(draft),
-        _network(draft),
-        _events(draft),
-        _gate(draft),
-    ]
+    sections = [_data(draft, folder), _columns(draft), _labels(draft), _network(draft), _events(draft), _gate(draft)]
     lines = ["# Written by `slaterank init`. It trains as it is; do check the roles and the groups."]
     lines += [line for section in sections for line in section]
     lines += [f"# Left out {name!r}: {' '.join(reason.split())}." for name, reason in draft.left_out.items()]
@@ -122,9 +115,8 @@ def _plain(number: float) -> str:
 
 
 def _relative(place: Place, folder: Path) -> str:
-    return (
-        os.path.relpath(place, folder.resolve()) if isinstance(place, Path) and not place.is_absolute() else str(place)
-    )
+    is_relative = isinstance(place, Path) and not place.is_absolute()
+    return os.path.relpath(str(place), folder.resolve()) if is_relative else str(place)
 
 
 def _quoted(text: str) -> str:

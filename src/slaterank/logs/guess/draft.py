@@ -78,11 +78,8 @@ class Draft:
 
 def draft_config(where: Mapping[str, Source], named: Mapping[str, str | None], labels: Sequence[str] = ()) -> Draft:
     """`where` has `train`, and may have `valid` and `items`. `named` gives columns by role; the rest is guessed."""
-    sources = {
-        key: source
-        for key, source in where.items()
-        if source is not None and not (isinstance(source, str) and not source)
-    }
+    is_empty = {key: source is None or (isinstance(source, str) and not source) for key, source in where.items()}
+    sources = {key: source for key, source in where.items() if not is_empty[key]}
     sources |= {key: locate(source) for key, source in sources.items() if is_stored(source)}
     given = {role: name for role, name in named.items() if name}
 
@@ -98,9 +95,8 @@ def draft_config(where: Mapping[str, Source], named: Mapping[str, str | None], l
     try:
         found = roles.find_roles(log, listed, given, labels)
     except ConfigError:
-        if "item" not in given and not any(
-            log.columns[name].kind in ("category", "number") for name in roles.named("item", log.columns)
-        ):
+        kinds = {log.columns[name].kind for name in roles.named("item", log.columns)}
+        if "item" not in given and kinds.isdisjoint(("category", "number")):
             refuse_nested(describe(sources["train"]), log)
         raise
     draft = Draft(sources, found, labels or find_labels(log, found.values()), log.rows)
@@ -109,11 +105,8 @@ def draft_config(where: Mapping[str, Source], named: Mapping[str, str | None], l
         check_label(log.columns[label], label in draft.gains)
     log = _shown_rows(draft, log)
     shape = _shape(draft, log, items)
-    if (
-        "price" not in given
-        and (price := log.columns.get(found.get("price", "")))
-        and features.follows_outcome(price, shape)
-    ):
+    guessed_price = None if "price" in given else log.columns.get(found.get("price", ""))
+    if guessed_price and features.follows_outcome(guessed_price, shape):
         del found["price"]
     draft.warnings += _audit(draft, log, shape)
     _choose_features(draft, log, items, listed, shape)
@@ -150,9 +143,8 @@ def _check_money(draft: Draft, log: Sample, items: Sample | None, shape: LogShap
             draft.warnings += filter(None, [currency_warning(name, table.ids(name), price, _numbers(table, price))])
     if "revenue" not in draft.roles:
         leaks = (name for name in draft.left_out if name in log.columns)
-        draft.possible_revenue = next(
-            (name for name in leaks if features.may_be_revenue(log.columns[name], shape)), None
-        )
+        revenues = (name for name in leaks if features.may_be_revenue(log.columns[name], shape))
+        draft.possible_revenue = next(revenues, None)
 
 
 def _choose_features(
@@ -248,15 +240,9 @@ def _audit(draft: Draft, log: Sample, shape: LogShape) -> list[str]:
     )
     columns = {"page": shape.page, **{f"label:{label}": _numbers(log, label).fill_null(0) for label in draft.labels}}
     columns |= {} if shape.position is None else {f"number:{found['position']}": shape.position}
-    frame = pl.DataFrame(columns).sort(
-        [name for name in columns if not name.startswith("label:")], nulls_last=True, maintain_order=True
-    )
+    order = [name for name in columns if not name.startswith("label:")]
+    frame = pl.DataFrame(columns).sort(order, nulls_last=True, maintain_order=True)
     audit = Audit(config)
-    audit.add(
-        Pages(
-            frame.with_columns(
-                (pl.col("page").ne_missing(pl.col("page").shift(1)) | (pl.int_range(pl.len()) == 0)).alias(FIRST)
-            )
-        )
-    )
+    starts_page = pl.col("page").ne_missing(pl.col("page").shift(1)) | (pl.int_range(pl.len()) == 0)
+    audit.add(Pages(frame.with_columns(starts_page.alias(FIRST))))
     return [f"{describe(draft.sources['train'])}: {finding}" for finding in audit.findings()]

@@ -197,9 +197,8 @@ def _marks_items(guess: Guess, shape: LogShape) -> bool:
     if guess.values.n_unique() > 3:
         return False
     slot_is_fixed = shape.position is not None and constant_within(shape.position, shape.item)
-    return bool(_NAMES_AN_AD.search(words(guess.name))) or (
-        constant_within(guess.values, shape.item) and not slot_is_fixed
-    )
+    follows_items = constant_within(guess.values, shape.item) and not slot_is_fixed
+    return bool(_NAMES_AN_AD.search(words(guess.name))) or follows_items
 
 
 def _copies_position(guess: Guess, shape: LogShape) -> bool:

@@ -27,11 +27,8 @@ def find_labels(log: Sample, taken: Iterable[str]) -> list[str]:
     """In funnel order."""
     free = {name: guess for name, guess in log.columns.items() if name not in taken and guess.kind == "number"}
     counts = [name for name, guess in free.items() if _is_count(guess)]
-    rare = [
-        name
-        for name in counts
-        if free[name].values.max() == 1 or 2 * (free[name].values > 0).sum() < len(free[name].values)
-    ]
+    values = {name: free[name].values for name in counts}
+    rare = [name for name, series in values.items() if series.max() == 1 or 2 * (series > 0).sum() < len(series)]
     funnel = [found[0] for stem in _FUNNEL if (found := [name for name in rare if _is_named(stem, name)])]
     others = [name for name in (*counts, *free) if _is_named(_ANY_LABEL, name)]
     if labels := funnel or others[:1]:
@@ -78,9 +75,8 @@ def guess_gains(guess: Guess) -> dict[float, float] | None:
     if is_count or not is_graded or len(grades) < (3 if 0 in grades else 2):
         return None
     if len(grades) > 2 * _MOST_EXPONENTIAL + 1:
-        grades = np.unique(
-            np.append(grades[0], np.quantile(values[values > grades[0]], np.arange(_STEPS) / _STEPS, method="lower"))
-        )
+        steps = np.quantile(values[values > grades[0]], np.arange(_STEPS) / _STEPS, method="lower")
+        grades = np.unique(np.append(grades[0], steps))
     above_lowest = grades[1:] - grades[0]
     gains = 2**above_lowest - 1 if 1 < above_lowest[-1] <= _MOST_EXPONENTIAL else above_lowest
     return {grade: float(f"{gain:.3g}") for grade, gain in zip(grades[1:].tolist(), gains, strict=True)}
@@ -92,6 +88,5 @@ def _is_named(stem: str, name: str) -> bool:
 
 def _is_count(guess: Guess) -> bool:
     numbers = guess.values.drop_nulls()
-    return (
-        guess.kind == "number" and (numbers == numbers.round()).all() and (numbers == 0).any() and (numbers > 0).any()
-    )
+    are_whole = guess.kind == "number" and (numbers == numbers.round()).all()
+    return are_whole and (numbers == 0).any() and (numbers > 0).any()

@@ -41,15 +41,9 @@ def refuse_other_text_layouts(source: Place) -> None:
 def refuse_nested(source: Place | str, log: Sample) -> None:
     """For a log in which no item column was found, or whose every row is a page."""
     plural = [name for name in log.columns if words(name).endswith(("s", "_list"))]
-    of_items = [
-        name
-        for name in plural
-        if any(re.match(f"({pattern})", words(name)) for pattern in NAMES["item"])
-        or words(name) in ("results", "impressions", "hits")
-    ]
-    has_objects = any(
-        isinstance(series.dtype, pl.List) and series.dtype.inner == pl.Struct for series in log.raw.values()
-    )
+    names_items = re.compile("|".join([*NAMES["item"], "(results|impressions|hits)$"]))
+    of_items = [name for name in plural if names_items.match(words(name))]
+    has_objects = any(isinstance(raw.dtype, pl.List) and raw.dtype.inner == pl.Struct for raw in log.raw.values())
     has_item_lists = any(log.columns[name].kind in ("tags", None) for name in named("item", log.columns))
     if of_items or has_objects or has_item_lists:
         raise _error(source, "nested")
@@ -63,11 +57,8 @@ def _layout_of_line(line: str) -> str | None:
     with suppress(ValueError):
         if isinstance(record := from_json(line), dict):
             record = record["_source"] if isinstance(record.get("_source"), dict) else record
-            if record.get("event") in ("item", "metadata", "user", "ranking", "interaction") and record.keys() & {
-                "fields",
-                "items",
-                "ranking",
-            }:
+            is_an_event = record.get("event") in ("item", "metadata", "user", "ranking", "interaction")
+            if is_an_event and record.keys() & {"fields", "items", "ranking"}:
                 return "metarank"
             if record.keys() & {"event_attributes", "query_response_hit_ids"}:
                 return "ubi"

@@ -109,10 +109,8 @@ def _is_surface(values: pl.Series, pages: pl.Series) -> bool:
 
 def grid_columns(log: Sample) -> list[str]:
     """A grid's row and column, if the log has both. They say where an item stood."""
-    found = [
-        [name for name, guess in log.columns.items() if pattern.fullmatch(words(name)) and guess.kind == "number"]
-        for pattern in (_GRID_ROW, _GRID_COLUMN)
-    ]
+    numbers = [name for name, guess in log.columns.items() if guess.kind == "number"]
+    found = [[name for name in numbers if pattern.fullmatch(words(name))] for pattern in (_GRID_ROW, _GRID_COLUMN)]
     is_grid = all(found) and log.columns[found[1][0]].values.n_unique() <= _GRID_COLUMNS
     return [names[0] for names in found] if is_grid else []
 
@@ -161,9 +159,8 @@ def _likeliest(role: str, names: list[str], log: Sample, found: dict[str, str]) 
         likely.sort(key=lambda name: not _is_finer_than_days(log.raw[name]))
     if role == "position" and not likely:
         pages = log.ids(found["page"])
-        likely = sorted(
-            (n for n in names if _counts_slots(log.columns[n], pages)), key=lambda n: n == found.get("upstream_rank")
-        )
+        likely = [name for name in names if _counts_slots(log.columns[name], pages)]
+        likely.sort(key=lambda name: name == found.get("upstream_rank"))
         likely = likely or grid_columns(log)[:1]
     return next(iter(likely), None)
 

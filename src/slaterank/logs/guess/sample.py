@@ -159,9 +159,8 @@ def _guess_strings(name: str, series: pl.Series) -> Guess:
     given = series.drop_nulls()
     if given.str.contains(r'^\{\s*".*":').all() and not given.str.contains(r'"values"\s*:').all():
         return Guess(name, None, series.is_null(), problem="it holds nested objects. Give their fields as columns")
-    is_bracketed = (
-        given.str.contains(r"(?s)^((array|tensor)\()?(\[.*\]|\{[^:]*\}$|\{.*\"values\")").sum() > len(given) / 2
-    )
+    bracketed = given.str.contains(r"(?s)^((array|tensor)\()?(\[.*\]|\{[^:]*\}$|\{.*\"values\")")
+    is_bracketed = bracketed.sum() > len(given) / 2
     is_piped = given.str.contains(r"\S\|\S").sum() > len(given) / 20 and not _NAMES_A_TEXT.search(words(name))
     if is_bracketed or is_piped:
         return _guess_list(name, series)

@@ -34,9 +34,8 @@ def dated_by_path(source: Source) -> Source:
     if not all(found) or len({dates[-1] for dates in found}) < 2:
         return source
     dates = [{"day": "-".join(dates[-1])} for dates in found]
-    splits = [
-        replace(split, partitions=date | split.partitions) for split, date in zip(source.splits, dates, strict=True)
-    ]
+    pairs = zip(source.splits, dates, strict=True)
+    splits = [replace(split, partitions=date | split.partitions) for split, date in pairs]
     return replace(source, splits=splits)
 
 

@@ -28,9 +28,8 @@ def load_events(
         _check_roles(table, pages, plan)
     elif not plan.is_closed:  # a deployment's data check knows which labels a day should have
         log.warning(f"{table.origin} has no rows, so no row gets a {table.name}.")
-    database.load(
-        name, (frame.select(*SCHEMA, *sorted(set(frame.columns) - set(SCHEMA))).drop("row") for frame in reader)
-    )
+    frames = (frame.select(*SCHEMA, *sorted(set(frame.columns) - set(SCHEMA))).drop("row") for frame in reader)
+    database.load(name, frames)
     _choose_ids(database, name, table, pages)
     database.run(f"UPDATE {name} SET user = NULL WHERE user = $guest", guest=guest)
     if unsold := database.value(f"SELECT count(*) FROM {name} WHERE status IN ('{CANCELLED}', '{NO_SALE}')"):
@@ -85,16 +84,10 @@ def _choose_ids(database: Database, events: str, table: Table, pages: Table) -> 
     for role, beside in (("user", []), ("item", ["user", "page"]), ("page", ["item"])):
         names = table.choices.get(role, [])
         if len(names) > 1:
-            fixed = {
-                other: other
-                for other in [
-                    shared_role for shared_role in beside if shared_role in table.roles and shared_role in pages.roles
-                ][:1]
-            }
+            shared = [other for other in beside if other in table.roles and other in pages.roles]
+            fixed = {other: other for other in shared[:1]}
             candidates = [f"{role}:{at}" for at in range(len(names))]
-            counts = [
-                matches(f'count(DISTINCT e."{candidate}")', **fixed, **{role: candidate}) for candidate in candidates
-            ]
+            counts = [matches(f'count(DISTINCT e."{each}")', **fixed, **{role: each}) for each in candidates]
             counts[0] *= _CLEARLY_BETTER
             best = counts.index(max(counts))
             table.choices[role] = [names[best]]

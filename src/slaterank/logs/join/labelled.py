@@ -39,11 +39,8 @@ def labelled_rows(
     query = f"SELECT {', '.join(columns.values())} FROM part s {' '.join(joins)} ORDER BY s.row"
     rows = database.value("SELECT coalesce(max(row), 0) + 1 FROM shown")
     for start in range(0, rows, _ROWS_AT_ONCE):
-        database.run(
-            "CREATE OR REPLACE TABLE part AS FROM shown WHERE row >= $start AND row < $stop",
-            start=start,
-            stop=start + _ROWS_AT_ONCE,
-        )
+        stop = start + _ROWS_AT_ONCE
+        database.run(f"CREATE OR REPLACE TABLE part AS FROM shown WHERE row >= {start} AND row < {stop}")
         histories = [_histories(database, at, plan.history_length(name)) for at, name in enumerate(plan.histories)]
         for frame in database.frames(query, starts_empty=start == 0):
             frame = pl.DataFrame(dict(zip(columns, frame, strict=True)))

@@ -103,9 +103,8 @@ class ShownRows:
         kept += [number_column(name, optional=True) for name in self._number_names()]
         for typed in TypedReader(table.source, [*keys.values(), *kept], table.naming.csv):
             frame = _numbered_keys(typed, keys, self.counts["rows"])
-            self._waiting.add(
-                typed.select(*(typed[column.key] for column in dict.fromkeys(kept)), frame["row"].alias(KEY))
-            )
+            cells = [typed[column.key] for column in dict.fromkeys(kept)]
+            self._waiting.add(typed.select(*cells, frame["row"].alias(KEY)))
             self.counts["rows"] += len(typed)
             yield frame
 
@@ -190,11 +189,8 @@ class ShownRows:
         config = self._plan.config
         found = self._table.roles | ({"revenue": "gmv"} if "gmv" in columns else {})
         wanted = {getattr(config.columns, role): name for role, name in found.items()} if config else {}
-        return {
-            role_name: columns[name]
-            for role_name, name in wanted.items()
-            if role_name and not find_name(role_name, list(columns))
-        }
+        lacking = [name for name in wanted if name and not find_name(name, list(columns))]
+        return {name: columns[wanted[name]] for name in lacking}
 
 
 def _numbered_keys(typed: pl.DataFrame, keys: dict[str, Column], first_row: int) -> pl.DataFrame:

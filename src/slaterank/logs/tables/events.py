@@ -73,19 +73,15 @@ class EventReader:
             return
         columns = [*self._columns.values(), *self.statuses.columns]
         strict = TypedReader(table.source, columns, table.naming.csv)
-        lenient = TypedReader(
-            table.source,
-            [replace(column, cast=partial(_or_empty, column.cast)) for column in columns],
-            table.naming.csv,
-        )
+        lenient_columns = [replace(column, cast=partial(_or_empty, column.cast)) for column in columns]
+        lenient = TypedReader(table.source, lenient_columns, table.naming.csv)
         for number, split in enumerate(whole_files(table.source)):
             reader = lenient if is_stored(split.source) and SERVER_PART.fullmatch(split.source.name) else strict
             for typed in reader.read(split):
                 frame = pl.DataFrame({name: typed[column.key] for name, column in self._columns.items()})
                 frame = _with_details_merged(frame)
-                status = (
-                    pl.coalesce(POSTED_AS, self.statuses.of(typed)) if POSTED_AS in frame else self.statuses.of(typed)
-                )
+                meaning = self.statuses.of(typed)
+                status = pl.coalesce(POSTED_AS, meaning) if POSTED_AS in frame else meaning
                 state = pl.coalesce(frame.get_column(POSTED_STATE, default=None), self.statuses.as_written(typed))
                 frame = frame.with_columns(status=status, state=state, file=number, row=pl.int_range(pl.len()))
                 frame = self._one_item_a_row(frame)
@@ -137,9 +133,8 @@ class EventReader:
         for key in [key for key, dtype in frame.schema.items() if dtype == pl.List]:
             if self.amount and (frame[key].list.len() > 1).any():
                 if "order_id" not in frame:  # its lines must be found again, to share the amount
-                    frame = frame.with_columns(
-                        order_id=pl.format(MADE_UP_ORDER + "{}", frame.drop("file", "row").hash_rows())
-                    )
+                    digests = frame.drop("file", "row").hash_rows()
+                    frame = frame.with_columns(order_id=pl.format(MADE_UP_ORDER + "{}", digests))
                 frame = frame.with_columns(line=pl.lit(BASKET))
             frame = frame.explode(key)
         return frame

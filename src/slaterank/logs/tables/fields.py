@@ -29,11 +29,9 @@ class FieldReader:
         name = table.require("user" if table.name == USERS else "item")
         self._id = key_column(name) if table.name == USERS else id_column(name, filled=True)
         present = set(map(fold, table.names))
-        self.columns = [
-            replace(column, optional=column.optional or self.are_changes)
-            for column in known
-            if fold(column.name) != fold(name) and (fold(column.name) in present or not column.optional)
-        ]
+        fields = [column for column in known if fold(column.name) != fold(name)]
+        needed = [column for column in fields if fold(column.name) in present or not column.optional]
+        self.columns = [replace(column, optional=column.optional or self.are_changes) for column in needed]
         named = {fold(column.name) for column in (self._id, *known)}
         self.columns += [cell_column(name) for name in table.names if fold(name) not in named]
 

@@ -90,9 +90,8 @@ class Table:
 
     @cached_property
     def writes_bare_dates(self) -> bool:
-        longest = (
-            self._first_values(raw_column(self.roles["time"], optional=True)).cast(pl.String).str.len_chars().max()
-        )
+        times = self._first_values(raw_column(self.roles["time"], optional=True))
+        longest = times.cast(pl.String).str.len_chars().max()
         return isinstance(longest, int) and longest <= len("2026-01-31")
 
     def is_certain(self, role: str) -> bool:
@@ -125,12 +124,8 @@ class Table:
             problem = f"{self.origin} has no such column. {nearest(table_setting[0], self.names)}"
             raise ConfigError(f"--column {self.name}.{role}={table_setting[0]}: {problem}")
         event = self.naming.config.events.get(self.name) if self.naming.config else None
-        return (
-            self._spelled(
-                [name for given_role, name in (event.columns or {}).items() if given_role == role] if event else []
-            )
-            or None
-        )
+        configured = event.columns if event and event.columns else {}
+        return self._spelled([name for its_role, name in configured.items() if its_role == role]) or None
 
     def _expected(self, role: str) -> list[str]:
         config = self.naming.config
@@ -160,14 +155,10 @@ class Table:
             case "product":
                 return []
             case "visitor":
-                has_one = (
-                    "visitor" in self._pages.roles if self._pages else self.name == PAGES and not self.naming.config
-                )
-                user = [
-                    *self.naming.given("user"),
-                    *self.naming.given(f"{self.name}.user"),
-                    *named("user", self.names),
-                ][:1]
+                is_unsettled = self.name == PAGES and not self.naming.config
+                has_one = "visitor" in self._pages.roles if self._pages else is_unsettled
+                given = [*self.naming.given("user"), *self.naming.given(f"{self.name}.user")]
+                user = (given or named("user", self.names))[:1]
                 is_beside_a_user = bool(self._pages or user)
                 others = [name for name in named(role, self.names) if self._pages or name not in user]
                 return others if has_one and is_beside_a_user else []
@@ -205,9 +196,8 @@ class Table:
 
     def _page_fault(self, name: str) -> int:
         within = self.roles.get("position") or self.roles.get("item") or name
-        return page_fault(
-            *(self._first_values(id_column(column_name, optional=True)) for column_name in (name, within))
-        )
+        pages, places = (self._first_values(id_column(each, optional=True)) for each in (name, within))
+        return page_fault(pages, places)
 
     def _first_values(self, column: Column) -> pl.Series:
         key = raw_column(self.roles.get("user" if self.name == USERS else "item", column.name))  # marks the header

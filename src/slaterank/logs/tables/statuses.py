@@ -46,9 +46,8 @@ class Statuses:
 
     def __init__(self, label: str, names: list[str], where: dict[str, list[str]] | None, are_orders: bool) -> None:
         self._label = label
-        self._counted = {
-            find_name(name, names) or name: set(map(fold, values)) for name, values in (where or {}).items()
-        }
+        listed = where or {}
+        self._counted = {find_name(name, names) or name: set(map(fold, values)) for name, values in listed.items()}
         patterns = (_NAMES_A_STATUS, _MAY_NAME_A_STATUS, _NAMES_A_FLAG) if are_orders else ()
         found = [name for name in names if any(pattern.fullmatch(words(name)) for pattern in patterns)]
         self.columns = [id_column(name, optional=True) for name in dict.fromkeys([*self._counted, *found])]

@@ -91,7 +91,6 @@ class PackedGraphs:
         probe = np.zeros_like(self.encode(layout.blank(2)).vector[None, :1])
         probe[..., :width] = _DOMINANT * np.cos(np.arange(width))
         cache = np.zeros((1, layout.slots, self.cache_widths[0]), np.float32)
-        logits = np.vstack(
-            [self._step({"states": probe, "cache": cache[:, :slot]})[0][0] for slot in range(layout.slots)]
-        )
+        steps = [self._step({"states": probe, "cache": cache[:, :slot]}) for slot in range(layout.slots)]
+        logits = np.vstack([of_slot[0] for of_slot, _ in steps])
         return (logits - logits[0]).astype(np.float64)

@@ -18,6 +18,7 @@ from slaterank.features.kinds import FeatureSet
 from slaterank.features.layout import MISSING_NUMBER, Inputs, Layout
 from slaterank.features.saving import COUNTS, FEATURES, ITEMS
 from slaterank.io.arrays import Arrays, Buffer, arrays_of, arrays_to_bytes, table_of, table_to_bytes
+from slaterank.model.migrations.v2 import feature_shapes
 
 T = TypeVar("T")
 _RENAMED = {"head.merit.": "head.", "head.slot": "position.slot", "head.trend": "position.trend"}
@@ -61,11 +62,7 @@ def _config(files: Mapping[str, Buffer]) -> Config:
 
 def _shape(config: Config) -> str:
     model = config.model
-    features = [
-        (group, name, spec.kind, spec.encoding, spec.bins, spec.dim, spec.max_length)
-        for group, members in config.groups.items()
-        for name, spec in members.items()
-    ]
+    features = feature_shapes(config)
     network = (model.width, model.layers, model.heads, model.hidden, model.tokenizer, model.mixer, model.energy_norm)
     options = (model.funnel, sorted(model.gates), sorted(model.tokens.items()), sorted(model.derived))
     return hashlib.sha256(ascii((config.columns.item, config.labels, features, network, options)).encode()).hexdigest()
@@ -114,9 +111,8 @@ def made_up_rows(layout: Layout) -> Inputs:
     """Plausible encoded rows, since a folder of this format keeps none from its training."""
     rng = np.random.default_rng(0)
     inputs = layout.blank(_SAMPLE_ROWS)
-    inputs.numbers[:] = np.where(
-        rng.random(inputs.numbers.shape) < 0.05, MISSING_NUMBER, rng.random(inputs.numbers.shape)
-    )
+    is_missing = rng.random(inputs.numbers.shape) < 0.05
+    inputs.numbers[:] = np.where(is_missing, MISSING_NUMBER, rng.random(inputs.numbers.shape))
     inputs.dense[:, : layout.first_derived] = rng.normal(size=(_SAMPLE_ROWS, layout.first_derived))
     inputs.keys[:] = rng.integers(8, size=inputs.keys.shape)
     for field in layout.fields:

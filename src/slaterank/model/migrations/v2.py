@@ -51,13 +51,18 @@ def checkpoint_statistics(statistics: Statistics, tensors: Mapping[str, Any]) ->
     return statistics.model_copy(update={"slot_rates": rates.tolist(), "slot_rows": []})
 
 
-def _digest(config: Config) -> str:
-    model = config.model
-    features = [
+def feature_shapes(config: Config) -> list[tuple[object, ...]]:
+    """As the digests of formats 1 to 4 list them."""
+    return [
         (group, name, spec.kind, spec.encoding, spec.bins, spec.dim, spec.max_length)
         for group, members in config.groups.items()
         for name, spec in members.items()
     ]
+
+
+def _digest(config: Config) -> str:
+    model = config.model
+    features = feature_shapes(config)
     sizes = (model.width, model.layers, model.heads, model.hidden, model.tokenizer, model.mixer, model.energy_norm)
     options = (model.funnel, sorted(model.gates), sorted(model.tokens.items()), sorted(model.derived), model.residual)
     gains = sorted((label, sorted(gains.items())) for label, gains in config.gains.items())

@@ -14,6 +14,7 @@ from slaterank.errors import ModelError
 from slaterank.features.saving import FEATURES
 from slaterank.features.statistics import Statistics
 from slaterank.io.arrays import Buffer, arrays_of, arrays_to_bytes
+from slaterank.model.migrations.v2 import feature_shapes
 
 _FAMILIES: list[Derived] = ["matches", "rates", "relative", "above"]
 _LAYERS = 2
@@ -107,9 +108,5 @@ def _digest(config: Config) -> str:
         sections["model"].pop(later_key, None)
     for unordered in ("gates", "derived"):
         sections["model"][unordered].sort()
-    features = [
-        (group, name, spec.kind, spec.encoding, spec.bins, spec.dim, spec.max_length)
-        for group, members in config.groups.items()
-        for name, spec in members.items()
-    ]
+    features = feature_shapes(config)
     return hashlib.sha256(json.dumps([sections, features], sort_keys=True).encode()).hexdigest()

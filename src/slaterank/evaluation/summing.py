@@ -85,7 +85,7 @@ class SlicedSums:
         return figures
 
 
-class Tally:
+class EvaluationSums:
     """`slicings` has the report's own under None, and one for each `by` of the gate."""
 
     def __init__(
