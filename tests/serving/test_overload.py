@@ -58,7 +58,7 @@ def test_an_abandoned_request_is_not_computed_and_not_counted_as_answered(export
         with ExitStack() as lines:
             for _ in range(5):
                 lines.enter_context(socket.create_connection(address)).sendall(HEAD % len(DATA) + DATA)
-            until(lambda: admission._waiting == 5 and gate.started)
+            until(lambda: len(admission._jobs) == 5 and gate.started)
         until(lambda: 'status="499"} 5' in client.get("/metrics").text)
         gate.set()
         assert client.post("/rank", json=BODY).is_success

@@ -103,7 +103,7 @@ class _Source:
         positions = settings["max_position_embeddings"] - (0 if settings["model_type"] == "bert" else 2)
         try:
             recipe = Recipe(
-                pooling=[modes] if isinstance(modes, str) else modes or ["mean"],
+                pooling=[modes] if isinstance(modes, str) else modes or ["mean"],  # type: ignore[list-item]
                 steps=steps,
                 activation=settings.get("hidden_act", "gelu"),
                 max_tokens=min(length or _MOST_TOKENS, positions, _MOST_TOKENS),
