@@ -17,6 +17,7 @@ from benchmarks import (
     headline,
     honest_days,
     ladder,
+    large_log,
     lift,
     money,
     outages,
@@ -32,34 +33,18 @@ from benchmarks import (
 )
 from benchmarks.results import RESULTS, Case, Tables, result_file, timed
 
-# Cases of one thread run side by side. Those with a server run afterwards, with nothing beside them.
+# Cases of one thread run side by side, the longest first. Those that time a request run afterwards, alone.
 _SIDE_BY_SIDE = (
+    large_log.largest_cases,
+    *(module.cases for module in (real_logs, toys, shops, releases, daily, tastes, ladder, charges, money)),
+    *(module.cases for module in (lift, challenger, experiments, honest_days, scale, large_log)),
     speed.preparations,
-    *(module.cases for module in (tastes, toys, releases, daily, shops, real_logs, ladder, lift, money, scale)),
-    *(module.cases for module in (challenger, charges, experiments, honest_days)),
-    shops.size_cases,
-    ladder.attention_cases,
+    outages.cases,
 )
-_ALONE = (speed.cases, outages.cases, store.cases)
+_ALONE = (speed.cases, large_log.request_cases, store.cases)
 _TABLES = (
-    challenger,
-    charges,
-    daily,
-    experiments,
-    honest_days,
-    real_logs,
-    toys,
-    tastes,
-    releases,
-    shops,
-    ladder,
-    money,
-    lift,
-    speed,
-    outages,
-    store,
-    scale,
-    headline,
+    *(real_logs, toys, shops, releases, daily, tastes, large_log, ladder, charges, money, lift, challenger),
+    *(experiments, honest_days, scale, speed, outages, store, headline),
 )
 _DOCS = (Path("README.md"), Path("docs/reference/benchmarks.md"))
 

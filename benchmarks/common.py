@@ -5,7 +5,6 @@ import json
 import logging
 import socket
 import subprocess
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,19 +15,16 @@ import numpy as np
 import polars as pl
 
 import slaterank as sr
+from benchmarks.costs import COMMAND, Cost, written_once
 from benchmarks.results import RUNS, alone
 from slaterank.config import changed, resolve
 from slaterank.model.storing import with_config
-from slaterank.preparation.prepare import prepare
-from slaterank.preparation.prepared import Prepared
-from slaterank.preparation.sources import Sources
+from slaterank.preparation.prepared import Prepared, open_prepared
 from slaterank.simulation import tables
 from slaterank.simulation.simulate import simulate
 from slaterank.simulation.truth import Truth, world_of
 from slaterank.simulation.world import Preset, World
-from slaterank.workers import Workers
 
-COMMAND = [sys.executable, "-m", "slaterank"]
 HELD_OUT_SEEDS = (100, 101, 102)  # shops to report on. Tune on seeds below 100
 SHORTLIST = 12  # as a deployment's server has it
 logging.getLogger("slaterank").setLevel(logging.ERROR)
@@ -65,11 +61,15 @@ def guessed_config(folder: Path, name: str) -> Path:
     return path
 
 
+def prepared_folder(path: Path, *overrides: str, env: dict[str, str] | None = None) -> tuple[Path, Cost]:
+    """Beside the config, where later cases find it. `env` is that of another release."""
+    out = path.with_suffix(f".prepared-{zlib.crc32(repr((overrides, bool(env))).encode()):08x}")
+    settings = [f"--set={override}" for override in overrides]
+    return out, written_once(out, "prepare", path, "--workers=1", *settings, env=env)
+
+
 def prepared(path: Path, *overrides: str) -> Prepared:
-    """Beside the config, where later runs find it."""
-    config = resolve(sr.Config.load(path, overrides))
-    with alone(out := path.with_suffix(f".prepared-{zlib.crc32(repr(overrides).encode()):08x}")):
-        return prepare(config, Sources.of(config), out, Workers())
+    return open_prepared(prepared_folder(path, *overrides)[0], resolve(sr.Config.load(path, overrides)))
 
 
 class Judge:

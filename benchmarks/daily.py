@@ -16,7 +16,7 @@ import polars as pl
 
 import slaterank as sr
 from benchmarks.common import HELD_OUT_SEEDS, shop
-from benchmarks.results import RUNS, Case, Tables, alone, kept, over_seeds, table
+from benchmarks.results import RUNS, Case, Tables, alone, kept, table
 from benchmarks.shop_trees import LARGE_GRID, TreePeers
 from slaterank import clock
 from slaterank.config import resolve
@@ -37,8 +37,7 @@ _BROKEN_DAY = FIRST_DAY + 2
 DAYS = range(FIRST_DAY, FIRST_DAY + LOOP_DAYS + 1)
 TREE_DAYS = DAYS[::5]  # on which the trees are trained anew and judged
 PAGES_A_DAY = 5_000
-_SMALL_DAY = 700
-_SEEDS = {PAGES_A_DAY: HELD_OUT_SEEDS, _SMALL_DAY: HELD_OUT_SEEDS[:1]}
+_SEED = HELD_OUT_SEEDS[0]
 _JUDGED_PAGES = 500, 1_500  # on each day, and on the last
 
 
@@ -81,11 +80,11 @@ def _folder(*case: object) -> Path:
 
 
 @kept
-def daily_loop(pages: int, seed: int) -> dict[str, list]:
+def daily_loop(seed: int) -> dict[str, list]:
     """Each day's gain, and each night's outcome. It keeps a copy from before the night that takes `_BROKEN_DAY`."""
     world, first = first_model(seed)
-    folder = _folder(pages, seed)
-    for earlier in (folder, saved := _folder(pages, seed, "saved")):
+    folder = _folder(seed)
+    for earlier in (folder, saved := _folder(seed, "saved")):
         shutil.rmtree(earlier, ignore_errors=True)
     found: dict[str, list] = {"gains": [], "nights": [], "days": []}
     with simulated_time(folder) as set_night:
@@ -99,10 +98,9 @@ def daily_loop(pages: int, seed: int) -> dict[str, list]:
             found["nights"] += [[night["outcome"], *night["gate"][:1]]] * (night["outcome"] != "up to date")
             found["days"] += [[taken["day"], taken["outcome"], taken["reason"]] for taken in night["days"]]
             model = sr.load(folder)
-            is_judged = pages == PAGES_A_DAY or day == DAYS[-1]
-            found["gains"].append(_judged_day(world, day).gain_of(model) if is_judged else None)
+            found["gains"].append(_judged_day(world, day).gain_of(model))
             if day < FIRST_DAY + LOOP_DAYS:
-                days.visit(world, model, day, pages).write(folder)
+                days.visit(world, model, day, PAGES_A_DAY).write(folder)
     return found
 
 
@@ -188,8 +186,8 @@ _FAULTS: dict[str, Callable[[Path, str], None]] = {
 @kept
 def faults(seed: int) -> list[list[str]]:
     """Each branches from one saved night."""
-    daily_loop(PAGES_A_DAY, seed)
-    saved = _folder(PAGES_A_DAY, seed, "saved")
+    daily_loop(seed)
+    saved = _folder(seed, "saved")
     folder = _folder("broken")
     day = days.day_name(_BROKEN_DAY)
     sample = pl.read_parquet(saved / "served" / day)[:1_200]
@@ -226,36 +224,20 @@ def faults(seed: int) -> list[list[str]]:
 
 
 def cases() -> list[Case]:
-    loops = [partial(daily_loop, pages, seed) for pages, seeds in _SEEDS.items() for seed in seeds]
-    return [*loops, *(partial(peers, seed) for seed in HELD_OUT_SEEDS), partial(faults, HELD_OUT_SEEDS[0])]
+    return [partial(daily_loop, _SEED), partial(peers, _SEED), partial(faults, _SEED)]
 
 
-def gains_by_day(name: str) -> np.ndarray:
-    """[seeds, days]"""
-    if name == "daily":
-        return np.array([daily_loop(PAGES_A_DAY, seed)["gains"] for seed in HELD_OUT_SEEDS])
-    return np.array([peers(seed)[name] for seed in HELD_OUT_SEEDS])
-
-
-def _loop_row(pages: int) -> list[str]:
-    runs = [daily_loop(pages, seed) for seed in _SEEDS[pages]]
-    nights = [night[0] for run in runs for night in run["nights"]]
-    set_aside = sum(day[1] == "set aside" for run in runs for day in run["days"])
-    gains = over_seeds([run["gains"][-1] for run in runs])
-    return [
-        f"**`daily`,** with {pages:,} pages a day",
-        gains,
-        f"{nights.count('held back')} of {len(nights)}",
-        set_aside,
-    ]
+def gains_by_day(name: str) -> list[float]:
+    return daily_loop(_SEED)["gains"] if name == "daily" else peers(_SEED)[name]
 
 
 def tables() -> Tables:
-    names = ("every model swapped in", "never retrained", "best trees")
-    rows = [_loop_row(PAGES_A_DAY), *([name, over_seeds(gains_by_day(name)[:, -1]), "", ""] for name in names)]
+    nights = [night[0] for night in daily_loop(_SEED)["nights"]]
+    set_aside = sum(day[1] == "set aside" for day in daily_loop(_SEED)["days"])
+    held_back = f"{nights.count('held back')} of {len(nights)}"
+    rows = [["**`daily`**", f"{gains_by_day('daily')[-1]:+.1%}", held_back, set_aside]]
+    for name in ("every model swapped in", "never retrained", "best trees"):
+        rows.append([name, f"{gains_by_day(name)[-1]:+.1%}", "", ""])
     header = ["", "true GMV over the live order, on the last day", "models held back", "days set aside"]
     of_faults = ["fault", "what `daily` did", "the live version stayed", "once repaired, as if never broken"]
-    return {
-        "loop": table(header, [*rows, _loop_row(_SMALL_DAY)]),
-        "faults": table(of_faults, (row[:-1] for row in faults(HELD_OUT_SEEDS[0]))),
-    }
+    return {"loop": table(header, rows), "faults": table(of_faults, (row[:-1] for row in faults(_SEED)))}

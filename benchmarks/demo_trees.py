@@ -5,7 +5,7 @@ import polars as pl
 import slaterank as sr
 from benchmarks.common import Judge, prepared, shop
 from benchmarks.results import table
-from benchmarks.shop_trees import TreePeers
+from benchmarks.shop_trees import LARGE_GRID, TreePeers
 from slaterank.cli import demo
 
 if __name__ == "__main__":
@@ -17,7 +17,8 @@ if __name__ == "__main__":
     ).internal
     trees = TreePeers(folder, data, ranker.encoder, ranker.corrections.position_bias.examination)
     requests = trees.requests(judge.candidates)
-    pages = trees.pages(requests, demo.PRESET, True, ranker.charge_rule, is_large=True)
+    variants = trees.variants(requests, demo.PRESET, True, ranker.charge_rule, LARGE_GRID)
+    pages = {name: variant.pages for name, variant in variants.items()}
     gains = {name: judge.gains(of_trees)["gmv"] for name, of_trees in pages.items()}
     print(table(["trees", "true GMV over the live order"], [(name, f"{gain:+.1%}") for name, gain in gains.items()]))
     stored = {"LambdaMART": trees.lambdamart(requests), "best trees": pages[max(gains, key=gains.get)]}

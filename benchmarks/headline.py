@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from benchmarks import daily, real_logs, release, shops, speed, tastes, toys
+from benchmarks import daily, large_log, real_logs, shops, speed, toys
 from benchmarks.common import HELD_OUT_SEEDS
 from benchmarks.results import Tables, table, verdict
 
 _SHOPS = {
-    "fatigue": "shoppers tire of a brand",
+    "tastes": "shoppers have tastes that are in no column",
+    "fatigue": "they tire of a brand",
     "shop": "they tire of a category, and compare prices",
-    "complements": "items help each other",
     "ragged": "a good live ranker, and long lists",
     "pick-one": "they buy one item at most",
     "choosing": "a third of them choose one item",
@@ -23,14 +23,10 @@ def _real_row(log: str) -> list[str]:
     return [f"{real_logs.NAMES[log]}: NDCG@10", *figures, real_logs.verdict_on(log)]
 
 
-def _simulated_row(name: str, lambdamart: np.ndarray, best: np.ndarray, ours: np.ndarray) -> list[str]:
-    return [name, *(f"{gains.mean():+.0%}" for gains in (lambdamart, best, ours)), verdict(ours - best)]
-
-
-def tastes_row() -> list[str]:
-    seed = HELD_OUT_SEEDS[0]
-    gains = max(tastes.tree_gains(seed).values()), tastes.trained(seed, release.NOW)["gmv"]
-    return ["shoppers have tastes that are in no column", "", *(f"{gain:+.0%}" for gain in gains), "of one seed"]
+def _simulated_row(preset: str) -> list[str]:
+    gains, _ = shops.compared(preset)
+    means = [f"{by_seed.mean():+.0%}" for by_seed in gains.values()]
+    return [_SHOPS[preset], *means, verdict(gains["slaterank"] - gains["best trees"])]
 
 
 def toys_sentence() -> str:
@@ -41,15 +37,12 @@ def toys_sentence() -> str:
 
 def tables() -> Tables:
     header = ["", "LambdaMART", "best trees", "slaterank", "against the best trees"]
-    rows = [tastes_row()]
-    for preset, name in _SHOPS.items():
-        gains, _ = shops.compared(preset)
-        rows.append(_simulated_row(name, shops.lambdamart_gains(preset), gains["best trees"], gains["slaterank"]))
-    loop, trees, stale = (daily.gains_by_day(name)[:, -1].mean() for name in _LOOP_RANKERS)
+    loop, trees, stale = (daily.gains_by_day(name)[-1] for name in _LOOP_RANKERS)
     ours, tree_server = (np.median(speed.ratios(name)) for name in (speed.OURS, speed.TREE_SERVER))
+    nearest = np.median(large_log.times_ours(large_log.nearest_trees()))
     return {
         "headline": f"{table(header, map(_real_row, real_logs.NAMES))}\n\n{toys_sentence()}",
-        "headline-simulated": table(header, rows),
+        "headline-simulated": table(header, map(_simulated_row, _SHOPS)),
         "headline-loop": (
             "In a simulated marketplace whose products come and go, ten days of the daily loop end at"
             f" **{loop:+.0%} of true GMV** over a weak live ranker.\nThe best trees, retrained on the"
@@ -57,6 +50,7 @@ def tables() -> Tables:
         ),
         "headline-speed": (
             f"A request of 100 candidates over HTTP takes {ours:.1f} times as long as LightGBM's scores alone for 500"
-            f" trees. A plain server of those trees takes {tree_server:.1f} times."
+            f" trees. A plain server of those trees takes {tree_server:.1f} times.\nIn the largest simulated shop, a"
+            f" plain server of the trees that come nearest in quality takes {nearest:.1f} times as long as slaterank."
         ),
     }

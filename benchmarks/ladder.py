@@ -17,7 +17,6 @@ _STEPS = {
     "+ energy norm": ["model.gates=[]"],
     "+ gates": [],
 }
-_PAGES = 20_000
 _LONG_LOG_PAGES = 150_000
 _TWO_EPOCHS = "train.epochs=2"
 _ATTENTION_ALONE = "model.derived=[matches, rates, relative]"
@@ -32,26 +31,20 @@ def on_ranklens(step: str, seed: int) -> dict[str, float]:
 
 
 @kept
-def on_fatigue(step: str, pages: int, seed: int) -> dict[str, float]:
+def on_fatigue(step: str, seed: int) -> dict[str, float]:
     """Without the relations and the pair effects, so that only attention can see the items above."""
-    folder = shop(pages, DAYS, "fatigue", 0, seed)
+    folder = shop(_LONG_LOG_PAGES, DAYS, "fatigue", 0, seed)
     path = folder / "config.yaml"
     config = sr.Config.load(path, [*_STEPS[step], _ATTENTION_ALONE, _TWO_EPOCHS, f"train.seed={seed}"])
     model = sr.train(config, prepared=prepared(path, _ATTENTION_ALONE).workspace.place)
     judge = Judge(folder)
     gain = judge.gains_of(model)["gmv"]
-    auc = model.internal.record.validation["auc"]
-    return {"AUC": 100 * auc, "true GMV": 100 * gain, "context share": judge.context_share(gain)}
-
-
-def attention_cases() -> list[Case]:
-    return [partial(on_fatigue, step, _LONG_LOG_PAGES, HELD_OUT_SEEDS[0]) for step in list(_STEPS)[-2:]]
+    return {"true GMV": 100 * gain, "context share": judge.context_share(gain)}
 
 
 def cases() -> list[Case]:
-    runs = [(step, seed) for step in _STEPS for seed in HELD_OUT_SEEDS]
-    real = [partial(on_ranklens, step, seed) for step, seed in runs]
-    return [*real, *(partial(on_fatigue, step, _PAGES, seed) for step, seed in runs)]
+    attention = [partial(on_fatigue, step, HELD_OUT_SEEDS[0]) for step in list(_STEPS)[-2:]]
+    return [*attention, *(partial(on_ranklens, step, seed) for step in _STEPS for seed in HELD_OUT_SEEDS)]
 
 
 def _column(results: dict[str, list[dict[str, float]]], metric: str) -> list[str]:
@@ -65,11 +58,9 @@ def _column(results: dict[str, list[dict[str, float]]], metric: str) -> list[str
 
 def tables() -> Tables:
     real = {step: [on_ranklens(step, seed) for seed in HELD_OUT_SEEDS] for step in _STEPS}
-    simulated = {step: [on_fatigue(step, _PAGES, seed) for seed in HELD_OUT_SEEDS] for step in _STEPS}
     columns = {f"RankLens: {metric}": _column(real, metric) for metric in ("AUC", "NDCG@10")}
-    columns |= {f"`fatigue`: {metric}": _column(simulated, metric) for metric in ("AUC", "true GMV")}
     variants = {"attention with its gates": "+ gates", "without the gates": "+ energy norm"}
-    long_log = {name: on_fatigue(step, _LONG_LOG_PAGES, HELD_OUT_SEEDS[0]) for name, step in variants.items()}
+    long_log = {name: on_fatigue(step, HELD_OUT_SEEDS[0]) for name, step in variants.items()}
     attention = [[name, f"{of['true GMV']:+.1f}%", f"{of['context share']:.0%}"] for name, of in long_log.items()]
     return {
         "ladder": table(["", *columns], zip(_STEPS, *columns.values(), strict=True)),

@@ -1,4 +1,4 @@
-"""The README's two plots. A line is the mean over seeds, and a band their range."""
+"""The README's two plots."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks import daily, shops
+from benchmarks import daily, large_log
 
 _COLOURS = {"slaterank": "#1f5fbf", "best trees": "#d9730d", "never retrained": "#8fb3e8"}
 
@@ -21,9 +21,8 @@ def _axes(title: str, x_label: str, y_label: str) -> Axes:
     return axes
 
 
-def _line(axes: Axes, x: Sequence[int], by_seed: np.ndarray, ranker: str, label: str) -> None:
-    axes.plot(x, 100 * by_seed.mean(axis=0), "o-", color=_COLOURS[ranker], markersize=3.5, label=label)
-    axes.fill_between(x, 100 * by_seed.min(axis=0), 100 * by_seed.max(axis=0), color=_COLOURS[ranker], alpha=0.15, lw=0)
+def _line(axes: Axes, x: Sequence[int], gains: Sequence[float], ranker: str, label: str) -> None:
+    axes.plot(x, 100 * np.array(gains), "o-", color=_COLOURS[ranker], markersize=3.5, label=label)
 
 
 def draw(folder: Path) -> None:
@@ -36,13 +35,13 @@ def draw(folder: Path) -> None:
     axes.legend(frameon=False, fontsize=8)
     axes.figure.savefig(folder / "by-day.png")
 
-    axes = _axes("The lead where shoppers tire of a brand (simulated)", "pages in the log", "points of true GMV")
-    by_size = [shops.compared(shops.GROWING, pages)[0] for pages in shops.SIZES]
-    leads = np.column_stack([gains["slaterank"] - gains["best trees"] for gains in by_size])
-    _line(axes, shops.SIZES, leads, "slaterank", "slaterank over the best trees")
+    axes = _axes("Shoppers with hidden tastes (simulated)", "pages in the log", "true GMV over the live order, %")
+    trees, ours = np.array([large_log.gains(pages) for pages in large_log.SIZES]).T
+    _line(axes, large_log.SIZES, ours, "slaterank", "slaterank")
+    _line(axes, large_log.SIZES, trees, "best trees", "the best trees")
     axes.set_xscale("log")
-    axes.set_xticks(shops.SIZES, [f"{pages:,}" for pages in shops.SIZES])
+    axes.set_xticks(large_log.SIZES, [f"{pages:,}" for pages in large_log.SIZES])
     axes.minorticks_off()
-    axes.axhline(0, color="black", linewidth=0.8)
+    axes.set_ylim(bottom=0)
     axes.legend(frameon=False, fontsize=8)
     axes.figure.savefig(folder / "by-size.png")

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 import slaterank as sr
+from benchmarks import release
 from benchmarks.common import HELD_OUT_SEEDS, bootstrap_interval, guessed_config, paired, prepared
 from benchmarks.results import Case, Tables, kept, over_seeds, table, verdict
 from benchmarks.trees import Features, Grid, Table, Task, lightgbm
@@ -17,7 +18,6 @@ from slaterank.preparation.prepared import Prepared
 
 DATA = Path(os.environ.get("DATA") or "data")
 NAMES = {"ranklens": "RankLens", "msrd": "MSRD"}
-_SEEDS = {"ranklens": HELD_OUT_SEEDS, "msrd": HELD_OUT_SEEDS[:1]}
 _GRID = Grid(depths=(3, 5), leaf_rows=(50, 500), rate=0.06)
 _IDS = ["page_id", "item_id"]
 
@@ -65,16 +65,15 @@ def tree_ndcgs(log: str) -> dict[str, list]:
 
 
 @kept
-def our_ndcgs(log: str, seed: int) -> list[float]:
-    data = prepared(config_of(log))
-    model = sr.train(sr.Config.load(config_of(log), [f"train.seed={seed}"]), prepared=data.workspace.place)
-    return TestPages(data, DATA / log / "test.parquet").of_model(model).tolist()
+def our_ndcgs(log: str, seed: int, version: str) -> list[float]:
+    test = TestPages(prepared(config_of(log)), DATA / log / "test.parquet")
+    return test.of_model(release.model(config_of(log), seed, version)).tolist()
 
 
 def compared(log: str) -> tuple[float, float, list[float], str]:
     """LambdaMART's NDCG, the best trees', ours by seed, and our lead over the best trees with its interval."""
     trees = tree_ndcgs(log)
-    by_seed = np.array([our_ndcgs(log, seed) for seed in _SEEDS[log]])
+    by_seed = np.array([our_ndcgs(log, seed, release.NOW) for seed in HELD_OUT_SEEDS])
     lead = paired(*_leads(log))
     return np.nanmean(trees["raw"]), np.nanmean(trees["best"]), np.nanmean(by_seed, axis=1).tolist(), lead
 
@@ -89,12 +88,12 @@ def verdict_on(log: str) -> str:
 def _leads(log: str) -> tuple[np.ndarray, np.ndarray]:
     """Over the best trees, per judged page; and its user or query."""
     trees = tree_ndcgs(log)
-    leads = np.mean([our_ndcgs(log, seed) for seed in _SEEDS[log]], axis=0) - trees["best"]
+    leads = np.mean([our_ndcgs(log, seed, release.NOW) for seed in HELD_OUT_SEEDS], axis=0) - trees["best"]
     return leads[~np.isnan(leads)], np.array(trees["units"])[~np.isnan(leads)]
 
 
 def cases() -> list[Case]:
-    ours = [partial(our_ndcgs, log, seed) for log in NAMES for seed in _SEEDS[log]]
+    ours = [partial(our_ndcgs, log, seed, release.NOW) for log in NAMES for seed in HELD_OUT_SEEDS]
     return [*(partial(tree_ndcgs, log) for log in NAMES), *ours]
 
 

@@ -1,14 +1,14 @@
 """The last release, built from this repository's history, so that it can be measured beside today's code."""
 
 import os
-import resource
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import COMMAND
+import slaterank as sr
+from benchmarks.common import prepared_folder
+from benchmarks.costs import Cost, written_once
 from benchmarks.results import alone
 
 VERSION = "0.4.0"
@@ -29,13 +29,14 @@ def environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": str(folder)}
 
 
-def train(version: str, config: Path, out: Path, *arguments: object) -> float:
-    """`slaterank train` of the release, or of `NOW`. Gives its processor time."""
-    shutil.rmtree(out, ignore_errors=True)
+def trained(config: Path, seed: int, version: str = NOW) -> tuple[Path, Cost]:
+    """The model of the release or of `NOW`, with its defaults; and what `prepare` and `train` cost together."""
     env = environment() if version == VERSION else None
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run(
-        [*COMMAND, "train", config, "--out", out, *map(str, arguments)], env=env, check=True, capture_output=True
-    )
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    shards, preparing = prepared_folder(config, env=env)
+    out = config.with_suffix(f".model-{seed}-{version}")
+    training = written_once(out, "train", config, "--prepared", shards, f"--set=train.seed={seed}", env=env)
+    return out, preparing.then(training)
+
+
+def model(config: Path, seed: int, version: str = NOW) -> sr.Model:
+    return sr.load(trained(config, seed, version)[0])

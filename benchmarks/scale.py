@@ -1,9 +1,6 @@
 """At scale: each command's time and memory against rows, and the rates of preparing and training."""
 
 import shutil
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -13,7 +10,8 @@ import numpy as np
 import polars as pl
 import torch
 
-from benchmarks.common import COMMAND, prepared, seconds, shop
+from benchmarks.common import prepared, seconds, shop
+from benchmarks.costs import COMMAND, cost_of
 from benchmarks.results import RUNS, Case, Tables, kept, table
 from slaterank.config import Config, resolve
 from slaterank.features.derived.cooccurrence import VECTORS
@@ -22,24 +20,16 @@ from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 
 _ALONE = ProcessGroup(0, 1, torch.device("cpu"))
-_PEAK = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 _MILLIONS = {"join": (1, 5), "prepare": (0.25, 1)}  # of rows
 _REFERENCE_PAGES = 6_000
 _MANY_ITEMS = 1_000_000
-_MANY_ITEMS_MILLIONS = (2.5, 10)  # of rows
+_MANY_ITEMS_MILLIONS = (2.5,)  # of rows
 
 
 def measured(*arguments: object) -> tuple[float, float]:
-    """A command's seconds and peak resident GB. A bare process starts it, since a child inherits its parent's peak."""
-    start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", _PEAK, *COMMAND, *map(str, arguments)], capture_output=True, check=True
-    )
-    return time.perf_counter() - start, int(done.stdout.split()[-1]) / 2**20
+    """A command's seconds and peak GB."""
+    cost = cost_of(*COMMAND, *arguments)
+    return cost.seconds, cost.peak_gb
 
 
 def _log(millions: float) -> Path:

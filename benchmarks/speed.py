@@ -1,6 +1,5 @@
 """The time to build one page, on one thread, beside LightGBM's time to score its candidates."""
 
-import hashlib
 import http.client
 import json
 import subprocess
@@ -19,7 +18,6 @@ import torch
 import slaterank as sr
 from benchmarks import release
 from benchmarks.common import (
-    COMMAND,
     SHORTLIST,
     as_request,
     paired,
@@ -29,6 +27,7 @@ from benchmarks.common import (
     serving,
     shop,
 )
+from benchmarks.costs import COMMAND
 from benchmarks.results import RUNS, Case, Tables, alone, kept, table
 from slaterank.config.policy import Arm
 from slaterank.features.block import RequestReader
@@ -49,7 +48,7 @@ TREE_SERVER = "a plain server of those trees, over HTTP"
 PAGE_SIZE = 20
 _PAGES = 3_000
 _DAYS = 10
-_REQUESTS = 20
+REQUESTS = 20
 _TURNS = 200
 _RUNS = 3
 _SENT_NUMBERS = 50
@@ -87,19 +86,12 @@ def released_model() -> str:
     return exported.name
 
 
-@kept
-def two_layer_model() -> str:
-    config = sr.Config.load(reference_shop() / "config.yaml", ["train.epochs=1", "model.layers=2", "model.ffn=1024"])
-    sr.export(sr.train(config), out := RUNS / "two-layers-int8", int8=True)
-    return out.name
-
-
 @cache
 def requests(every_input: bool = False) -> list[dict]:
     """The reference request: the context, and 50 numbers per item. The other inputs come from the catalogue."""
     folder = reference_shop()
     offers, items = (pl.read_parquet(folder / f"{name}.parquet") for name in ("candidates", "items"))
-    pages = offers.join(items, "item_id", maintain_order="left").partition_by("page_id")[:_REQUESTS]
+    pages = offers.join(items, "item_id", maintain_order="left").partition_by("page_id")[:REQUESTS]
     varying = [series.name for series in pages[0] if series.dtype.is_numeric() and series.n_unique() > 1]
     sent = [*varying[: _SENT_NUMBERS + 1]] if not every_input else pages[0].columns
     kept = dict.fromkeys([*offers.columns, *sent])
@@ -128,7 +120,7 @@ def uncached(ranker: Ranker, encoded: Encoded) -> list[int]:
 
 def milliseconds(works: dict[str, Callable[[int], object]], turns: int = _TURNS) -> dict[str, float]:
     """Medians. The works take turns, so that a slow moment of the machine is shared among them."""
-    times = [[seconds(partial(work, turn % _REQUESTS)) for work in works.values()] for turn in range(turns)]
+    times = [[seconds(partial(work, turn % REQUESTS)) for work in works.values()] for turn in range(turns)]
     return dict(zip(works, 1000 * np.median(times, axis=0), strict=True))
 
 
@@ -147,7 +139,7 @@ def tree_inputs(ranker: Ranker, request: dict) -> np.ndarray:
 
 @kept
 def forests() -> dict[str, str]:
-    """Their files, with the large one compiled by lleaves, and the catalogue of the tree server."""
+    """Their files, and the catalogue of the tree server."""
     ranker = sr.load(models()["int8"]).internal
     log = pl.read_parquet(reference_shop() / "train").head(10_000)
     items = pl.read_parquet(reference_shop() / "items.parquet").sort("item_id")
@@ -161,17 +153,7 @@ def forests() -> dict[str, str]:
     listed = [{"context": {}, "items": part[["item_id"]].to_dicts()} for part in items.iter_slices(100)]
     inputs = np.vstack([tree_inputs(ranker, request) for request in listed])
     np.savez(files["catalogue.npz"], inputs=inputs, names=list(Numbers(ranker.encoder.features).index))
-    _compiled(files["large"])
     return files
-
-
-def _compiled(forest: str) -> Callable[[np.ndarray], np.ndarray]:
-    """Compiling takes minutes, so the result outlasts a change to our source."""
-    import lleaves
-
-    model = lleaves.Model(forest)
-    model.compile(cache=RUNS.with_name(f"lleaves-{hashlib.sha256(Path(forest).read_bytes()).hexdigest()[:12]}.o"))
-    return partial(model.predict, n_jobs=1)
 
 
 def with_rules(request: dict) -> dict:
@@ -185,7 +167,12 @@ def with_rules(request: dict) -> dict:
 def over_http(port: int, bodies: list[dict]) -> Callable[[int], object]:
     connection = http.client.HTTPConnection("127.0.0.1", port)
     data = [json.dumps(body, default=str).encode() for body in bodies]
-    return lambda at: post(connection, data[at])
+
+    def ask(at: int) -> None:
+        status, answer = post(connection, data[at])
+        assert status == 200, answer
+
+    return ask
 
 
 @kept
@@ -195,12 +182,10 @@ def latency(run: int) -> dict[str, float]:
     ranker = sr.load(fast.model).internal
     arrays = [tree_inputs(ranker, request) for request in requests()]
     large, small = (lgb.Booster(model_file=files[name]) for name in ("large", "small"))
-    compiled = _compiled(files["large"])
     shortlist = f"--shortlist={SHORTLIST}"
     tree_server = [sys.executable, "-m", "benchmarks.tree_server", files["large"], files["catalogue.npz"]]
     servers = {
         OURS: server(fast.model, shortlist),
-        "the same with `layers: 2` and `ffn: 1024`": server(RUNS / two_layer_model(), shortlist),
         f"slaterank {release.VERSION}, over HTTP": server(
             RUNS / released_model(), shortlist, env=release.environment()
         ),
@@ -208,7 +193,6 @@ def latency(run: int) -> dict[str, float]:
     }
     works = {
         TREES: lambda at: large.predict(arrays[at], num_threads=1),
-        "the same trees, compiled by lleaves": lambda at: compiled(arrays[at]),
         "LightGBM's scores alone, with 150 trees of 15 leaves": lambda at: small.predict(arrays[at], num_threads=1),
     }
     with ExitStack() as stack:
@@ -256,7 +240,7 @@ def variants() -> dict[str, float]:
         "the same, with 16 rules that cannot all be met": (answering(fast, [hardest] * 3), 3),
     }
     reference = answering(fast, requests())
-    milliseconds({"warming up": reference}, _REQUESTS)
+    milliseconds({"warming up": reference}, REQUESTS)
     times = {name: milliseconds({"plain": reference, name: work}, turns) for name, (work, turns) in works.items()}
     return {name: ms[name] / ms["plain"] for name, ms in times.items()}
 
@@ -274,7 +258,7 @@ def fast_path_loss() -> str:
 
 
 def preparations() -> list[Case]:
-    return [partial(forests), partial(released_model), partial(two_layer_model), partial(fast_path_loss)]
+    return [partial(forests), partial(released_model), partial(fast_path_loss)]
 
 
 def cases() -> list[Case]:

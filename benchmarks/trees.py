@@ -116,14 +116,23 @@ class Task:
 
 @dataclass(frozen=True)
 class Grid:
-    depths: tuple[int, ...] = (3, 5, 7)
-    leaf_rows: tuple[int, ...] = (50, 500)
-    rate: float = 0.05
+    depths: tuple[int, ...]
+    leaf_rows: tuple[int, ...]
+    rate: float
+
+
+@dataclass
+class Forest:
+    booster: lgb.Booster
+    base: float  # the logit that its scores are added to
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.base + self.booster.predict(x, raw_score=True, num_threads=1)
 
 
 def lightgbm(
     train: Task, valid: Task, categorical: list[int], grid: Grid, seed: int = 0, falling: int | None = None
-) -> Predict:
+) -> Forest:
     """The best of the grid on `valid`, each stopped early on it. Scores never rise with the column `falling`."""
     is_ranking = train.lengths is not None
     options = {"objective": "binary", "metric": "binary_logloss"}
@@ -151,10 +160,9 @@ def lightgbm(
     for depth, rows in product(grid.depths, grid.leaf_rows):
         setting = options | {"num_leaves": 2**depth - 1, "min_data_in_leaf": rows}
         boosters.append(lgb.train(setting, dataset, _ROUNDS, [held], feval=judged, callbacks=stop))
-    best = (max if is_ranking else min)(
-        boosters, key=lambda booster: next(iter(booster.best_score["valid_0"].values()))
-    )
-    return lambda x: base + best.predict(x, raw_score=True, num_threads=1)
+    scores = [next(iter(booster.best_score["valid_0"].values())) for booster in boosters]
+    best = boosters[np.argmax(scores) if is_ranking else np.argmin(scores)]
+    return Forest(best, base)
 
 
 def _examined_gradients(task: Task, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
