@@ -5,17 +5,16 @@ import json
 import os
 import platform
 import re
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import (
-    challenger,
     charges,
     daily,
     experiments,
     headline,
-    honest_days,
     ladder,
     large_log,
     lift,
@@ -27,7 +26,6 @@ from benchmarks import (
     scale,
     shops,
     speed,
-    store,
     tastes,
     toys,
 )
@@ -36,15 +34,15 @@ from benchmarks.results import RESULTS, Case, Tables, result_file, timed
 # Cases of one thread run side by side, the longest first. Those that time a request run afterwards, alone.
 _SIDE_BY_SIDE = (
     large_log.largest_cases,
-    *(module.cases for module in (real_logs, toys, shops, releases, daily, tastes, ladder, charges, money)),
-    *(module.cases for module in (lift, challenger, experiments, honest_days, scale, large_log)),
+    *(module.cases for module in (real_logs, toys, large_log, shops, releases, daily, tastes, ladder, charges)),
+    *(module.cases for module in (money, lift, experiments, scale)),
     speed.preparations,
     outages.cases,
 )
-_ALONE = (speed.cases, large_log.request_cases, store.cases)
+_ALONE = (speed.cases, large_log.request_cases)
 _TABLES = (
-    *(real_logs, toys, shops, releases, daily, tastes, large_log, ladder, charges, money, lift, challenger),
-    *(experiments, honest_days, scale, speed, outages, store, headline),
+    *(real_logs, toys, shops, releases, daily, tastes, large_log, ladder, charges, money, lift),
+    *(experiments, scale, speed, outages, headline),
 )
 _DOCS = (Path("README.md"), Path("docs/reference/benchmarks.md"))
 
@@ -56,6 +54,11 @@ def _run(cases: list[Case], workers: int) -> None:
             error = done.exception()
             failure = error and f"{result_file(started[done]).stem} FAILED: {error.__cause__ or error}"
             print(failure or done.result(), flush=True)
+
+
+def _distinct_cases(phase: Iterable[Callable[[], list[Case]]]) -> list[Case]:
+    """Several tables may need one case."""
+    return list({result_file(case): case for cases in phase for case in cases()}.values())
 
 
 def _stamp() -> Tables:
@@ -87,7 +90,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not real_logs.DATA.is_dir():
         parser.error("Set DATA to the folder that holds ranklens/, msrd/ and toys/. See docs/reference/benchmarks.md.")
-    side_by_side, alone = ([case for cases in phase for case in cases()] for phase in (_SIDE_BY_SIDE, _ALONE))
+    side_by_side, alone = (_distinct_cases(phase) for phase in (_SIDE_BY_SIDE, _ALONE))
     beginnings = tuple(arguments.only) or ""
     for cases, workers in ((side_by_side, arguments.workers), (alone, 1)):
         _run([case for case in cases if result_file(case).name.startswith(beginnings)], workers)

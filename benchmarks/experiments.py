@@ -20,7 +20,7 @@ _PAGES_A_DAY = 5_000
 _PAGES_A_VISIT = 2.5
 _ORDER_RATE = 0.1  # of the pages
 _CRAWLER_PAGES = 3_000
-_RUNS = 1_000
+_RUNS = 500
 GMV = Metric("gmv", positives="order")
 
 
@@ -82,17 +82,17 @@ def shares_of_runs(scenario: Scenario, runs: int) -> dict[str, float]:
 
 
 @kept
-def measured(at: int) -> dict[str, float]:
+def shares(at: int) -> dict[str, float]:
     return shares_of_runs(list(SCENARIOS.values())[at], _RUNS)
 
 
 def cases() -> list[Case]:
-    return [partial(measured, at) for at in range(len(SCENARIOS))]
+    return [partial(shares, at) for at in range(len(SCENARIOS))]
 
 
 def tables() -> Tables:
     rows = [
-        [name, f"{measured(at)['missed']:.1%}", f"{measured(at)['found']:.1%}" if scenario.lift else ""]
+        [name, f"{shares(at)['missed']:.1%}", f"{shares(at)['found']:.1%}" if scenario.lift else ""]
         for at, (name, scenario) in enumerate(SCENARIOS.items())
     ]
-    return {"read-out": table(["1,000 simulated tests", "ever missed the truth", "showed the lift"], rows)}
+    return {"read-out": table([f"{_RUNS} simulated tests", "ever missed the truth", "showed the lift"], rows)}

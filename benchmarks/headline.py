@@ -7,8 +7,7 @@ from benchmarks.common import HELD_OUT_SEEDS
 from benchmarks.results import Tables, table, verdict
 
 _SHOPS = {
-    "tastes": "shoppers have tastes that are in no column",
-    "fatigue": "they tire of a brand",
+    "fatigue": "shoppers tire of a brand",
     "shop": "they tire of a category, and compare prices",
     "ragged": "a good live ranker, and long lists",
     "pick-one": "they buy one item at most",
@@ -29,6 +28,12 @@ def _simulated_row(preset: str) -> list[str]:
     return [_SHOPS[preset], *means, verdict(gains["slaterank"] - gains["best trees"])]
 
 
+def _tastes_rows() -> list[list[str]]:
+    names = ("shoppers have tastes that are in no column", f"the same, with a log of {shops.MOST_PAGES:,} pages")
+    usual, largest = ([f"{gain:+.0%}" for gain in large_log.gains(pages)] for pages in large_log.SIZES[1:])
+    return [[names[0], f"{large_log.lambdamart_gain():+.0%}", *usual, "one seed"], [names[1], "", *largest, "one seed"]]
+
+
 def toys_sentence() -> str:
     published = " and ".join(f"{ndcg:.3f} for {name}" for name, ndcg in list(toys.PUBLISHED.items())[1:])
     ours = toys.test_ndcg(HELD_OUT_SEEDS[0])
@@ -42,7 +47,7 @@ def tables() -> Tables:
     nearest = np.median(large_log.times_ours(large_log.nearest_trees()))
     return {
         "headline": f"{table(header, map(_real_row, real_logs.NAMES))}\n\n{toys_sentence()}",
-        "headline-simulated": table(header, map(_simulated_row, _SHOPS)),
+        "headline-simulated": table(header, [*_tastes_rows(), *map(_simulated_row, _SHOPS)]),
         "headline-loop": (
             "In a simulated marketplace whose products come and go, ten days of the daily loop end at"
             f" **{loop:+.0%} of true GMV** over a weak live ranker.\nThe best trees, retrained on the"

@@ -49,6 +49,10 @@ def times_ours(name: str) -> list[float]:
     return [request_times(run)[name] / request_times(run)[OURS] for run in range(_RUNS)]
 
 
+def lambdamart_gain() -> float:
+    return shops.lambdamart_gain("tastes", shops.TASTES_PAGES, _SEED)
+
+
 def nearest_trees() -> str:
     return max(_SERVED_TREES, key=shops.tree_gains(*_LARGEST).get)
 
@@ -58,8 +62,9 @@ def largest_cases() -> list[Case]:
 
 
 def cases() -> list[Case]:
-    ours = [partial(shops.gain, "tastes", pages, _SEED, release.NOW) for pages in (shops.PAGES, shops.MOST_PAGES)]
-    return [*ours, partial(shops.tree_gains, "tastes", shops.PAGES, _SEED)]
+    ours = [partial(shops.gain, "tastes", pages, _SEED, release.NOW) for pages in SIZES]
+    trees = [partial(shops.tree_gains, "tastes", pages, _SEED) for pages in SIZES[:-1]]
+    return [*trees, *ours, partial(shops.lambdamart_gain, "tastes", shops.TASTES_PAGES, _SEED)]
 
 
 def request_cases() -> list[Case]:
@@ -68,7 +73,8 @@ def request_cases() -> list[Case]:
 
 def _size_row(pages: int) -> list[str]:
     trees, ours = gains(pages)
-    return [f"{pages:,}", f"{trees:+.1%}", f"{ours:+.1%}", f"{100 * (ours - trees):+.1f}"]
+    lambdamart = f"{lambdamart_gain():+.1%}" if pages == shops.TASTES_PAGES else ""
+    return [f"{pages:,}", lambdamart, f"{trees:+.1%}", f"{ours:+.1%}", f"{100 * (ours - trees):+.1f}"]
 
 
 def _largest_rows() -> list[list[str]]:
@@ -89,6 +95,6 @@ def _largest_rows() -> list[list[str]]:
 def tables() -> Tables:
     of_largest = ["", "true GMV", "processor minutes to train", "peak GB", "ms a request", "of slaterank's"]
     return {
-        "sizes": table(["pages", "best trees", "slaterank", "lead, in points"], map(_size_row, SIZES)),
+        "sizes": table(["pages", "LambdaMART", "best trees", "slaterank", "lead, in points"], map(_size_row, SIZES)),
         "large-log": table(of_largest, _largest_rows()),
     }

@@ -23,7 +23,7 @@ _TRAINING_PAGES = 8_000
 _DAYS = 8
 _LOG_PAGES = 12_000
 _LOGS = 20
-_PRESETS = ("no-context", "rare-no-context", "cascade", "strong-bias", "complements", "choosing", "forced-choice")
+_PRESETS = ("no-context", "complements", "choosing")
 _SHUFFLED = 0.5
 _MEASURES = {"order": "orders", "gmv": "gmv"}  # and their names in the shop's truth
 
@@ -53,8 +53,8 @@ def redrawn(ranker: Ranker, log: pl.DataFrame, truth: Truth, question: evaluate.
 
 
 def true_lifts(folder: Path, ranker: Ranker, log: pl.DataFrame) -> dict[str, float]:
-    """On the pages that the lift is over: those in the live order, if there are any."""
-    live = log if log["shuffled"].all() else log.filter(~pl.col("shuffled"))
+    """On the pages that the lift is over: those in the live order."""
+    live = log.filter(~pl.col("shuffled"))
     truth = Truth(folder, live)
     before = truth.expected(live, "position")
     after = truth.expected(sr.Model(ranker).rank(live))
@@ -66,8 +66,7 @@ def true_lifts(folder: Path, ranker: Ranker, log: pl.DataFrame) -> dict[str, flo
 def errors(preset: str) -> list[list[str]]:
     folder, model = _model(preset)
     ranker = model.internal
-    shuffled, pages = (1, _LOG_PAGES // 2) if preset == "forced-choice" else (_SHUFFLED, _LOG_PAGES)
-    log = traffic(world_of(folder), np.random.default_rng(9), _DAYS, pages, "l", True, shuffled)
+    log = traffic(world_of(folder), np.random.default_rng(9), _DAYS, _LOG_PAGES, "l", True, _SHUFFLED)
     found = list(islice(redrawn(ranker, log, Truth(folder, log), evaluate.Question(shuffled="shuffled")), _LOGS))
     rows = []
     for name, true in true_lifts(folder, ranker, log).items():

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,10 +24,8 @@ from moto.server import DomainDispatcherApplication, ThreadedMotoServer
 
 import slaterank as sr
 from benchmarks import speed
-from benchmarks.common import post, post_json, server
+from benchmarks.common import free_port, post, post_json, server
 from benchmarks.results import RUNS, Case, Tables, kept, table
-from benchmarks.scale import measured
-from benchmarks.store import redis_server
 from slaterank.io.storage import locate
 
 _CANDIDATES = 100
@@ -67,6 +66,19 @@ def _load(port: int, posts_events: bool = False) -> Iterator[tuple[list[Page], l
     finally:
         stop.set()
         thread.join()
+
+
+@contextmanager
+def redis_server() -> Iterator[tuple[str, int]]:
+    """Its URL and its process id."""
+    port = free_port()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dbfilename", f"{port}.rdb"]
+    with subprocess.Popen(command, cwd=RUNS, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stdout if "Ready to accept" in line)
+            yield f"redis://127.0.0.1:{port}", process.pid
+        finally:
+            process.kill()
 
 
 def _fail_over(url: str, pid: int) -> None:
@@ -181,26 +193,10 @@ def _logged(folder: str) -> pl.DataFrame:
     return pl.concat([pl.read_parquet(file.read_bytes()) for file in files], how="diagonal_relaxed")
 
 
-@kept
-def large_push() -> str:
-    vectors = np.random.default_rng(0).normal(size=(100_000, 1_536)).astype(np.float32)
-    file = RUNS / "large-vectors.parquet"
-    pl.DataFrame({"item_id": range(len(vectors)), "embedding": vectors}).write_parquet(file, row_group_size=2_000)
-    with (
-        redis_server() as (url, _),
-        server(speed.models()["int8"], "--store", url) as (port, _),
-        _load(port) as (pages, _),
-    ):
-        took, _ = measured("push", url, "--items", file)
-    without = sum("store" in page.answer for page in pages)
-    file.unlink()
-    return f"It took {took:.0f} s, in which {without} of {len(pages):,} pages were built without the store."
-
-
 def cases() -> list[Case]:
-    return [partial(redis_fails), partial(s3_fails), partial(large_push)]
+    return [partial(redis_fails), partial(s3_fails)]
 
 
 def tables() -> Tables:
     header = ["Redis is", "pages", "without the store", "not full", "with an item recalled a second before"]
-    return {"redis-fails": table(header, redis_fails()), "s3-fails": s3_fails(), "large-push": large_push()}
+    return {"redis-fails": table(header, redis_fails()), "s3-fails": s3_fails()}

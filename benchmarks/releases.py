@@ -1,6 +1,7 @@
 """Today's defaults beside the last release's: quality, and the time to train."""
 
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -9,22 +10,22 @@ from benchmarks import real_logs, release, shops
 from benchmarks.common import HELD_OUT_SEEDS
 from benchmarks.results import Case, Tables, over_seeds, table, verdict
 
-_SHOPS = ("tastes", "fatigue", "shop", "ragged", "pick-one")
+_SHOPS = {"tastes": shops.TASTES_PAGES, **dict.fromkeys(("fatigue", "shop", "ragged", "pick-one"), shops.PAGES)}
 _VERSIONS = (release.VERSION, release.NOW)
 
 
 def _case(log: str, seed: int, version: str) -> Case:
     if log in real_logs.NAMES:
         return partial(real_logs.our_ndcgs, log, seed, version)
-    return partial(shops.gain, log, shops.USUAL_PAGES[log], seed, version)
+    return partial(shops.gain, log, _SHOPS[log], seed, version)
 
 
 def _config(log: str, seed: int) -> Path:
-    return real_logs.config_of(log) if log in real_logs.NAMES else shops.config_of(log, shops.USUAL_PAGES[log], seed)
+    return real_logs.config_of(log) if log in real_logs.NAMES else shops.config_of(log, _SHOPS[log], seed)
 
 
 def cases() -> list[Case]:
-    return [_case(log, seed, release.VERSION) for log in (*real_logs.NAMES, *_SHOPS) for seed in HELD_OUT_SEEDS]
+    return [_case(*case) for case in product((*real_logs.NAMES, *_SHOPS), HELD_OUT_SEEDS, _VERSIONS)]
 
 
 def _row(log: str) -> list[str]:

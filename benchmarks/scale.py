@@ -13,17 +13,12 @@ import torch
 from benchmarks.common import prepared, seconds, shop
 from benchmarks.costs import COMMAND, cost_of
 from benchmarks.results import RUNS, Case, Tables, kept, table
-from slaterank.config import Config, resolve
-from slaterank.features.derived.cooccurrence import VECTORS
-from slaterank.preparation.prepared import open_prepared
 from slaterank.training.processes import ProcessGroup
 from slaterank.training.run import new_trainer
 
 _ALONE = ProcessGroup(0, 1, torch.device("cpu"))
 _MILLIONS = {"join": (1, 5), "prepare": (0.25, 1)}  # of rows
 _REFERENCE_PAGES = 6_000
-_MANY_ITEMS = 1_000_000
-_MANY_ITEMS_MILLIONS = (2.5,)  # of rows
 
 
 def measured(*arguments: object) -> tuple[float, float]:
@@ -96,55 +91,12 @@ def reference_rates() -> list[list[str]]:
     ]
 
 
-def _many_items(millions: float) -> Path:
-    """Pages of 10 from a million items. Each user has two pages, whose history of 20 gains the first one's click."""
-    out = RUNS / f"many-items-{millions}"
-    out.mkdir(exist_ok=True)
-    rng = np.random.default_rng(0)
-    for day in range(int(10 * millions) // 5):
-        users = 25_000
-        had = (_MANY_ITEMS * rng.random((users, 22)) ** 2).astype(int)
-        items = rng.integers(_MANY_ITEMS, size=(2 * users, 10))
-        items[:, 0] = np.append(had[:, 20], had[:, 21])
-        pages = pl.DataFrame({"item_id": items, "before": np.vstack([had[:, :20], had[:, 1:21]])}).with_columns(
-            page_id=pl.int_range(pl.len()) + 2 * users * day, user_id=pl.int_range(pl.len()) % users + users * day
-        )
-        rows = pages.explode("item_id").with_columns(
-            pl.col("before").arr.to_list(),
-            click=(pl.int_range(pl.len()) % 10 == 0).cast(pl.Int8),
-            time=1_767_225_600 + 86_400 * day,
-        )
-        rows = rows.with_columns(position=pl.int_range(1, 11).shuffle(day).over("page_id") + pl.col("page_id") % 10)
-        rows.with_columns(pl.col("position") % 10 + 1).write_parquet(out / f"day-{day:03}.parquet")
-    columns = "{page: page_id, item: item_id, position: position, user: user_id, time: time}"
-    groups = "{item: {item_id: category}, behaviour: {before: {kind: history, max_length: 20}}}"
-    (out / "config.yaml").write_text(f"data: {{train: day-*}}\ncolumns: {columns}\nlabels: [click]\ngroups: {groups}\n")
-    return out
-
-
-@kept
-def many_items(millions: float) -> list[str]:
-    log = _many_items(millions)
-    took, peak = measured("prepare", *_preparing(log))
-    data = open_prepared(log / "prepared", resolve(Config.load(log / "config.yaml")))
-    with_vectors = int((data.encoder.counts[VECTORS].counts[:, -1] == 0).sum())
-    shutil.rmtree(log)
-    return [f"{millions:g}", f"{took:.0f}", f"{peak:.2f}", f"{with_vectors:,}"]
-
-
 def cases() -> list[Case]:
-    return [
-        *(partial(growth, command) for command in _MILLIONS),
-        partial(reference_rates),
-        *(partial(many_items, millions) for millions in _MANY_ITEMS_MILLIONS),
-    ]
+    return [*(partial(growth, command) for command in _MILLIONS), partial(reference_rates)]
 
 
 def tables() -> Tables:
     return {
         "scale": table(["command", "million rows", "seconds", "peak GB"], map(growth, _MILLIONS)),
-        "many-items": table(
-            ["million rows", "seconds", "peak GB", "items with vectors"], map(many_items, _MANY_ITEMS_MILLIONS)
-        ),
         "rates": table(["the `reference` preset", "a row", "so, for a billion rows"], reference_rates()),
     }

@@ -18,7 +18,7 @@ PAGES = 10_000
 TASTES_PAGES = 40_000
 MOST_PAGES = 300_000
 SHUFFLED = {"tastes": 0.05, "fatigue": 0, "shop": 0, "ragged": 0.05, "pick-one": 0, "choosing": 0.3}
-USUAL_PAGES = dict.fromkeys(SHUFFLED, PAGES) | {"tastes": TASTES_PAGES}
+PRESETS = [preset for preset in SHUFFLED if preset != "tastes"]  # which `large_log.py` measures, at several sizes
 _TASTES_GRIDS = {PAGES: LARGE_GRID, TASTES_PAGES: LARGE_GRID, MOST_PAGES: Grid((5,), (500,), rate=0.1)}
 
 
@@ -54,8 +54,8 @@ def trees_file(config: Path) -> Path:
 
 
 @kept
-def lambdamart_gain(preset: str, seed: int) -> float:
-    config = config_of(preset, USUAL_PAGES[preset], seed)
+def lambdamart_gain(preset: str, pages: int, seed: int) -> float:
+    config = config_of(preset, pages, seed)
     judge = Judge(config.parent)
     data = prepared(config)
     trees = TreePeers(config.parent, data, data.encoder, np.ones(1), seed)
@@ -67,25 +67,24 @@ def compared(preset: str) -> tuple[dict[str, np.ndarray], str]:
 
     A variant with a charge is the plain one in a seed where slaterank makes none.
     """
-    pages = USUAL_PAGES[preset]
-    results = [tree_gains(preset, pages, seed) for seed in HELD_OUT_SEEDS]
+    results = [tree_gains(preset, PAGES, seed) for seed in HELD_OUT_SEEDS]
     names = sorted({name for result in results for name in result})
     variants = {name: [each.get(name, each.get(name.removesuffix(", charged"))) for each in results] for name in names}
     best = max((name for name in names if None not in variants[name]), key=lambda name: np.mean(variants[name]))
     by_ranker = {
-        "LambdaMART": [lambdamart_gain(preset, seed) for seed in HELD_OUT_SEEDS],
+        "LambdaMART": [lambdamart_gain(preset, PAGES, seed) for seed in HELD_OUT_SEEDS],
         "best trees": variants[best],
-        "slaterank": [gain(preset, pages, seed, release.NOW) for seed in HELD_OUT_SEEDS],
+        "slaterank": [gain(preset, PAGES, seed, release.NOW) for seed in HELD_OUT_SEEDS],
     }
     return {name: np.array(gains) for name, gains in by_ranker.items()}, best
 
 
 def cases() -> list[Case]:
-    shops = [(preset, pages, seed) for preset, pages in USUAL_PAGES.items() for seed in HELD_OUT_SEEDS]
+    shops = [(preset, PAGES, seed) for preset in PRESETS for seed in HELD_OUT_SEEDS]
     return [
         *(partial(gain, *case, release.NOW) for case in shops),
         *(partial(tree_gains, *case) for case in shops),
-        *(partial(lambdamart_gain, preset, seed) for preset, _, seed in shops),
+        *(partial(lambdamart_gain, *case) for case in shops),
     ]
 
 
@@ -94,9 +93,9 @@ def _row(preset: str) -> list[str]:
     leads = 100 * (by_ranker["slaterank"] - by_ranker["best trees"])
     means = [f"{gains.mean():+.1%}" for gains in by_ranker.values()]
     lead = f"{over_seeds(leads, '{:+.1f}')}: {verdict(leads)}"
-    return [f"`{preset}`", f"{USUAL_PAGES[preset]:,}", f"{SHUFFLED[preset]:.0%}", *means, lead, best]
+    return [f"`{preset}`", f"{SHUFFLED[preset]:.0%}", *means, lead, best]
 
 
 def tables() -> Tables:
-    header = ["shop", "pages", "shuffled", "LambdaMART", "best trees", "slaterank", "lead, in points", "the best trees"]
-    return {"shops": table(header, map(_row, SHUFFLED))}
+    header = ["shop", "shuffled", "LambdaMART", "best trees", "slaterank", "lead, in points", "the best trees"]
+    return {"shops": table(header, map(_row, PRESETS))}
