@@ -302,6 +302,7 @@ def run(first, is_real, sequences, steps):
     )
 
 
+@pytest.mark.slow
 def test_the_guarantees_hold(tmp_path, set_clock):
     with patch.object(versions, "_exported", lambda _, trained: trained):
         first = first_deployment(tmp_path, set_clock)

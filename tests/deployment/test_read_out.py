@@ -28,6 +28,7 @@ def apply(shop, **arms):
     return sr.apply(file, shop.folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", [name for name, scenario in SCENARIOS.items() if scenario.days == 30][1:5])
 def test_an_interval_that_is_read_every_day_holds(scenario):
     assert shares_of_runs(SCENARIOS[scenario], 20)["missed"] <= 0.1
