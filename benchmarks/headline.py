@@ -49,7 +49,7 @@ def tables() -> Tables:
         "headline": f"{table(header, map(_real_row, real_logs.NAMES))}\n\n{toys_sentence()}",
         "headline-simulated": table(header, [*_tastes_rows(), *map(_simulated_row, _SHOPS)]),
         "headline-loop": (
-            "In a simulated marketplace whose products come and go, ten days of the daily loop end at"
+            "In one simulated marketplace whose products come and go, ten days of the daily loop end at"
             f" **{loop:+.0%} of true GMV** over a weak live ranker.\nThe best trees, retrained on the"
             f" same days, end at {trees:+.0%}, and a model that is never retrained at {stale:+.0%}."
         ),
