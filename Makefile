@@ -6,7 +6,7 @@ PYTEST := pytest -q -rfEs -n 2 --dist loadfile --no-loadscope-reorder
 
 VENV ?= .venv-serve
 
-.PHONY: demo install-serve test test-slow test-quick test-sanitized test-lowest lint bench
+.PHONY: demo install-serve test pytest test-slow test-quick test-sanitized test-lowest lint bench
 
 demo: .venv/.base
 	$(BIN)/slaterank demo
@@ -18,7 +18,11 @@ install-serve:
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt --group serve
 	$(VENV)/bin/pip install --quiet --no-deps .
 
-test: lint .tools
+# mypy keeps one core busy for most of a minute, so the tests run beside it.
+test: .venv/.dev .tools
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/.dev .tools
 	$(ONE_THREAD) $(BIN)/$(PYTEST) -m "not slow"
 
 # The wheel's demo, real server processes, clusters and their like.

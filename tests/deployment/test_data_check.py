@@ -90,6 +90,7 @@ def test_no_visitor_weighs_much_in_a_day(usual_shop):
     assert usual_day(5).filter(is_hers, ~pl.col("page").is_in(left_out.implode()))["page"].n_unique() == 1
 
 
+@pytest.mark.slow
 def test_a_window_that_makes_learned_days_look_bad_is_refused_and_the_days_stay(deployment):
     before = sr.status(deployment)
     edit(deployment / "config.yaml", "window: 24h", "window: 24s")

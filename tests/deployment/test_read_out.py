@@ -118,6 +118,7 @@ def test_lost_visitors_are_said_before_any_lift(cli, usual_shop):
     assert "the lift cannot be trusted" in (usual_shop.folder / f"reports/{name(6)}.html").read_text()
 
 
+@pytest.mark.slow
 def test_each_day_is_held_to_the_shares_that_served_it(usual_shop, caplog):
     usual_shop.nights(usual_day, usual_day)
     edit(usual_shop.folder / "policy.yaml", "share: 0.5", "share: 0.1")
@@ -196,6 +197,7 @@ def test_abtest_leaves_out_the_part_of_a_day_before_an_arm_was_defined_anew(usua
     assert sr.abtest(usual_shop.folder)["lift"][0] == pytest.approx(usual_shop.status()["comparisons"][0]["lift"])
 
 
+@pytest.mark.slow
 def test_the_last_week_has_each_visitors_pages_after_a_change_of_shares(usual_shop, set_clock):
     set_clock(11)
     apply(usual_shop, old={"model": "upstream", "share": 0.51})
