@@ -36,7 +36,8 @@ def request_times(run: int) -> dict[str, float]:
     if not (exported := config.with_name("int8")).exists():
         sr.export(trained, exported, int8=True)
     pages = pl.read_parquet(config.with_name("candidates.parquet")).partition_by("page_id")[: speed.REQUESTS]
-    bodies = [as_request(page, world_of(config.parent).size.page, page.columns) for page in pages]
+    page_size = world_of(config.parent).size.page
+    bodies = [as_request(page, page_size, page.columns) for page in pages]
     tree_server = [sys.executable, "-m", "benchmarks.shop_tree_server", exported, shops.trees_file(config)]
     servers = {name: serving([*tree_server, name]) for name in _SERVED_TREES}
     servers[OURS] = server(exported, f"--shortlist={SHORTLIST}")

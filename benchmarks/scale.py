@@ -21,12 +21,6 @@ _MILLIONS = {"join": (1, 5), "prepare": (0.25, 1)}  # of rows
 _REFERENCE_PAGES = 6_000
 
 
-def measured(*arguments: object) -> tuple[float, float]:
-    """A command's seconds and peak GB."""
-    cost = cost_of(*COMMAND, *arguments)
-    return cost.seconds, cost.peak_gb
-
-
 def _log(millions: float) -> Path:
     return shop(int(millions * 10**6) // 12, 60)
 
@@ -67,15 +61,17 @@ _ARGUMENTS: dict[str, Callable[[float], list[object]]] = {
 @kept
 def growth(command: str) -> list[str]:
     sizes = _MILLIONS[command]
-    (short, small), (long, large) = (measured(command, *_ARGUMENTS[command](millions)) for millions in sizes)
-    return [f"`{command}`", "{} → {}".format(*sizes), f"{short:.0f} → {long:.0f}", f"{small:.2f} → {large:.2f}"]
+    small, large = (cost_of(*COMMAND, command, *_ARGUMENTS[command](millions)) for millions in sizes)
+    times = f"{small.seconds:.0f} → {large.seconds:.0f}"
+    peaks = f"{small.peak_gb:.2f} → {large.peak_gb:.2f}"
+    return [f"`{command}`", "{} → {}".format(*sizes), times, peaks]
 
 
 @kept
 def reference_rates() -> list[list[str]]:
     log = shop(_REFERENCE_PAGES, 10, "reference")
     rows = 20 * _REFERENCE_PAGES
-    preparing, _ = measured("prepare", *_preparing(log))
+    preparing = cost_of(*COMMAND, "prepare", *_preparing(log)).seconds
     shards, whole = (
         sum(file.stat().st_size for file in log.glob(f"prepared/{part}/*")) / rows for part in ("shards", "*")
     )
